@@ -1,0 +1,22 @@
+"""The one exception that users are meant to read."""
+
+from pydantic import ValidationError
+
+
+class MixresError(Exception):
+    """Bad input or a bad situation. The message names the cause and, where there is one, the fix."""
+
+
+def explain(error: ValidationError) -> str:
+    """Pydantic's complaints in one line, each led by the key at fault."""
+    complaints = []
+    for item in error.errors(include_url=False)[:5]:
+        key = ".".join(str(part) for part in item["loc"])
+        if item["type"] == "extra_forbidden":
+            complaints.append(f"unknown key '{key}'")
+        elif item["type"] == "missing":
+            complaints.append(f"'{key}' is missing")
+        else:
+            message = item["msg"].removeprefix("Value error, ")
+            complaints.append(f"{key}: {message}" if key else message)
+    return "; ".join(complaints)

@@ -1,0 +1,49 @@
+"""What every file reader returns."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What a user can say to settle a file that does not say it. Each is a flag and a config key."""
+
+    rate_hz: float | None = None
+    """The rate of a file that states none and has no usable time column."""
+    label_column: str | None = None
+    """The column that holds each sample's label. By default, one named label, activity or class."""
+
+
+@dataclass(frozen=True)
+class Block:
+    """Consecutive samples, as the file has them."""
+
+    samples: NDArray[np.float64]
+    """[channels, samples], or [channels, height, width] for an image. NaN where a value is missing."""
+    times: NDArray[np.float64] | None = None
+    """[samples], in seconds since the file's first sample, if it has a time column. Not regridded."""
+    labels: NDArray[np.object_] | None = None
+    """[samples] of str, or None for an unlabelled sample, if the file has a label column."""
+
+
+@dataclass(frozen=True)
+class Recording:
+    """An opened file. Opening reads only its head; `blocks` streams the rest in bounded memory."""
+
+    path: Path
+    kind: Literal["sensor", "audio", "image"]
+    channels: tuple[str, ...]
+    units: tuple[str, ...]
+    """One a channel; empty where the file does not say."""
+    rate_hz: float | None
+    """None for images only."""
+    blocks: Callable[[], Iterator[Block]]
+    start_time: float | None = None
+    """The first sample's time, in seconds since 1970 UTC, where the file settles it."""
+    warnings: list[str] = field(default_factory=list)
+    """What was assumed or skipped. Reading the blocks may add to it."""
