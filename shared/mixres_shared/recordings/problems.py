@@ -1,0 +1,46 @@
+"""How readers report: one error that names the file, or a warning that is given once."""
+
+import gzip
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from mixres_shared.errors import MixresError
+
+MAX_COLUMNS = 1024
+
+
+@contextmanager
+def blame(path: Path) -> Iterator[None]:
+    """Turn whatever goes wrong inside into one `MixresError` that starts with the file's name."""
+    try:
+        yield
+    except MixresError as error:
+        raise MixresError(f"{path}: {error}") from error
+    except FileNotFoundError as error:
+        raise MixresError(f"{path}: no such file") from error
+    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise MixresError(f"{path}: the compressed data is damaged or cut short ({error})") from error
+    except Exception as error:  # Decoders fed damaged bytes raise errors of almost any type.
+        reason = getattr(error, "strerror", None) or " ".join(str(error).split()) or type(error).__name__
+        raise MixresError(f"{path}: cannot be read: {reason}") from error
+
+
+def warn(warnings: list[str], message: str) -> None:
+    """Add a warning, unless an earlier pass over the file already did."""
+    if message not in warnings:
+        warnings.append(message)
+
+
+def check_width(columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise MixresError(
+            f"{columns} columns are more than the limit of {MAX_COLUMNS}; "
+            "a recording has one row for each sample and one column for each channel"
+        )
+
+
+def quote(text: str) -> str:
+    """A piece of the file, short and printable enough for a message."""
+    return repr(text if len(text) <= 60 else text[:57] + "...")
