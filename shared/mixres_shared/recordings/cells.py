@@ -13,7 +13,7 @@ Kind = Literal["number", "moment", "text", "empty"]
 SPACES = " "
 KEYED = "="
 """Stands for a separator in lines that name each value, like `x: 0.1 y: 0.2`."""
-SEPARATORS = ("\t", ";", "|", ",", SPACES, KEYED)
+SEPARATORS = ("\t", ";", "|", ",", KEYED, SPACES)
 DECIMAL_MARKS = {"point": ".", "comma": ","}
 PADDING = " \t\0\x1a\xa0"
 

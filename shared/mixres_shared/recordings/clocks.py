@@ -20,6 +20,7 @@ from mixres_shared.recordings.columns import (
     rises,
 )
 from mixres_shared.recordings.dates import DAY_SECONDS, Moment, parse_moment
+from mixres_shared.recordings.problems import quote
 from mixres_shared.recordings.rate import typical_step
 from mixres_shared.recordings.recording import ReadOptions
 from mixres_shared.recordings.time_units import UNIT_NAMES, epoch_unit, is_epoch, likely_unit, unit_for_rate
@@ -53,7 +54,7 @@ def time_columns(columns: list[Column], head: Chunk, options: ReadOptions) -> li
 
 def _is_time(column: Column, head: Chunk) -> bool:
     if column.kind != "number":
-        return column.kind == "moment"
+        return column.kind == "moment" or names.is_time(column.name)
     if column.typed_time or names.is_time(column.name):
         return True
     return names.may_be_time(column.name, column.unit) and rises(head[column.index])
@@ -80,10 +81,12 @@ def choose_clock(
         return None, None
     clocks: list[Clock] = []
     for column in columns[:1] if options.time_column else columns:
-        if column.kind == "moment":
+        if column.kind == "moment" and not _only_lends_dates(column, columns, head, options):
             clocks.append(_moment_clock(column, columns, head))
         elif column.kind == "number" and (clock := _number_clock(column, head, known_hz, options)):
             clocks.append(clock)
+    if not options.time_column and (summed := _summed_clock(columns, clocks, head)):
+        clocks = [summed]
     stamps = {clock: clock.read(head) for clock in clocks}
     usable = [clock for clock in clocks if rises(stamps[clock])]
     if not usable:
@@ -123,8 +126,9 @@ def _explain_no_clock(
             )
     if options.time_column:
         raise MixresError(f"{columns[0]} does not hold rising times; choose another with --time-column")
-    if columns:
-        warnings.append(f"skipped {', '.join(map(str, columns))}: times that give no rate")
+    for column in [column for column in columns if column.kind != "empty"]:
+        example = quote(str(head[column.index][0]))
+        warnings.append(f"skipped {column}: its times, like {example}, give no rate")
 
 
 def _number_clock(column: Column, head: Chunk, known_hz: list[float], options: ReadOptions) -> Clock | None:
@@ -156,6 +160,7 @@ def _number_clock(column: Column, head: Chunk, known_hz: list[float], options: R
         column,
         lambda chunk: (chunk[column.index] - first) * scale,
         start_time=first * scale if dated else None,
+        wraps_after=2**32 * scale if first < 2**32 and scale < 1 else None,  # A microcontroller's counter.
         assumption=assumption,
     )
 
@@ -187,6 +192,33 @@ def _moment_clock(column: Column, columns: list[Column], head: Chunk) -> Clock:
     settled = len(readings) == 1 and zoned
     start_time = min(readings) * DAY_SECONDS + (first.seconds or 0.0) if settled else None
     return Clock(column, read, start_time, first.wraps_after if first_days is _NO_DAYS else None)
+
+
+def _summed_clock(columns: list[Column], clocks: list[Clock], head: Chunk) -> Clock | None:
+    """A clock spread over columns, like hour, minute and second, or a time and its milliseconds."""
+    numbers = [column for column in columns if column.kind == "number"]
+    parts = {column: unit for column in numbers if (unit := names.time_part(column.name))}
+    if not any(np.any(np.diff(head[column.index]) < 0) for column in parts):  # A part starts again from zero.
+        return None
+    base = next((clock for clock in clocks if clock.column not in parts), None)
+    base = base if max(parts.values()) < 1 else None
+
+    def read(chunk: Chunk) -> NDArray[np.float64]:
+        terms = [(chunk[column.index] - head[column.index][0]) * unit for column, unit in parts.items()]
+        total: NDArray[np.float64] = np.sum([*terms, base.read(chunk)] if base else terms, axis=0)
+        return total
+
+    wraps_after = base.wraps_after if base else DAY_SECONDS
+    steps = np.diff(read(head))
+    is_steady = np.all((steps >= 0) | (steps < -DAY_SECONDS / 2))
+    return Clock(min(parts, key=parts.__getitem__), read, wraps_after=wraps_after) if is_steady else None
+
+
+def _only_lends_dates(column: Column, columns: list[Column], head: Chunk, options: ReadOptions) -> bool:
+    has_clock = {
+        other: _first_moment(head, other).seconds is not None for other in columns if other.kind == "moment"
+    }
+    return not has_clock[column] and any(has_clock.values()) and not options.time_column
 
 
 def _first_moment(head: Chunk, column: Column) -> Moment:

@@ -1,5 +1,6 @@
 """A table's columns, and which of them are the label, time and channels."""
 
+import unicodedata
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,6 +75,8 @@ def choose_channels(columns: list[Column], head: Chunk, warnings: list[str]) -> 
     channels = []
     skipped: dict[str, list[Column]] = {}
     for column in columns:
+        if column.kind == "text" and names.names_the_sensor(column.name) and len(set(head[column.index])) > 1:
+            raise MixresError(f"{column} shows that the rows mix several sensors; save one file for each")
         if reason := _why_not_a_channel(column, head[column.index], alone=len(columns) == 1):
             skipped.setdefault(reason, []).append(column)
         else:
@@ -107,7 +110,7 @@ def channel_names(channels: list[Column], warnings: list[str]) -> tuple[str, ...
         warnings.append("the file does not name its channels; called them ch0, ch1 and so on")
     chosen: list[str] = []
     for position, column in enumerate(channels):
-        name = base = column.name or f"ch{position}"
+        name = base = unicodedata.normalize("NFC", column.name) or f"ch{position}"
         copy = 1
         while name in chosen:
             copy += 1

@@ -67,6 +67,8 @@ def _parse_date(text: str) -> tuple[float, float] | None:
     text = _ZONE_NAME.sub("", text).strip()
     if match := _COMPACT_DATE.fullmatch(text):
         readings = (_days(*match.groups()),) * 2
+    elif match := re.fullmatch(r"(\d+) days?", text):  # A duration, as pandas and Python write it.
+        readings = (float(match[1]),) * 2
     elif match := _NUMERIC_DATE.fullmatch(text):
         first, mark, second, third = match.groups()
         if len(first) == 4:

@@ -15,6 +15,7 @@ GZIP_MAGIC = b"\x1f\x8b"
 MAX_LINE_CHARS = 1 << 17
 CONTROL_CHARS = re.compile(r"[\x01-\x08\x0e-\x19\x1c-\x1f]")
 
+_FIRST_RUN_CHARS = 1 << 13  # Small, because opening a file parses its first run.
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # Before UTF-16's, which it starts with.
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -66,7 +67,7 @@ def read_lines(path: Path, warnings: list[str]) -> Iterator[list[str]]:
     """Every line, without its end, in runs of bounded size."""
     with open_decoded(path) as file:
         count = 0
-        while text := file.read(MAX_LINE_CHARS):
+        while text := file.read(MAX_LINE_CHARS if count else _FIRST_RUN_CHARS):
             text += file.readline(MAX_LINE_CHARS + 1)
             if not text.isascii() and _NOT_UTF_8.search(text):
                 warn(warnings, "the text is not UTF-8; read it as Windows-1252")

@@ -45,7 +45,7 @@ def open_edge_impulse(path: Path, options: ReadOptions) -> Recording:
     else:
         raise MixresError("payload.interval_ms is missing or not a positive number; give --rate HZ")
     columns = [
-        Column(index, str(sensor.get("name") or ""), str(sensor.get("units") or ""), "number")
+        Column(index, str(sensor.get("name") or "").strip(), str(sensor.get("units") or ""), "number")
         for index, sensor in enumerate(sensors)
     ]
     units = tuple("" if column.unit == "N/A" else column.unit for column in columns)

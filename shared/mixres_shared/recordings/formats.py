@@ -47,6 +47,7 @@ _AUDIO = re.compile(
     rb"(RIF[FX]|RF64).{4}WAVE|FORM.{4}(AIF|8SVX|16SV)|fLaC|OggS|ID3[\0-\4]|\.snd|caff\0|riff\.|NIST_1A",
     re.DOTALL,
 )
+_JSON = re.compile(r'\A\s*(\{\s*["}]|\[\s*[\[{])|"payload"\s*:\s*\{')
 _WORKBOOK_OR_ZIP = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _NO_OPTIONS = ReadOptions()
 
@@ -94,5 +95,5 @@ def _open(path: Path, options: ReadOptions) -> Recording:
     if not start.startswith(GZIP_MAGIC) and is_binary(start):
         return open_audio(path, options)  # libsndfile knows more formats than are worth listing above.
     with open_decoded(path) as text:
-        is_json = re.match(r'\s*(\{\s*["}]|\[\s*[\[{])', text.read(256))
+        is_json = _JSON.search(text.read(4096))
     return open_edge_impulse(path, options) if is_json else open_text(path, options)

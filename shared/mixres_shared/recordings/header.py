@@ -29,7 +29,7 @@ def header_cells(line: str, separator: str, width: int) -> list[str]:
                 return names
     while cells and not cells[-1]:
         cells.pop()
-    return cells
+    return [re.sub(r"^'(.*)'$", r"\1", cell) for cell in cells]
 
 
 def are_names(cells: list[str]) -> bool:
@@ -63,8 +63,10 @@ def find_header(lines: list[str], separator: str, width: int, filled: int) -> He
     line, names = max(named, key=merit)
     units = next((cells for index, cells in rows if index > line and _are_units(cells)), [])
     groups = next((cells for index, cells in rows if index == line - 1), [])
-    if len(set(names)) < len(names) and groups:
+    if 1 < len(groups) <= width:
         names = _under_groups(names, groups)
+    if not names[0]:  # pandas puts the index's name on a row of its own.
+        names[0] = next((cells[0] for index, cells in rows if index > line and len(cells) == 1), "")
     return Header(names, [re.sub(r"^[\[(](.*)[\])]$", r"\1", unit) for unit in units], line)
 
 
@@ -80,5 +82,5 @@ def _under_groups(names: list[str], groups: list[str]) -> list[str]:
     group, joined = "", []
     for index, name in enumerate(names):
         group = (groups[index] if index < len(groups) else "") or group
-        joined.append(f"{group} {name}".strip())
+        joined.append(f"{group} {name}".strip() if name and names.count(name) > 1 else name)
     return joined

@@ -1,7 +1,7 @@
 """Works out from the head of a text file where its table starts, and how it is written."""
 
 import re
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
 
 from mixres_shared.errors import MixresError
@@ -56,7 +56,7 @@ def find_layout(lines: list[str], options: ReadOptions, warnings: list[str]) -> 
     start, header = _start_and_header(lines, separator, kinds)
     if separator == KEYED:
         header = Header([key for key, _ in named_values(lines[start])], [], start)
-    names = header.names if header else listed_names(lines[:start], width)
+    names = header.names if header else listed_names(lines[:start], _filled(kinds))
     if names and len(names) < _filled(kinds):
         names = _complete(names, rows, kinds, warnings)
     if separator == "," and (names is None or "" in names) and _has_split_decimals(lines[start:]):
@@ -89,7 +89,7 @@ def _probe(lines: list[str]) -> list[str]:
 def _separator_and_width(lines: list[str], probe: list[str]) -> tuple[str, int]:
     """The way of splitting that puts the most digits into numbers and dates, in rows of one width."""
     declared = SEP_LINE.fullmatch(lines[0]) if lines else None
-    digits: Counter[tuple[str, int, tuple[str, ...]]] = Counter()
+    digits: defaultdict[tuple[str, int, tuple[str, ...]], float] = defaultdict(float)
     for separator in [declared[1]] if declared else SEPARATORS:
         for line in probe:
             if not declared and separator not in (SPACES, KEYED) and separator not in line:
@@ -97,10 +97,12 @@ def _separator_and_width(lines: list[str], probe: list[str]) -> tuple[str, int]:
             cells = split(line, separator)
             keys = tuple(key for key, _ in named_values(line)) if separator == KEYED else ()
             values = "".join(cell for cell in cells[:MAX_COLUMNS] if kind_of(cell) in ("number", "moment"))
-            digits[separator, len(cells), keys] += sum(map(str.isdigit, values))
+            count = sum(map(str.isdigit, values))
+            # Weighted by their share of the line, so that a number in a sentence counts for little.
+            digits[separator, len(cells), keys] += count * count / len(line)
     if not any(digits.values()):
         raise MixresError(_NO_TABLE)
-    (separator, width, _), _ = digits.most_common(1)[0]  # Of equals, the first in SEPARATORS.
+    separator, width, _ = max(digits, key=digits.__getitem__)  # Of equals, the first in SEPARATORS.
     if (separator, width) == (",", 2) and _has_split_decimals(lines[-200:]):
         return ";", 1
     return separator, width
@@ -132,12 +134,11 @@ def _start_and_header(lines: list[str], separator: str, kinds: list[Kind]) -> tu
     cells = split(lines[start], separator)
     if header is None and _are_numbered_names(cells, lines[start + 1 : start + 2], separator):
         return first_row(start + 1), Header(cells, [], start)
-    if filled > 1 and (
-        header is None or kinds[0] == "text"
-    ):  # `Serial,12` above a header can pass for a row.
+    # `Serial,12` above the header can pass for a row.
+    if filled > 1 and (header is None or kind_of(cells[0]) == "text"):
         for index in range(start + 1, min(start + 20, len(lines) - 1)):
             cells = header_cells(lines[index], separator, width)
-            is_new = len(cells) == filled and not (header and cells == header.names)
+            is_new = len(cells) >= filled and not (header and cells == header.names)
             if is_new and all(kind_of(cell) == "text" for cell in cells) and separator != SPACES:
                 start = first_row(index + 1)
                 return start, find_header(lines[:start], separator, width, filled)

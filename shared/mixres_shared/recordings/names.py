@@ -17,9 +17,11 @@ _TIME = re.compile(
     r"|tijd|tid|aika|czas|čas|время|时间|時間|時刻|시간"
 )
 _PERHAPS_TIME = re.compile(r"t|ts|\w*time(?:stamp)?s?|time\w+|stamp|epoch?|elapsed|unix|utc|clock|ticks?")
-_TIME_PART = re.compile(r"year|month|day|hour|minute|(nano|micro|milli)(s|sec|seconds?)|[mun]secs?")
+_TIME_PART = re.compile(
+    r"year|month|day|hour|minute|(nano|micro|milli)(s|sec|seconds?)|.*\b([mun]secs?|nanosec)"
+)
 _INDEX = re.compile(
-    r"|unnamed 0|index level 0|i|((sample|row|packet|frame|record|line|scan|seq|sequence|n) ?)?"
+    r"|unnamed 0|index level 0|i|.* seq|((sample|row|packet|frame|record|line|scan|seq|sequence|n) ?)?"
     r"(index|idx|id|no|nr|num|number|count|counter|seq)?"
 )
 _IDENTIFIER = re.compile(r"id|(subject|user|participant|device|session|trial)( ?id)?")
@@ -55,7 +57,8 @@ def stated_time_unit(name: str, unit: str) -> float | None:
     """Seconds per unit of a time column, if its name or its unit says."""
     if ":" in name + unit:  # A format, like hh:mm:ss, or a zone.
         return None
-    found = (seconds_per(word) for word in [*words(unit).split(), *reversed(words(name).split())])
+    in_name = words(name).replace("of day", "").split()
+    found = (seconds_per(word) for word in [*words(unit).split(), *reversed(in_name)])
     return next(filter(None, found), None)
 
 
@@ -66,13 +69,27 @@ def is_time(name: str) -> bool:
     return bool(_TIME.fullmatch(without_unit) or _TIME_PART.fullmatch(bare))
 
 
+def time_part(name: str) -> float | None:
+    """Seconds per unit of a column that is named for a part of a clock, like `minute` or `stamp.nanosec`."""
+    unit = seconds_per(words(name).rpartition(" ")[2])
+    return unit if unit and unit <= 3600 else None
+
+
 def may_be_time(name: str, unit: str) -> bool:
     """Whether a name means time if the values rise. `T` may be a temperature, `lap time` a measure."""
     bare = words(_BRACKETED.sub("", name))
     if unit and not stated_time_unit("", unit) and len(bare) == 1:
         return False
-    in_name = any(_TIME.fullmatch(word) or _PERHAPS_TIME.fullmatch(word) for word in bare.split())
-    return in_name or is_time(name) or bool(seconds_per(bare) or seconds_per(unit))
+    in_name = bare == "x value" or any(
+        _TIME.fullmatch(word) or _PERHAPS_TIME.fullmatch(word) for word in bare.split()
+    )
+    is_unit_alone = bool(seconds_per(bare)) and bare not in (
+        "d",
+        "h",
+        "hr",
+        "min",
+    )  # Those name other things.
+    return in_name or is_time(name) or is_unit_alone or bool(seconds_per(unit))
 
 
 def may_be_index(name: str) -> bool:
@@ -81,6 +98,10 @@ def may_be_index(name: str) -> bool:
 
 def is_identifier(name: str) -> bool:
     return bool(_IDENTIFIER.fullmatch(words(name)))
+
+
+def names_the_sensor(name: str) -> bool:
+    return bool(re.fullmatch(r"sensor( ?(type|name))?", words(name)))
 
 
 def label_rank(name: str) -> int | None:

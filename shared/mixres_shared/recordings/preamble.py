@@ -42,12 +42,12 @@ def stated_rates(lines: list[str]) -> list[float]:
 
 def mentioned_rate(lines: list[str]) -> float | None:
     """The one frequency that the lines mention without saying what of, as in `recorded at 40 Hz`."""
+    clauses = (clause for line in lines for clause in re.split(r"(?<=Hz)(?:\s*[,;]|\s{2,})", line))
     rates = {
         _hertz(match)
-        for line in lines
-        for match in _ANY_HERTZ.finditer(line)
-        if not _OTHER_FREQUENCY.search(line[max(0, match.start() - 30) : match.end() + 1])
-        and not re.match(r" ?(low|high|notch|band|mains|cut)", line[match.end() :], re.IGNORECASE)
+        for clause in clauses
+        for match in _ANY_HERTZ.finditer(clause)
+        if not _OTHER_FREQUENCY.search(clause[max(0, match.start() - 30) : match.end() + 12])
     }
     return rates.pop() if len(rates) == 1 and 0 < min(rates) < 1e12 else None
 

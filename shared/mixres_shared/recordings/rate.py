@@ -17,7 +17,7 @@ def typical_step(times: NDArray[np.float64]) -> float | None:
     steps = np.diff(times[known]) / np.diff(known)
     if not np.any(steps > 0):
         return None
-    steps = steps[steps > -3 * np.median(steps[steps > 0])]  # Rows a little out of order cancel out.
+    steps = steps[steps > -5 * np.median(steps[steps > 0])]  # Rows a little out of order cancel out.
     usual = max(float(np.median(steps)), 0.0)
     regular = np.abs(steps - usual) <= usual / 4
     long = np.flatnonzero(steps > 3 * usual)
@@ -27,7 +27,7 @@ def typical_step(times: NDArray[np.float64]) -> float | None:
             steps = steps[long[0] + 1 : long[-1] + 1]  # The first and last bursts may be partial.
     elif regular.mean() >= 0.95:
         return float(steps[regular].mean())
-    step = float(steps[steps <= 3 * usual].mean())
+    step = float(steps[steps <= 3 * usual - min(steps.min(), 0)].mean())
     return step if step > 0 else None
 
 
@@ -75,7 +75,8 @@ def settle_rate(
     if measured_hz:
         return prefer_file_rate(measured_hz, options, warnings)
     if options.rate_hz is None:
+        clues = "".join(f" ({warning})" for warning in warnings if warning.startswith("skipped"))
         raise MixresError(
-            "the file states no sample rate and has no time column that gives one; give it with --rate HZ"
+            f"the file states no sample rate and has no time column that gives one{clues}; give --rate HZ"
         )
     return options.rate_hz

@@ -122,10 +122,9 @@ class RowParser:
         if CONTROL_CHARS.search(line) or _ZEROED_SECTOR in line.rstrip("\0"):
             return _BINARY, None
         layout = self._layout
-        if layout.separator == KEYED and (values := dict(named_values(line))):
-            cells = [values[name] for name in layout.names or () if name in values]
-        else:
-            cells = split(line, layout.separator)
+        cells = split(line, layout.separator)
+        if cells and layout.separator == KEYED and [name for name, _ in named_values(line)] != layout.names:
+            return _TEXT, None
         if not any(cells):
             return (_BARE if cells else _TEXT), None
         if cells[0].startswith(_COMMENT_MARKS) and parse_number(cells[0]) is None:

@@ -1,5 +1,6 @@
 """Delimited text, as people and loggers save it."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -68,8 +69,9 @@ def read_rows(path: Path) -> list[list[str]]:
 
 def _usual_separator(lines: list[str]) -> str:
     """The first separator that at least half the lines have. Tabs and semicolons outrank decimal commas."""
+    bare = [re.sub(r'"[^"]*"', "", line) for line in lines]
     for separator in SEPARATORS:
-        if separator != KEYED and 2 * sum(len(split(line, separator)) > 1 for line in lines) >= len(lines):
+        if separator != KEYED and 2 * sum(separator in line for line in bare) >= len(bare):
             return separator
     return SPACES
 

@@ -26,7 +26,8 @@ class Timeline:
         times = np.concatenate(([self._last], stamps + (self._offset or 0.0)))
         known = np.concatenate(([True], known))
         if self._wraps_after:
-            times[known] = np.unwrap(times[known], period=self._wraps_after)
+            back = -np.diff(times[known], prepend=self._last)
+            times[known] += np.cumsum(np.maximum(np.round(back / self._wraps_after), 0)) * self._wraps_after
         if not known.all():
             self._unstamped += int(np.sum(~known))
             rows = np.arange(len(times))

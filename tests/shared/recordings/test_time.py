@@ -1,0 +1,179 @@
+from datetime import UTC, datetime, timedelta
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from mixres_shared.errors import MixresError
+from mixres_shared.recordings.rate import typical_step
+
+START = datetime(2024, 2, 1, 23, 59, 59, 600_000, tzinfo=UTC)  # So that every file crosses midnight.
+SECONDS = np.arange(50) / 50
+
+
+def table(header, stamps):
+    return f"{header},x\n" + "".join(f"{stamp},{index * 7 % 5}\n" for index, stamp in enumerate(stamps))
+
+
+def dated(pattern):
+    return [(START + timedelta(seconds=seconds)).strftime(pattern) for seconds in SECONDS]
+
+
+@pytest.mark.parametrize(
+    ("header", "stamps"),
+    [
+        ("Time (s)", SECONDS),
+        ("elapsedMillis", SECONDS * 1e3),
+        ("t [µs]", SECONDS * 1e6),
+        ("timestamp_ns", SECONDS * 1e9),
+        ("Zeit (min)", SECONDS / 60),
+        *[("timestamp", (START.timestamp() + SECONDS) * scale) for scale in (1, 1e3, 1e6, 1e9)],
+        ("when", dated("%Y-%m-%dT%H:%M:%S.%f+01:00")),
+        ("when", dated("%Y-%m-%dT%H.%M.%S.%f")),
+        ("when", dated("%d.%m.%Y %H:%M:%S.%f")),
+        ("when", dated("%d/%m/%Y %H:%M:%S.%f")),
+        ("when", dated("%m/%d/%y %I:%M:%S.%f %p")),
+        ("when", dated("%d-%b-%Y %H:%M:%S.%f")),
+        ("when", dated('"%Y-%m-%d %H:%M:%S,%f"')),
+        ("when", dated("%a %b %d %H:%M:%S.%f CET %Y")),
+        ("date,time", dated("%Y/%m/%d,%H:%M:%S.%f")),
+        ("time", dated("%H:%M:%S.%f")),
+        ("time", [stamp[:-3] for stamp in dated("%H:%M:%S:%f")]),
+        ("time", dated("%M:%S.%f")),
+        ("time", dated("0 days %H:%M:%S.%f")[:20] + dated("1 days %H:%M:%S.%f")[20:]),
+        ("time,us", dated("%H:%M:%S,%f")),
+        ("year,month,day,hour,minute,second", dated("%Y,%m,%d,%H,%M,%S.%f")),
+        ("micros", (2**32 - 500_000 + np.arange(50) * 20_000) % 2**32),
+    ],
+)
+def test_time_becomes_seconds_since_the_first_sample(read, header, stamps):
+    result = read(table(header, stamps))
+    assert (result.channels, result.warnings) == (("x",), [])
+    assert result.rate_hz == pytest.approx(50)
+    assert_allclose(result.times, SECONDS, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "stamps",
+    [
+        SECONDS,
+        1e3 * SECONDS,
+        3_343_427_885 + 1e6 * SECONDS,
+        2e12 + 1e9 * SECONDS,
+        45_323.5 + SECONDS / 86_400,
+    ],
+)
+def test_an_unstated_unit_is_the_one_that_gives_a_usual_rate_and_is_flagged(read, stamps):
+    result = read(table("SampleTime", stamps))
+    assert result.rate_hz == pytest.approx(50, rel=1e-3)
+    assert "--time-unit" in result.warned
+
+
+def test_steps_that_could_be_one_hertz_or_a_thousand_need_an_option(read):
+    text = table("time", range(20))
+    with pytest.raises(MixresError, match=r"recording\.csv: column 'time'.*--time-unit.*--rate HZ"):
+        read(text)
+    assert read(text, time_unit="ms").rate_hz == 1000
+    assert_allclose(read(text, rate_hz=1000).times, np.arange(20) / 1000)
+
+
+def test_the_start_time_is_given_only_where_the_file_settles_it(read):
+    for stamps in (dated("%Y-%m-%d %H:%M:%S.%fZ"), (START.timestamp() + SECONDS) * 1e3):
+        assert read(table("time", stamps)).start_time == pytest.approx(START.timestamp(), abs=1e-3)
+    east = read(table("time", dated("%Y-%m-%d %H:%M:%S.%f+02:00")))
+    assert east.start_time == pytest.approx(START.timestamp() - 7200, abs=1e-3)
+    for stamps in (dated("%Y-%m-%d %H:%M:%S.%f"), dated("%d/%m/%Y %H:%M:%S.%fZ"), SECONDS):
+        assert read(table("time", stamps)).start_time is None
+
+
+def test_the_steadiest_time_column_is_used_unless_another_is_asked_for(read):
+    arrivals = [f"{index // 5 * 100},{index * 20}" for index in range(50)]
+    text = table("phone time (ms),sensor time (ms)", arrivals)
+    assert_allclose(read(text).times, SECONDS)
+    assert read(text, time_column="1").times[:6].tolist() == [0, 0, 0, 0, 0, 0.1]
+    assert read(text, time_column="none", rate_hz=10).times is None
+
+
+def test_a_serial_monitors_clock_is_a_time_column(read):
+    result = read(
+        "".join(f"{stamp} -> 0.5\t{index % 3}\n" for index, stamp in enumerate(dated("%H:%M:%S.%f")))
+    )
+    assert (result.rate_hz, result.samples[:, 1].tolist()) == (50, [0.5, 1])
+
+
+def test_a_name_that_only_resembles_time_stays_a_channel(read):
+    result = read(
+        table("T (°C),contact time (ms)", ["20.1,250", "20.2,240", "20.3,251", "20.4,238"]), rate_hz=2
+    )
+    assert result.channels == ("T (°C)", "contact time (ms)", "x")
+
+
+def test_rows_without_a_stamp_follow_the_row_before(read):
+    result = read(
+        table("time_s", [seconds if index % 5 == 2 else "" for index, seconds in enumerate(SECONDS)])
+    )
+    assert_allclose(result.times, SECONDS, atol=1e-9)
+
+
+def test_newest_first_is_refused(read):
+    with pytest.raises(MixresError, match="runs backwards"):
+        read(table("time_s", SECONDS[::-1]))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "Sample rate: 250",
+        "%Sample Rate = 250 Hz",
+        "Sampling frequency (kHz),0.25",
+        "// Update Rate: 250.0Hz",
+        "# fs=250, low-pass filter 40 Hz",
+        "Sample interval: 4 ms",
+        "Recorded at 250 Hz, with a 50 Hz notch",
+    ],
+)
+def test_a_rate_is_read_from_the_header(read, line):
+    assert read(f"{line}\nx,y\n1,2\n4,3\n").rate_hz == 250
+
+
+def test_a_start_row_and_a_rate_row_are_not_samples(read):
+    result = read("1551453301.0, 1551453301.0\n32.0, 32.0\n-1,65\n-2,64\n")
+    assert (result.start_time, result.rate_hz, result.samples[0].tolist()) == (1551453301, 32, [-1, -2])
+
+
+@pytest.mark.parametrize("above", ["", "Filter: 5 Hz\n", "Acc sample rate: 50\nGyro sample rate: 100\n"])
+def test_a_file_without_one_rate_names_the_flag(read, above):
+    with pytest.raises(MixresError, match="--rate HZ"):
+        read(above + "x,y\n1,2\n4,3\n")
+    assert read(above + "x,y\n1,2\n4,3\n", rate_hz=100).rate_hz == 100
+
+
+def test_the_files_own_rate_wins_and_disagreement_is_flagged(read):
+    result = read(table("time_s", SECONDS), rate_hz=100)
+    assert result.rate_hz == 50
+    assert "ignored --rate 100" in result.warned
+    result = read("Sample rate: 52 Hz\n" + table("time_s", SECONDS))
+    assert result.rate_hz == 52
+    assert "run at 50 Hz" in result.warned
+
+
+EVEN = np.arange(2000) / 100
+JITTER = np.random.default_rng(1).normal(0, 1, 2000)
+STAMPED = {
+    "jitter": EVEN + 0.002 * JITTER,
+    "jitter that reorders rows": EVEN + 0.006 * JITTER,
+    "whole seconds": np.floor(EVEN + 0.37),
+    "a coarse tick": np.floor(EVEN * 64) / 64,
+    "bursts": np.arange(2000) // 8 * 0.08 + np.arange(2000) % 8 * 1e-4,
+    "long bursts": np.arange(2000) // 100 + np.arange(2000) % 100 * 1e-4,
+    "a long gap": EVEN + 3600 * (EVEN > 7),
+    "many pauses": EVEN + 50 * np.floor(EVEN / 3),
+    "repeats and a gap": np.floor(EVEN * 10) / 10 + 600 * (EVEN >= 7),
+    "lost rows": np.delete(EVEN, np.arange(0, 2000, 40)),
+    "a restart": EVEN % 12,
+}
+
+
+@pytest.mark.parametrize("flaw", STAMPED)
+def test_the_measured_rate_survives(flaw):
+    assert typical_step(STAMPED[flaw]) == pytest.approx(0.01, rel=0.01)
