@@ -1,0 +1,13 @@
+"""The device side of mixres: an agent that summarises streams, ships them, and runs the models it is sent."""
+
+from typing import TYPE_CHECKING
+
+from mixres_shared.errors import MixresError
+from mixres_shared.lazy import lazy_names
+
+if TYPE_CHECKING:
+    from mixres_device.agent import run
+
+__all__ = ["MixresError", "run"]
+
+__getattr__ = lazy_names(__name__, {"run": "agent"})

@@ -3,7 +3,7 @@
 from pydantic import ValidationError
 
 
-class MixresError(Exception):
+class MixresError(ValueError):
     """Bad input or a bad situation. The message names the cause and, where there is one, the fix."""
 
 
@@ -20,3 +20,10 @@ def explain(error: ValidationError) -> str:
             message = item["msg"].removeprefix("Value error, ")
             complaints.append(f"{key}: {message}" if key else message)
     return "; ".join(complaints)
+
+
+def unreadable_files(problems: list[str], *, others_done: bool) -> MixresError:
+    """One message for the files that a run over a folder had to leave out."""
+    more = f" {len(problems) - 1:,} more files failed too." if len(problems) > 1 else ""
+    rest = " The other files went through: mend or remove what failed, and run this again." if others_done else ""
+    return MixresError(f"{problems[0]}{more}{rest}")

@@ -25,8 +25,7 @@ _GROUPED = {
 _SPACED_THOUSANDS = re.compile(r"(?<=\d)[\xa0\u202f'\u2019](?=\d{3}(\D|$))")
 _ACCOUNTANTS_MINUS = re.compile(r"\(([\d.,]+)\)|([\d.,]+)-")
 _KEY_AND_VALUE = re.compile(
-    r"\b([^\W\d][\w\[\]()/]{0,40}) ?[:=]\s*([-+]?(?:\d*\.?\d+(?:e[-+]?\d+)?|nan|inf|ovf))(?![\d:])",
-    re.IGNORECASE,
+    r"\b([^\W\d][\w\[\]()/]{0,40}) ?[:=]\s*([-+]?(?:\d*\.?\d+(?:e[-+]?\d+)?|nan|inf|ovf))(?![\d:])", re.IGNORECASE
 )
 _WORD = re.compile(r'"([^"]*)"|(\S+)')
 _MONITOR_ARROW = " -> "  # Serial monitors put it between their own clock and the line that they received.

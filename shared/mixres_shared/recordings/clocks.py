@@ -10,15 +10,7 @@ from numpy.typing import NDArray
 
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings import names
-from mixres_shared.recordings.columns import (
-    Chunk,
-    Column,
-    counts_rows,
-    find_column,
-    finite,
-    is_constant,
-    rises,
-)
+from mixres_shared.recordings.columns import Chunk, Column, counts_rows, find_column, finite, is_constant, rises
 from mixres_shared.recordings.dates import DAY_SECONDS, Moment, parse_moment
 from mixres_shared.recordings.problems import quote
 from mixres_shared.recordings.rate import typical_step
@@ -137,9 +129,7 @@ def _number_clock(column: Column, head: Chunk, known_hz: list[float], options: R
     if step is None:
         return None
     first = float(finite(values)[0])
-    assumption = (
-        None if column.name else f"took {column} as time; if it is a channel, give --time-column none"
-    )
+    assumption = None if column.name else f"took {column} as time; if it is a channel, give --time-column none"
     unit = (
         (None if column.typed_time else names.seconds_per(options.time_unit or ""))
         or names.stated_time_unit(column.name, column.unit)
@@ -215,9 +205,7 @@ def _summed_clock(columns: list[Column], clocks: list[Clock], head: Chunk) -> Cl
 
 
 def _only_lends_dates(column: Column, columns: list[Column], head: Chunk, options: ReadOptions) -> bool:
-    has_clock = {
-        other: _first_moment(head, other).seconds is not None for other in columns if other.kind == "moment"
-    }
+    has_clock = {other: _first_moment(head, other).seconds is not None for other in columns if other.kind == "moment"}
     return not has_clock[column] and any(has_clock.values()) and not options.time_column
 
 

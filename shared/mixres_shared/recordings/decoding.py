@@ -53,9 +53,7 @@ def open_decoded(path: Path) -> Iterator[io.TextIOWrapper]:
     with gzip.open(path) if zipped else path.open("rb") as stream:
         start = stream.read(4096)
         if is_binary(start):
-            raise MixresError(
-                "what is gzipped is not text; unpack it first" if zipped else "this is not text"
-            )
+            raise MixresError("what is gzipped is not text; unpack it first" if zipped else "this is not text")
         stream.seek(0)
         encoding = _encoding(start)
         errors = "surrogateescape" if encoding == "utf-8-sig" else "replace"

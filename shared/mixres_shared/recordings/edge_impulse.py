@@ -29,10 +29,7 @@ def open_edge_impulse(path: Path, options: ReadOptions) -> Recording:
         interval_ms, sensors = _field(text, "interval_ms"), _field(text, "sensors")
         while (interval_ms is None or sensors is None) and (more := file.read(_PIECE_CHARS)):
             text = text[-_PIECE_CHARS:] + more  # They may follow the values.
-            interval_ms, sensors = (
-                interval_ms or _field(text, "interval_ms"),
-                sensors or _field(text, "sensors"),
-            )
+            interval_ms, sensors = (interval_ms or _field(text, "interval_ms"), sensors or _field(text, "sensors"))
     if not (isinstance(sensors, list) and sensors and all(isinstance(sensor, dict) for sensor in sensors)):
         raise MixresError("payload.sensors should list each channel's name and units, as Edge Impulse's does")
     check_width(len(sensors))
@@ -59,9 +56,7 @@ def open_edge_impulse(path: Path, options: ReadOptions) -> Recording:
         if count == 0:
             raise MixresError("payload.values holds no samples")
 
-    return Recording(
-        path, "sensor", channel_names(columns, warnings), units, rate_hz, blocks, warnings=warnings
-    )
+    return Recording(path, "sensor", channel_names(columns, warnings), units, rate_hz, blocks, warnings=warnings)
 
 
 def _field(text: str, key: str) -> Any:

@@ -175,9 +175,7 @@ def _decimal(numbers: list[str], warnings: list[str]) -> str:
     marks = {decimal_mark(cell) for cell in numbers if kind_of(cell) == "number"} - {""}
     doubtful = next((cell for cell in numbers if "," in cell and not decimal_mark(cell)), None)
     if len(marks) != 1 and doubtful:
-        warnings.append(
-            f"took the comma in {doubtful} as a decimal one; if it marks thousands, give --decimal point"
-        )
+        warnings.append(f"took the comma in {doubtful} as a decimal one; if it marks thousands, give --decimal point")
     return marks.pop() if len(marks) == 1 else ""
 
 

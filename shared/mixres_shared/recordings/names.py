@@ -17,9 +17,7 @@ _TIME = re.compile(
     r"|tijd|tid|aika|czas|čas|время|时间|時間|時刻|시간"
 )
 _PERHAPS_TIME = re.compile(r"t|ts|\w*time(?:stamp)?s?|time\w+|stamp|epoch?|elapsed|unix|utc|clock|ticks?")
-_TIME_PART = re.compile(
-    r"year|month|day|hour|minute|(nano|micro|milli)(s|sec|seconds?)|.*\b([mun]secs?|nanosec)"
-)
+_TIME_PART = re.compile(r"year|month|day|hour|minute|(nano|micro|milli)(s|sec|seconds?)|.*\b([mun]secs?|nanosec)")
 _INDEX = re.compile(
     r"|unnamed 0|index level 0|i|.* seq|((sample|row|packet|frame|record|line|scan|seq|sequence|n) ?)?"
     r"(index|idx|id|no|nr|num|number|count|counter|seq)?"
@@ -80,15 +78,8 @@ def may_be_time(name: str, unit: str) -> bool:
     bare = words(_BRACKETED.sub("", name))
     if unit and not stated_time_unit("", unit) and len(bare) == 1:
         return False
-    in_name = bare == "x value" or any(
-        _TIME.fullmatch(word) or _PERHAPS_TIME.fullmatch(word) for word in bare.split()
-    )
-    is_unit_alone = bool(seconds_per(bare)) and bare not in (
-        "d",
-        "h",
-        "hr",
-        "min",
-    )  # Those name other things.
+    in_name = bare == "x value" or any(_TIME.fullmatch(word) or _PERHAPS_TIME.fullmatch(word) for word in bare.split())
+    is_unit_alone = bool(seconds_per(bare)) and bare not in ("d", "h", "hr", "min")  # Those name other things.
     return in_name or is_time(name) or is_unit_alone or bool(seconds_per(unit))
 
 

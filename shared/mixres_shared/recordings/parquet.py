@@ -44,9 +44,7 @@ def open_parquet(path: Path, options: ReadOptions) -> Recording:
 def _open(path: Path) -> Any:
     import pyarrow.parquet  # Here, so that opening audio or text does not pay for it.
 
-    return pyarrow.parquet.ParquetFile(
-        path, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True
-    )
+    return pyarrow.parquet.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True)
 
 
 def _column(index: int, field: Any, first_values: Any) -> Column:

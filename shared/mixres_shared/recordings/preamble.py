@@ -21,12 +21,8 @@ _INTERVAL = re.compile(
     + r"[\s\",;]*(?P<after>[a-zµ]+)?",
     re.IGNORECASE,
 )
-_ANY_HERTZ = re.compile(
-    r"(?<![\d.])" + _NUMBER + r" ?(?P<after>k?hz|sps|samples/s)(?P<before>)", re.IGNORECASE
-)
-_OTHER_FREQUENCY = re.compile(
-    r"filter|pass|cut.?off|notch|band|mains|[lh]pf|tone|stimul|range", re.IGNORECASE
-)
+_ANY_HERTZ = re.compile(r"(?<![\d.])" + _NUMBER + r" ?(?P<after>k?hz|sps|samples/s)(?P<before>)", re.IGNORECASE)
+_OTHER_FREQUENCY = re.compile(r"filter|pass|cut.?off|notch|band|mains|[lh]pf|tone|stimul|range", re.IGNORECASE)
 _COLUMN_LIST = re.compile(r"\b(?:columns?|fields|channels)\"?\s*[:=]\s*\[?([^\]]*)", re.IGNORECASE)
 
 

@@ -50,9 +50,7 @@ def prefer_file_rate(rate_hz: float, options: ReadOptions, warnings: list[str]) 
     return rate_hz
 
 
-def settle_rate(
-    preamble: list[str], measured_hz: float | None, options: ReadOptions, warnings: list[str]
-) -> float:
+def settle_rate(preamble: list[str], measured_hz: float | None, options: ReadOptions, warnings: list[str]) -> float:
     """The rate that the file states, or else that of its timestamps, or else the user's."""
     stated = stated_rates(preamble)
     if len(stated) > 1:  # One header for several sensors: other evidence must pick among them.
@@ -63,9 +61,7 @@ def settle_rate(
         stated = [rate for rate in stated if agree(rate, evidence)]
     if not stated and (mentioned := mentioned_rate(preamble)):
         if measured_hz is None and options.rate_hz is None:
-            warnings.append(
-                f"took the {mentioned:g} Hz in the header as the rate; if it is not, give --rate HZ"
-            )
+            warnings.append(f"took the {mentioned:g} Hz in the header as the rate; if it is not, give --rate HZ")
             return mentioned
         stated = [mentioned] if measured_hz and agree(mentioned, measured_hz) else []
     if stated:

@@ -12,14 +12,7 @@ from numpy.typing import NDArray
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings.cells import PADDING
 from mixres_shared.recordings.clocks import choose_clock, time_columns
-from mixres_shared.recordings.columns import (
-    Chunk,
-    Column,
-    channel_names,
-    choose_channels,
-    find_label,
-    is_constant,
-)
+from mixres_shared.recordings.columns import Chunk, Column, channel_names, choose_channels, find_label, is_constant
 from mixres_shared.recordings.preamble import stated_rates
 from mixres_shared.recordings.rate import settle_rate, typical_step
 from mixres_shared.recordings.recording import Block, ReadOptions, Recording
@@ -72,11 +65,7 @@ def open_table(path: Path, table: Table, options: ReadOptions, warnings: list[st
             stamps = clock.read(chunk)
             kept = np.isfinite(stamps) | np.isfinite(samples).any(axis=0)
             if not kept.all():
-                samples, stamps, labels = (
-                    samples[:, kept],
-                    stamps[kept],
-                    None if labels is None else labels[kept],
-                )
+                samples, stamps, labels = (samples[:, kept], stamps[kept], None if labels is None else labels[kept])
             if len(stamps):
                 yield Block(samples, timeline.advance(stamps), labels)
         timeline.report(warnings)
@@ -106,9 +95,7 @@ def _read_head(table: Table, rows: int) -> Chunk:
     return [np.concatenate(parts) for parts in zip(*chunks, strict=True)]
 
 
-def _without_leading_identifiers(
-    columns: list[Column], time: Column, head: Chunk, warnings: list[str]
-) -> list[Column]:
+def _without_leading_identifiers(columns: list[Column], time: Column, head: Chunk, warnings: list[str]) -> list[Column]:
     """In a table without names, a constant that comes before the time says whose samples these are."""
     before = [column for column in columns if column.index < time.index and column.kind == "number"]
     identifiers = [column for column in before if not column.name and is_constant(head[column.index])]

@@ -56,9 +56,7 @@ def read_rows(path: Path) -> list[list[str]]:
         for run in read_lines(path, []):
             size += sum(map(len, run)) + len(run)
             if size > MAX_SMALL_TABLE_CHARS:
-                raise MixresError(
-                    f"the table is longer than the limit of {MAX_SMALL_TABLE_CHARS:,} characters"
-                )
+                raise MixresError(f"the table is longer than the limit of {MAX_SMALL_TABLE_CHARS:,} characters")
             lines += [line for line in run if line.strip(PADDING)]
         if lines and (declared := SEP_LINE.fullmatch(lines[0])):
             separator, lines = declared[1], lines[1:]

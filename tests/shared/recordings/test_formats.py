@@ -42,12 +42,7 @@ def edge_impulse(values, names="xy", values_first=False, indent=None):
 @pytest.mark.parametrize("format", ["WAV", "FLAC", "AIFF", "W64", "AU"])
 def test_audio_is_known_by_content_scaled_and_streamed(read, format):
     result = read(audio(format))
-    assert (result.kind, result.channels, result.rate_hz, result.warnings) == (
-        "audio",
-        ("ch0", "ch1"),
-        8000,
-        [],
-    )
+    assert (result.kind, result.channels, result.rate_hz, result.warnings) == ("audio", ("ch0", "ch1"), 8000, [])
     assert_array_equal(result.samples, NOISE.T / 32768)
     assert len(result.block_sizes) > 1
 
@@ -62,12 +57,7 @@ def test_parquet_has_times_labels_and_missing_values(read):
     stamps = pa.array(1_700_000_000_000 + 10 * np.arange(80_000), pa.timestamp("ms", "UTC"))
     x = pa.array(NOISE[:, 0], mask=np.arange(80_000) == 5)
     result = read(parquet({"at": stamps, "x (g)": x, "label": np.arange(80_000) // 40_000}))
-    assert (result.channels, result.units, result.rate_hz, result.start_time) == (
-        ("x (g)",),
-        ("g",),
-        100,
-        1.7e9,
-    )
+    assert (result.channels, result.units, result.rate_hz, result.start_time) == (("x (g)",), ("g",), 100, 1.7e9)
     assert_array_equal(result.samples[0], np.where(np.arange(80_000) == 5, np.nan, NOISE[:, 0]))
     assert_allclose(result.times, np.arange(80_000) / 100)
     assert result.labels[39_999:40_001] == ["0", "1"]
@@ -152,9 +142,7 @@ def test_a_missing_file_and_a_folder_are_named(read, tmp_path):
         read(tmp_path)
 
 
-@pytest.mark.parametrize(
-    "option", [{"rate_hz": 0}, {"rate_hz": np.nan}, {"time_unit": "y"}, {"decimal": ";"}]
-)
+@pytest.mark.parametrize("option", [{"rate_hz": 0}, {"rate_hz": np.nan}, {"time_unit": "y"}, {"decimal": ";"}])
 def test_a_bad_option_is_named(read, option):
     with pytest.raises(MixresError, match=r"^--[a-z-]+ must be"):
         read("x\n1\n", **option)

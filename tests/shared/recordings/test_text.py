@@ -92,9 +92,7 @@ def test_the_most_telling_of_several_header_rows_names_the_channels(read):
 
 
 def test_names_and_rate_are_found_in_a_commented_header(read):
-    result = read(
-        '# {"sampling rate": 1000, "column": ["nSeq", "A1"]}\n# End\n0\t510\t\n1\t498\t\n2\t507\t\n'
-    )
+    result = read('# {"sampling rate": 1000, "column": ["nSeq", "A1"]}\n# End\n0\t510\t\n1\t498\t\n2\t507\t\n')
     assert (result.channels, result.rate_hz, result.samples.tolist()) == (("A1",), 1000, [[510, 498, 507]])
 
 
@@ -160,24 +158,16 @@ def test_a_torn_row_keeps_its_place_and_is_reported_once(tmp_path):
 
 
 def test_labels_come_from_a_column_of_words_or_numbers(read):
-    assert read("x;Activity\n0,5;sit, still\n1,5;\n2,5;run\n", rate_hz=1).labels == [
-        "sit, still",
-        None,
-        "run",
-    ]
+    assert read("x;Activity\n0,5;sit, still\n1,5;\n2,5;run\n", rate_hz=1).labels == ["sit, still", None, "run"]
     result = read("class,x\n1.0,0.5\n2.0,0.1\n", rate_hz=1)
     assert (result.labels, result.channels) == (["1", "2"], ("x",))
     assert read("x,pose\n0.5,up\n0.1,down\n", rate_hz=1, label_column="Pose").labels == ["up", "down"]
-    with pytest.raises(
-        MixresError, match="no column 'pose' for --label-column; the columns are time_s, x, y"
-    ):
+    with pytest.raises(MixresError, match="no column 'pose' for --label-column; the columns are time_s, x, y"):
         read(PLAIN, label_column="pose")
 
 
 def test_subject_label_and_time_are_told_apart_without_names(read):
-    text = "".join(
-        f"33,Jog,{49105962326000 + i * 50_000_000},{x},{y};\n" for i, (x, y) in enumerate(VALUES.T)
-    )
+    text = "".join(f"33,Jog,{49105962326000 + i * 50_000_000},{x},{y};\n" for i, (x, y) in enumerate(VALUES.T))
     result = read(text, label_column="2")
     assert (result.rate_hz, set(result.labels)) == (20, {"Jog"})
     assert_array_equal(result.samples, VALUES)

@@ -54,14 +54,7 @@ def test_time_becomes_seconds_since_the_first_sample(read, header, stamps):
 
 
 @pytest.mark.parametrize(
-    "stamps",
-    [
-        SECONDS,
-        1e3 * SECONDS,
-        3_343_427_885 + 1e6 * SECONDS,
-        2e12 + 1e9 * SECONDS,
-        45_323.5 + SECONDS / 86_400,
-    ],
+    "stamps", [SECONDS, 1e3 * SECONDS, 3_343_427_885 + 1e6 * SECONDS, 2e12 + 1e9 * SECONDS, 45_323.5 + SECONDS / 86_400]
 )
 def test_an_unstated_unit_is_the_one_that_gives_a_usual_rate_and_is_flagged(read, stamps):
     result = read(table("SampleTime", stamps))
@@ -95,23 +88,17 @@ def test_the_steadiest_time_column_is_used_unless_another_is_asked_for(read):
 
 
 def test_a_serial_monitors_clock_is_a_time_column(read):
-    result = read(
-        "".join(f"{stamp} -> 0.5\t{index % 3}\n" for index, stamp in enumerate(dated("%H:%M:%S.%f")))
-    )
+    result = read("".join(f"{stamp} -> 0.5\t{index % 3}\n" for index, stamp in enumerate(dated("%H:%M:%S.%f"))))
     assert (result.rate_hz, result.samples[:, 1].tolist()) == (50, [0.5, 1])
 
 
 def test_a_name_that_only_resembles_time_stays_a_channel(read):
-    result = read(
-        table("T (°C),contact time (ms)", ["20.1,250", "20.2,240", "20.3,251", "20.4,238"]), rate_hz=2
-    )
+    result = read(table("T (°C),contact time (ms)", ["20.1,250", "20.2,240", "20.3,251", "20.4,238"]), rate_hz=2)
     assert result.channels == ("T (°C)", "contact time (ms)", "x")
 
 
 def test_rows_without_a_stamp_follow_the_row_before(read):
-    result = read(
-        table("time_s", [seconds if index % 5 == 2 else "" for index, seconds in enumerate(SECONDS)])
-    )
+    result = read(table("time_s", [seconds if index % 5 == 2 else "" for index, seconds in enumerate(SECONDS)]))
     assert_allclose(result.times, SECONDS, atol=1e-9)
 
 

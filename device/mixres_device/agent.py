@@ -1,0 +1,193 @@
+"""The agent: one thread for each stream, one for the model, one for the disk, and the caller's for the network."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mixres_device.config import DeviceConfig, load_config
+from mixres_device.feed import Feed
+from mixres_device.inference import Inference
+from mixres_device.releases import Releases
+from mixres_device.spool.spool import Spool
+from mixres_device.uplink import Uplink
+from mixres_shared.disk import locked
+from mixres_shared.errors import MixresError
+from mixres_shared.mqtt import Broker, Connection
+from mixres_shared.wire.topics import Topic
+
+_log = logging.getLogger(__name__)
+
+PATIENCE_SECONDS = 30.0
+"""How long an agent with nothing left to read waits for a receipt before it gives up, keeping its spool."""
+_FIRST_CONTACT_SECONDS = 10.0
+_NO_BROKER_SECONDS = 4.0
+_LAST_SEND_SECONDS = 5.0
+
+
+@dataclass
+class Report:
+    """What one run did."""
+
+    windows_sent: int = 0
+    """Summaries that it made and spooled."""
+    predictions_sent: int = 0
+    raw_bytes: int = 0
+    """Those windows' real samples, at 16 bits."""
+    wire_bytes: int = 0
+    """Every MQTT payload that carried summaries, resends included."""
+    still_spooled: int = 0
+    problems: list[str] = field(default_factory=list)
+
+
+def run(config: str | os.PathLike[str] = "device.toml", *, stop: threading.Event | None = None) -> Report:
+    """Run the agent that a config file describes, until its sources end and all is delivered, or `stop` is set.
+
+    Raises MixresError if the sources have ended and ingest cannot be reached. The spool keeps what was not sent.
+    """
+    return run_agent(load_config(Path(config)), stop or threading.Event())
+
+
+def run_agent(config: DeviceConfig, stop: threading.Event) -> Report:
+    with ExitStack() as stack:
+        busy = f"Another agent is using {config.state}. Stop it, or give this one its own `state` folder."
+        stack.enter_context(locked(config.state / "agent.lock", if_taken=busy))
+        spool = Spool(
+            config.state / "spool", max_bytes=config.spool_max_bytes, batch_delay_seconds=config.batch_delay_seconds
+        )
+        stack.enter_context(closing(spool))
+        connection = Connection(
+            Broker.parse(config.broker), subscriptions=[str(Topic(config.fleet, "down", config.name, "+"))]
+        )
+        agent = _Agent(config, spool, connection, stop)
+        stack.enter_context(connection)
+        return agent.run()
+
+
+class _Agent:
+    def __init__(self, config: DeviceConfig, spool: Spool, connection: Connection, stop: threading.Event) -> None:
+        self._config = config
+        self._spool = spool
+        self._connection = connection
+        self._stop = stop
+        self._halt = threading.Event()
+        """Tells the other threads to end, whether the user asked or not."""
+        releases = Releases(config)
+        self._inference = Inference(spool, self._halt)
+        self._feeds = [Feed(name, config, spool, releases, self._inference, self._halt) for name in config.streams]
+        self._uplink = Uplink(config, connection, spool, releases)
+        self._readers: dict[Feed, threading.Thread] = {}
+        self._crash: BaseException | None = None
+        self._started = time.monotonic()
+        self._outage: str | None = None
+        self._last_heard = self._last_busy = self._started
+
+    def run(self) -> Report:
+        helpers = [
+            self._start(lambda: self._inference.run(lambda: self._halt.is_set() and not self._is_reading())),
+            self._start(self._tend_spool),
+        ]
+        try:
+            while not self._stop.is_set() and self._crash is None and not self._is_finished():
+                self._start_readers()
+                self._uplink.step(0.1)
+                self._watch_link()
+        finally:
+            self._halt.set()
+            for thread in (*self._readers.values(), *helpers):
+                thread.join(10)
+            self._spool.tend(seal_all=True)
+        if self._crash is not None:
+            raise self._crash
+        deadline = time.monotonic() + _LAST_SEND_SECONDS
+        while self._spool.batches() and self._uplink.is_heard and time.monotonic() < deadline:
+            self._uplink.step(0.05)
+        self._uplink.send_heartbeat()
+        return Report(
+            windows_sent=sum(feed.windows_spooled for feed in self._feeds),
+            predictions_sent=self._inference.predictions,
+            raw_bytes=sum(feed.raw_bytes for feed in self._feeds),
+            wire_bytes=self._uplink.sent_bytes["summaries"],
+            still_spooled=self._spool.waiting_rows(),
+            problems=[problem for feed in self._feeds for problem in feed.problems],
+        )
+
+    def _start(self, work: Callable[[], None]) -> threading.Thread:
+        def guarded() -> None:
+            try:
+                work()
+            except BaseException as error:  # raised again by `run`, once the spool is safe
+                self._crash = self._crash or error
+
+        thread = threading.Thread(target=guarded, daemon=True)
+        thread.start()
+        return thread
+
+    def _start_readers(self) -> None:
+        """A source that can wait does so until it is clear which model should classify it."""
+        now = time.monotonic()
+        if self._uplink.is_heard:
+            is_settled = not self._uplink.lacks_release or now - self._uplink.last_progress > PATIENCE_SECONDS
+        else:
+            is_settled = self._connection.problem is not None or now - self._started > _FIRST_CONTACT_SECONDS
+        for feed in self._feeds:
+            if feed not in self._readers and (is_settled or not feed.source.can_wait):
+                self._readers[feed] = self._start(feed.run)
+
+    def _is_reading(self) -> bool:
+        return any(thread.is_alive() for thread in list(self._readers.values()))
+
+    def _is_finished(self) -> bool:
+        """Whether all was read and delivered. Raises if nothing more can happen without ingest, and it is away."""
+        if len(self._readers) < len(self._feeds):
+            return False
+        alive = [feed for feed, thread in self._readers.items() if thread.is_alive()]
+        if not all(feed.is_held_up for feed in alive) or not self._inference.is_idle:
+            self._last_busy = time.monotonic()
+            return False
+        self._spool.tend(seal_all=True)
+        if not alive and not self._spool.batches():
+            return True
+        never_connected = self._connection.sessions == 0 and self._connection.problem is not None
+        waited = time.monotonic() - max(self._last_busy, self._uplink.last_progress)
+        if waited > (_NO_BROKER_SECONDS if never_connected else PATIENCE_SECONDS):
+            raise MixresError(self._why_undelivered())
+        return False
+
+    def _why_undelivered(self) -> str:
+        if not self._spool.batches():
+            return f"The disk that holds {self._spool.folder} is full. Make room, and run this again."
+        return f"{self._link_problem()}. Nothing is lost: run this again once that is mended."
+
+    def _link_problem(self) -> str:
+        if not self._connection.ready.is_set():
+            return f"{self._connection.describe_problem()}. Start `ingest serve`, or correct the broker's URL"
+        if self._uplink.retry_reason:
+            return f"Ingest cannot take the batches now: {self._uplink.retry_reason}"
+        return f"No `ingest serve` answers for the fleet '{self._config.fleet}' on {self._connection.broker}. Start one"
+
+    def _watch_link(self) -> None:
+        """Say once that the link is down and once that it is back, unless the run will end by saying so."""
+        if self._uplink.is_heard and not self._uplink.retry_reason:
+            self._last_heard = time.monotonic()
+            if self._outage:
+                _log.info("%s reaches ingest again", self._config.name)
+                self._outage = None
+        elif not self._outage and not all(feed.source.can_wait for feed in self._feeds):
+            grace = _FIRST_CONTACT_SECONDS if self._connection.problem is None else 0.0
+            if time.monotonic() - self._last_heard > grace:
+                self._outage = self._link_problem()
+                _log.warning("%s. Meanwhile %s keeps its summaries in the spool.", self._outage, self._config.name)
+
+    def _tend_spool(self) -> None:
+        period = self._config.sync_seconds / 2
+        next_sync = time.monotonic() + period
+        while not self._halt.wait(min(0.25, period)):
+            self._spool.tend()
+            if time.monotonic() >= next_sync:
+                self._spool.sync()
+                next_sync = time.monotonic() + period

@@ -1,0 +1,83 @@
+"""device.toml."""
+
+import codecs
+import difflib
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, get_args
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from mixres_device.sources import AnySource
+from mixres_device.sources.source import ConfigPath
+from mixres_shared.errors import MixresError, explain
+from mixres_shared.layout import ChannelSource
+from mixres_shared.mqtt import DEFAULT_BROKER, Broker
+from mixres_shared.names import Name
+from mixres_shared.signal.resolution import parse_resolution
+from mixres_shared.stream import MAX_TEXT_LENGTH
+from mixres_shared.stream_settings import Positive, StreamSettings
+from mixres_shared.wire.control import MAX_STREAMS
+from mixres_shared.wire.signed import DEFAULT_FLEET_NAME, PublicKey
+
+_MAX_FILE_BYTES = 1_000_000
+ResolutionText = Annotated[str, AfterValidator(lambda text: str(parse_resolution(text)))]
+
+
+class StreamConfig(StreamSettings):
+    source: AnySource
+    resolution: ResolutionText | None = None
+    send_summaries: bool = True
+    """False sends predictions alone."""
+
+
+class DeviceConfig(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    name: Name
+    fleet: Name = DEFAULT_FLEET_NAME
+    broker: Annotated[str, AfterValidator(lambda url: str(Broker.parse(url)))] = DEFAULT_BROKER
+    release_key: PublicKey | None = None
+    """Without one, the device runs no models."""
+    subject: str | None = Field(default=None, min_length=1, max_length=MAX_TEXT_LENGTH)
+    state: ConfigPath = Field(default=Path("state"), validate_default=True)
+    batch_delay_seconds: Positive = 300
+    spool_max_bytes: int = Field(default=500_000_000, ge=20_000)
+    sync_seconds: Positive = 10
+    """The most that a power cut may lose."""
+    streams: dict[Name, StreamConfig] = Field(min_length=1, max_length=MAX_STREAMS)
+
+
+def load_config(path: Path) -> DeviceConfig:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MAX_FILE_BYTES + 1)
+    except FileNotFoundError:
+        raise MixresError(f"There is no {path}. Name the device's config with --config.") from None
+    if len(content) > _MAX_FILE_BYTES:
+        raise MixresError(f"{path} is over {_MAX_FILE_BYTES:,} bytes, so it is no config.")
+    try:
+        is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        document = tomllib.loads(content.decode("utf-16" if is_wide else "utf-8-sig"))
+        return DeviceConfig.model_validate(document, context={"folder": path.parent})
+    except UnicodeDecodeError:
+        raise MixresError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise MixresError(f"{path} is not valid TOML: {error}.") from None
+    except ValidationError as error:
+        raise MixresError(f"{path}: {explain(error).rstrip('.')}.{_hint(error)}") from None
+
+
+def _hint(error: ValidationError) -> str:
+    """For an unknown key, the nearest known one, or else all that its table takes."""
+    location = next((item["loc"] for item in error.errors() if item["type"] == "extra_forbidden"), None)
+    if location is None:
+        return ""
+    sources = {each.model_fields["type"].default: each for each in get_args(get_args(AnySource)[0])}
+    table: Any = DeviceConfig if len(location) == 1 else StreamConfig
+    if len(location) > 3:
+        table = sources[location[3]] if location[2] == "source" else ChannelSource
+    known = list(table.model_fields)
+    if near := difflib.get_close_matches(str(location[-1]), known, 1, 0.55):
+        return f" Did you mean '{near[0]}'?"
+    return f" The keys there are {', '.join(known)}."

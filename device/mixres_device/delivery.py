@@ -1,0 +1,103 @@
+"""When to send which batch, and when only to probe. A state machine that knows neither sockets nor clocks."""
+
+import random
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from mixres_device.spool.spool import Batch
+from mixres_shared.wire.control import Receipt
+
+MAX_IN_FLIGHT = 4
+_RECEIPT_SECONDS = 5.0
+_SLOW_LINK_BYTES_PER_SECOND = 20_000
+_LONGEST_PAUSE_SECONDS = 300.0
+_LONGEST_PROBE_PAUSE_SECONDS = 60.0
+
+
+@dataclass
+class _Attempt:
+    digest: str
+    tries: int = 0
+    deadline: float | None = None
+    """Set while a receipt is awaited."""
+    not_before: float = 0.0
+
+
+class Delivery:
+    def __init__(self, jitter: random.Random | None = None) -> None:
+        self.is_heard = False
+        """Whether ingest is known to be listening."""
+        self._jitter = jitter or random.Random()
+        self._attempts: dict[Batch, _Attempt] = {}
+        self._probes = 0
+        self._next_probe = 0.0
+        self._retries = 0
+        self._paused_until = 0.0
+
+    def on_connected(self, now: float) -> None:
+        """What was in flight may be lost, so begin again with a probe."""
+        self.is_heard, self._probes, self._next_probe = False, 0, now
+        for attempt in self._attempts.values():
+            attempt.deadline = None
+
+    def should_probe(self, now: float, *, lacks_release: bool = False) -> bool:
+        """If so, the caller sends a probe."""
+        if self.is_heard and not lacks_release:
+            self._probes = 0
+            return False
+        if now < self._next_probe:
+            return False
+        self._next_probe = now + self._pause(self._probes, _LONGEST_PROBE_PAUSE_SECONDS)
+        self._probes += 1
+        return True
+
+    def on_answer(self) -> None:
+        self.is_heard = True
+
+    def due(self, batches: Iterable[Batch], now: float) -> list[Batch]:
+        """The batches to send now, of all that the spool holds. The caller reports each through `on_sent`."""
+        batches = list(batches)
+        self._attempts = {batch: self._attempts[batch] for batch in batches if batch in self._attempts}
+        for attempt in self._attempts.values():
+            if attempt.deadline is not None and now >= attempt.deadline:
+                attempt.deadline, self.is_heard = None, False
+                attempt.not_before = now + self._pause(attempt.tries - 1, _LONGEST_PAUSE_SECONDS)
+        if not self.is_heard or now < self._paused_until:
+            return []
+        room = MAX_IN_FLIGHT - len(self._in_flight())
+        ready = (
+            each
+            for each in batches
+            if not (a := self._attempts.get(each)) or (a.deadline is None and now >= a.not_before)
+        )
+        return [batch for _, batch in zip(range(room), ready, strict=False)]
+
+    def on_sent(self, batch: Batch, digest: str, now: float) -> None:
+        attempt = self._attempts.setdefault(batch, _Attempt(digest))
+        queued_bytes = batch.size + sum(each.size for each in self._in_flight())
+        patience = _RECEIPT_SECONDS + queued_bytes / _SLOW_LINK_BYTES_PER_SECOND
+        attempt.deadline = now + patience * 2 ** min(attempt.tries, 4)
+        attempt.tries += 1
+
+    def on_receipt(self, receipt: Receipt, now: float) -> Batch | None:
+        """The batch that this receipt settles for good, if any. Only its exact digest can do that."""
+        batch = next((each for each, attempt in self._attempts.items() if attempt.digest == receipt.batch), None)
+        if batch is None:
+            return None
+        self.is_heard = True
+        if receipt.status != "retry":
+            del self._attempts[batch]
+            self._retries = 0
+            return batch
+        attempt = self._attempts[batch]
+        attempt.deadline, attempt.not_before = None, now + self._pause(attempt.tries, _LONGEST_PAUSE_SECONDS)
+        if now >= self._paused_until:  # the cause may be a full disk, which would refuse the others too
+            self._paused_until = now + self._pause(self._retries, _LONGEST_PROBE_PAUSE_SECONDS)
+            self._retries += 1
+        return None
+
+    def _in_flight(self) -> list[Batch]:
+        return [batch for batch, attempt in self._attempts.items() if attempt.deadline is not None]
+
+    def _pause(self, failures: int, longest: float) -> float:
+        return min(2.0 ** min(failures, 20), longest) * self._jitter.uniform(0.5, 1.0)

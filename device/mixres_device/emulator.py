@@ -1,0 +1,101 @@
+"""Many devices in one process. Each is a whole agent, with its own spool and its own connection."""
+
+import tempfile
+import threading
+from collections import defaultdict
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from mixres_device.agent import Report, run_agent
+from mixres_device.config import DeviceConfig, StreamConfig
+from mixres_device.sources.recordings import Recordings
+from mixres_device.sources.source import Source
+from mixres_shared.errors import MixresError
+from mixres_shared.mqtt import Broker, Connection
+from mixres_shared.names import name_from
+from mixres_shared.recordings import ReadOptions
+from mixres_shared.recordings.collection import Entry, find_recordings, split_recordings
+from mixres_shared.replay import infer_stream
+from mixres_shared.stream_settings import StreamSettings
+from mixres_shared.wire.signed import FleetIdentity
+from mixres_shared.wire.topics import Topic
+
+MAX_AT_ONCE = 100
+"""paho waits with select(), which fails past 1,024 open files, and a device holds about seven."""
+
+
+def share_recordings(
+    source: Recordings,
+    settings: StreamSettings,
+    *,
+    stream_name: str | None,
+    full: str | None,
+    test: str | None,
+    held_out: bool,
+    devices: int | None,
+) -> tuple[str, dict[str, Source]]:
+    """The stream's name, and each device's recordings: one device a subject, or else dealt out in turn."""
+    entries = find_recordings(source.path, source.pattern)
+    split = split_recordings(entries, full=full, test=test)
+    chosen = split.test if held_out else split.rest
+    if not chosen:
+        raise MixresError("--held-out needs --test." if held_out else "--full and --test leave no recordings to send.")
+    stream = infer_stream(entries, ReadOptions(rate_hz=source.rate_hz), settings, stream_name)
+    shares: defaultdict[str, list[Entry]] = defaultdict(list)
+    for index, entry in enumerate(chosen):
+        by_subject = devices is None and "subject" in entry.fields
+        shares[name_from(entry.fields["subject"]) if by_subject else f"device-{index % (devices or 1) + 1}"].append(
+            entry
+        )
+    return stream.name, {name: source.limited_to(share, stream) for name, share in shares.items()}
+
+
+def emulate(
+    sources: Mapping[str, Source],
+    *,
+    stream_name: str,
+    stream_keys: Mapping[str, Any],
+    device_keys: Mapping[str, Any],
+    fleet: FleetIdentity | None,
+    state: Path | None,
+    stop: threading.Event,
+) -> dict[str, Report]:
+    """Run a device for each source, with the same config otherwise. Without `state`, spools are temporary."""
+    if len(sources) > MAX_AT_ONCE and not all(source.can_wait for source in sources.values()):
+        raise MixresError(f"One process can emulate {MAX_AT_ONCE} devices in real time. Start several.")
+    identity = {"fleet": fleet.name, "release_key": fleet.release_key} if fleet else {}
+    with ExitStack() as stack:
+        folder = state or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mixres-devices-")))
+        configs = {
+            name: DeviceConfig.model_validate(
+                {
+                    "name": name,
+                    "state": folder / name,
+                    "streams": {stream_name: StreamConfig.model_validate({"source": source, **stream_keys})},
+                    **identity,
+                    **device_keys,
+                }
+            )
+            for name, source in sources.items()
+        }
+        _check_broker(next(iter(configs.values())))
+
+        def run_one(config: DeviceConfig) -> Report:
+            try:
+                return Report() if stop.is_set() else run_agent(config, stop)
+            except BaseException:
+                stop.set()
+                raise
+
+        with ThreadPoolExecutor(MAX_AT_ONCE) as pool:
+            return dict(zip(configs, pool.map(run_one, configs.values()), strict=True))
+
+
+def _check_broker(config: DeviceConfig) -> None:
+    topic = Topic(config.fleet, "down", config.name, "+")
+    with Connection(Broker.parse(config.broker), subscriptions=[str(topic)]) as connection:
+        if not connection.wait_until_ready(10):
+            raise MixresError(f"{connection.describe_problem()}. Start `ingest serve`, or name another with --broker.")

@@ -1,0 +1,52 @@
+"""The synthetic wearable, going through its activities in turn."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from pydantic import Field
+
+from mixres_device.sources.source import Source, Surroundings, random_identity
+from mixres_shared import synthetic
+from mixres_shared.recordings import Block, Recording
+from mixres_shared.stream import Stream
+from mixres_shared.stream_settings import Positive
+from mixres_shared.windows import Capture
+
+
+class Synthetic(Source):
+    type: Literal["synthetic"] = "synthetic"
+    seconds: Positive | None = None
+    """By default it never ends, and so runs in real time."""
+    speed: Positive | None = None
+    seed: int = Field(default=0, ge=0)
+
+    @property
+    def can_wait(self) -> bool:
+        return self.pace is None
+
+    @property
+    def pace(self) -> float | None:
+        return self.speed or (None if self.seconds else 1.0)
+
+    def stream(self, surroundings: Surroundings) -> Stream:
+        return surroundings.settings.stream_like(self._recording(surroundings.device), surroundings.stream_name)
+
+    def captures(self, surroundings: Surroundings) -> Iterator[Capture]:
+        yield Capture(self._recording(surroundings.device), random_identity())
+
+    def _recording(self, wearer: str) -> Recording:
+        def blocks() -> Iterator[Block]:
+            total = None if self.seconds is None else round(self.seconds * synthetic.RATE_HZ)
+            for number in itertools.count():
+                left = None if total is None else total - number * synthetic.BOUT_SAMPLES
+                if left is not None and left <= 0:
+                    return
+                activity, samples = synthetic.bout(wearer, number, self.seed)
+                samples = samples[:, :left]
+                yield Block(samples, labels=np.full(samples.shape[1], activity, dtype=object))
+
+        name = Path("the synthetic wearable")
+        return Recording(name, "sensor", synthetic.CHANNELS, synthetic.UNITS, synthetic.RATE_HZ, blocks)

@@ -1,0 +1,121 @@
+"""A batch in the making: a header, then groups of rows, each framed so that damage costs only that group."""
+
+import os
+import struct
+import time
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+
+from mixres_shared.disk import sync
+from mixres_shared.wire.batch import BatchHeader
+from mixres_shared.wire.message import Damaged, Message
+from mixres_shared.wire.rows import SCHEMAS
+
+_MAGIC = b"MXJ1"
+_FRAME = struct.Struct("<4sIII")
+"""The magic, the CRC-32 of all that follows it, the body's length, and the rows before this frame."""
+
+
+class JournalHeader(Message):
+    batch: BatchHeader
+    lane: str
+    """Names what the rows are, so that a restart can tell which windows it has done."""
+
+
+class Journal:
+    def __init__(self, path: Path, header: JournalHeader) -> None:
+        self.path = path
+        self.header = header
+        self.rows = 0
+        self.size = 0
+        self.estimate = 0.0
+        """About how many bytes the batch will have."""
+        self.last_starts: dict[int, int] = {}
+        self.opened = time.monotonic()
+        self._is_synced = self._is_listed = False
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_EXCL, 0o600)
+        try:
+            self._write(header.encode())
+        except OSError:
+            self.close()
+            path.unlink()
+            raise
+
+    def append(self, rows: pa.RecordBatch, estimate: float) -> None:
+        self._write(rows.serialize().to_pybytes())
+        self.rows += len(rows)
+        self.estimate += estimate
+        self.last_starts |= last_starts(rows)
+
+    def sync(self) -> None:
+        if not self._is_synced:
+            os.fsync(self._descriptor)
+            if not self._is_listed:
+                sync(self.path.parent)
+            self._is_synced = self._is_listed = True
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    def _write(self, body: bytes) -> None:
+        """All or nothing, also on a full disk."""
+        checked = struct.pack("<II", len(body), self.rows) + body
+        left = memoryview(_MAGIC + struct.pack("<I", zlib.crc32(checked)) + checked)
+        try:
+            while left:
+                left = left[os.write(self._descriptor, left) :]
+        except OSError:
+            os.ftruncate(self._descriptor, self.size)
+            raise
+        self.size += _FRAME.size + len(body)
+        self._is_synced = False
+
+
+@dataclass(frozen=True)
+class JournalContent:
+    header: JournalHeader
+    rows: pa.Table
+    lost: int
+    """Rows in damaged frames. A last frame that a crash cut short never reached the spool, and is not one."""
+
+
+def read_journal(path: Path) -> JournalContent | None:
+    """None if a crash cut it short within its header. Raises Damaged if the header is lost otherwise."""
+    data = path.read_bytes()
+    frames: list[tuple[int, bytes]] = []
+    at = 0
+    while 0 <= at <= len(data) - _FRAME.size:
+        magic, crc, length, before = _FRAME.unpack_from(data, at)
+        end = at + _FRAME.size + length
+        if magic == _MAGIC and end <= len(data) and zlib.crc32(memoryview(data)[at + 8 : end]) == crc:
+            frames.append((before, data[at + _FRAME.size : end]))
+            at, good_until = end, end
+        else:
+            at = data.find(_MAGIC, at + 1)
+    if not frames:
+        if _whole_frame_at(data, 0) is not None:
+            raise Damaged("its header is damaged")
+        return None
+    header = JournalHeader.decode(frames[0][1])
+    schema = SCHEMAS[header.batch.table]
+    groups = [pa.ipc.read_record_batch(pa.py_buffer(body), schema) for _, body in frames[1:]]
+    rows = pa.Table.from_batches(groups, schema)
+    written = frames[-1][0] + len(groups[-1]) if groups else 0
+    # A whole last frame that fails its check held at least one row; how many is lost with it.
+    return JournalContent(header, rows, written - len(rows) + (_whole_frame_at(data, good_until) is not None))
+
+
+def _whole_frame_at(data: bytes, at: int) -> int | None:
+    """The length of the frame that starts there, if all its bytes are present. Power cuts can leave zeros."""
+    if len(data) - at < _FRAME.size or not data[at:].strip(b"\0"):
+        return None
+    magic, _, length, _ = _FRAME.unpack_from(data, at)
+    return length if magic != _MAGIC or at + _FRAME.size + length <= len(data) else None
+
+
+def last_starts(rows: pa.RecordBatch | pa.Table) -> dict[int, int]:
+    """For each recording, where its last window in these rows starts."""
+    return dict(zip(rows["recording"].to_pylist(), rows["start"].to_pylist(), strict=True))

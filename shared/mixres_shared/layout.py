@@ -1,0 +1,97 @@
+"""How a sensor's channels map onto a stream's: by name, never by position."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict
+
+from mixres_shared.errors import MixresError
+from mixres_shared.stream import Samples, Stream
+
+_STANDARD_GRAVITY = 9.80665
+_QUANTITIES: tuple[dict[str, float], ...] = (
+    {"m/s2": 1.0, "g": _STANDARD_GRAVITY, "mg": _STANDARD_GRAVITY / 1000},
+    {"rad/s": 1.0, "deg/s": np.pi / 180, "°/s": np.pi / 180, "dps": np.pi / 180},
+    {"ut": 1.0, "µt": 1.0, "μt": 1.0, "nt": 1e-3, "gauss": 100.0},
+)
+"""Units that convert into one another, each as a multiple of its quantity's first."""
+
+
+class ChannelSource(BaseModel):
+    """Where one of a stream's channels comes from."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    column: str | None = None
+    """The sensor's name for it. By default, the stream's."""
+    column_unit: str | None = None
+    """The sensor's unit, if it does not say."""
+    unit: str | None = None
+    """The stream's unit. By default, the sensor's."""
+    scale: float = 1.0
+    """Applied first. −1 flips an axis; any other size sets aside the unit that the sensor states."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    rows: tuple[int, ...]
+    factors: tuple[float, ...]
+
+    @classmethod
+    def match(
+        cls, channels: Sequence[str], units: Sequence[str], stream: Stream, sources: Mapping[str, ChannelSource]
+    ) -> Self:
+        """Find each of the stream's channels among a sensor's, and the factor that brings it to its unit."""
+        rows, factors = [], []
+        for index, name in enumerate(stream.channels):
+            source = sources.get(name, ChannelSource())
+            rows.append(_find(source.column or name, channels))
+            unit = source.column_unit or (units[rows[-1]] if units and abs(source.scale) == 1 else "")
+            factors.append(source.scale * _conversion(unit, stream.units[index] if stream.units else "", name))
+        return cls(tuple(rows), tuple(factors))
+
+    def select(self, samples: Samples) -> Samples:
+        return samples if self.rows == tuple(range(len(samples))) else samples[list(self.rows)]
+
+    def scale(self, samples: Samples) -> Samples:
+        if all(factor == 1 for factor in self.factors):
+            return samples
+        scaled: Samples = (samples.T * np.array(self.factors)).T
+        return scaled
+
+
+def stream_units(channels: Sequence[str], units: Sequence[str], sources: Mapping[str, ChannelSource]) -> list[str]:
+    """The unit of each channel of `sources`. Scaling leaves it unknown, unless the user says."""
+    found = []
+    for name, source in sources.items():
+        row = _find(source.column or name, channels)
+        kept = units[row] if units and abs(source.scale) == 1 else ""
+        found.append(source.unit or source.column_unit or kept)
+    return found
+
+
+def _find(name: str, channels: Sequence[str]) -> int:
+    """By the exact name; failing that, ignoring case, spacing and a unit in brackets."""
+    if name in channels:
+        return channels.index(name)
+    alike = [index for index, channel in enumerate(channels) if _bare(channel) == _bare(name)]
+    if len(alike) != 1:
+        raise MixresError(f"it has no channel named '{name}', only {', '.join(channels)}")
+    return alike[0]
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"\s*[\[(].*[\])]\s*$|[\s_.-]", "", name.casefold())
+
+
+def _conversion(unit: str, wanted: str, channel: str) -> float:
+    ours, theirs = (re.sub(r"[\s^()*]", "", each.lower().replace("²", "2")) for each in (wanted, unit))
+    if not ours or not theirs or ours == theirs:
+        return 1.0
+    for quantity in _QUANTITIES:
+        if ours in quantity and theirs in quantity:
+            return quantity[theirs] / quantity[ours]
+    raise MixresError(f"its channel '{channel}' is in {unit}, which does not convert to the stream's {wanted}")

@@ -1,0 +1,162 @@
+"""One MQTT connection that keeps itself up, with bounded queues in both directions.
+
+Everything goes at QoS 0. Brokers acknowledge QoS 1 messages that they then drop, so delivery rests on
+ingest's receipts in any case, and a second layer of resends would only spend bytes that nobody counts.
+"""
+
+import queue
+import secrets
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+from paho.mqtt.client import Client, MQTTMessage, MQTTMessageInfo
+from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode
+from paho.mqtt.reasoncodes import ReasonCode
+
+from mixres_shared.errors import MixresError
+from mixres_shared.wire.parts import MAX_PAYLOAD_BYTES
+
+DEFAULT_PORT = 1883
+DEFAULT_BROKER = f"mqtt://127.0.0.1:{DEFAULT_PORT}"
+
+_MAX_UNSENT_BYTES = 4_000_000
+_PUBLISH_WAIT_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Broker:
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, url: str) -> Self:
+        try:
+            parts = urlsplit(url if "://" in url else f"mqtt://{url}")
+            if parts.scheme == "mqtt" and parts.hostname and parts.port != 0 and "@" not in url:
+                return cls(parts.hostname.encode("idna").decode(), parts.port or DEFAULT_PORT)
+        except ValueError:
+            pass
+        raise MixresError(f"A broker's URL has the form mqtt://HOST:PORT, as in {DEFAULT_BROKER}.")
+
+    def __str__(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"mqtt://{host}:{self.port}"
+
+
+class Connection:
+    """Connects in the background on entry, and again after every cut, subscribing each time."""
+
+    def __init__(self, broker: Broker, *, subscriptions: Sequence[str], inbox_size: int = 1000) -> None:
+        self.broker = broker
+        self.ready = threading.Event()
+        """Set while connected and subscribed."""
+        self.sessions = 0
+        """How often the connection has come up."""
+        self.problem: str | None = None
+        """Why the connection is down, once an attempt has failed."""
+        self._subscriptions = subscriptions
+        self._inbox: queue.Queue[tuple[str, bytes]] = queue.Queue(inbox_size)
+        self._unsent: deque[tuple[MQTTMessageInfo, int]] = deque()
+        self._unsent_bytes = 0
+        client = self._client = Client(CallbackAPIVersion.VERSION2, client_id=f"mixres{secrets.token_hex(8)}")
+        client.reconnect_delay_set(1, 15)
+        client.on_socket_open = self._on_socket_open
+        client.on_connect = self._on_connect
+        client.on_connect_fail = self._on_connect_fail
+        client.on_subscribe = self._on_subscribe
+        client.on_disconnect = self._on_disconnect
+        client.on_message = self._on_message
+
+    def __enter__(self) -> Self:
+        self._client.connect_async(self.broker.host, self.broker.port, keepalive=60)
+        self._client.loop_start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._client.disconnect()
+        # The network thread may be stuck on a stalled socket. It is a daemon, so it need not be waited for.
+        stopper = threading.Thread(target=self._client.loop_stop, daemon=True)
+        stopper.start()
+        stopper.join(2)
+
+    def wait_until_ready(self, timeout: float) -> bool:
+        """Gives up early if an attempt to connect fails."""
+        deadline = time.monotonic() + timeout
+        while not self.ready.wait(0.02) and self.problem is None and time.monotonic() < deadline:
+            pass
+        return self.ready.is_set()
+
+    def describe_problem(self) -> str:
+        return f"Cannot use the broker at {self.broker}: {self.problem or 'it does not answer'}"
+
+    def publish(self, topic: str, payload: bytes) -> bool:
+        """Hand a message to the network. False if the connection is down or stalled. Call from one thread."""
+        deadline = time.monotonic() + _PUBLISH_WAIT_SECONDS
+        while self.ready.is_set() and self._count_unsent() > _MAX_UNSENT_BYTES:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.005)
+        if not self.ready.is_set():
+            return False
+        info = self._client.publish(topic, payload)
+        self._unsent.append((info, len(payload)))
+        self._unsent_bytes += len(payload)
+        return info.rc == MQTTErrorCode.MQTT_ERR_SUCCESS
+
+    def receive(self, timeout: float) -> tuple[str, bytes] | None:
+        """The next topic and payload, if one comes in time."""
+        try:
+            return self._inbox.get(timeout=timeout)
+        except queue.Empty:
+            return None
+
+    def _count_unsent(self) -> int:
+        while self._unsent:
+            info, size = self._unsent[0]
+            try:
+                if not info.is_published():
+                    break
+            except (RuntimeError, ValueError):  # how paho reports a message that a cut dropped
+                pass
+            self._unsent.popleft()
+            self._unsent_bytes -= size
+        return self._unsent_bytes
+
+    # paho calls what follows on its network thread, which an exception would end.
+
+    def _on_socket_open(self, _client: Client, _data: Any, opened: Any) -> None:
+        opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def _on_connect(self, client: Client, _data: Any, _flags: Any, reason: ReasonCode, _properties: Any) -> None:
+        if reason.is_failure:
+            self.problem = f"it refused the connection ({reason})"
+        else:
+            self.problem = None
+            client.subscribe([(topic, 0) for topic in self._subscriptions])
+
+    def _on_connect_fail(self, _client: Client, _data: Any) -> None:
+        self.problem = "nothing answers at that address"
+
+    def _on_subscribe(self, _client: Client, _data: Any, _id: int, reasons: list[ReasonCode], _properties: Any) -> None:
+        if any(reason.is_failure for reason in reasons):
+            self.problem = "it refused the subscription"
+        else:
+            self.sessions += 1
+            self.ready.set()
+
+    def _on_disconnect(self, *_: Any) -> None:
+        self.ready.clear()
+        self.problem = self.problem or "the connection was cut"
+
+    def _on_message(self, _client: Client, _data: Any, message: MQTTMessage) -> None:
+        try:
+            if len(message.payload) <= MAX_PAYLOAD_BYTES:
+                self._inbox.put_nowait((message.topic, bytes(message.payload)))
+        except (queue.Full, UnicodeDecodeError):
+            pass  # whatever matters is sent again

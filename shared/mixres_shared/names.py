@@ -1,0 +1,28 @@
+"""Names that are safe in a topic and in a path: those of fleets, devices and streams."""
+
+import hashlib
+import re
+from typing import Annotated
+
+from pydantic import AfterValidator
+
+from mixres_shared.errors import MixresError
+
+NAME_PATTERN = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+
+def check_name(name: str) -> str:
+    if not NAME_PATTERN.fullmatch(name):
+        raise MixresError(f"{name[:80]!r} is not a valid name: use 1 to 64 letters, digits, '_' and '-'.")
+    return name
+
+
+def name_from(text: str) -> str:
+    """A valid name for any text. Different texts get different names."""
+    if NAME_PATTERN.fullmatch(text):
+        return text
+    digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
+    return f"{re.sub(r'[^A-Za-z0-9_-]+', '_', text)[:48]}-{digest}"
+
+
+Name = Annotated[str, AfterValidator(check_name)]

@@ -1,0 +1,1 @@
+"""Resolutions, quantisers and views: pure functions on arrays."""

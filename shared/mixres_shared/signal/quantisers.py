@@ -1,0 +1,112 @@
+"""Quantisers turn a window's values into integers. They differ only in how they choose each channel's step."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mixres_shared.errors import MixresError
+from mixres_shared.stream import Samples
+
+_CODE_RANGE = 2.0**32 - 1
+_SMALLEST_STEP = 2.0**-120
+
+
+@dataclass(frozen=True, slots=True)
+class Quantised:
+    """value = (offset + code) × step, with one offset and one step a channel."""
+
+    steps: NDArray[np.float64]
+    offsets: NDArray[np.int64]
+    codes: NDArray[np.int32]
+    """[channels, values]"""
+
+    def values(self) -> Samples:
+        """[channels, values]"""
+        return (self.offsets[:, None] + self.codes) * self.steps[:, None]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One fixed step in the signal's units, widened only where the codes would overflow 32 bits."""
+
+    size: float
+
+    def steps(self, values: Samples, span: Samples, peak: Samples) -> Samples:
+        return np.maximum(self.size, np.maximum(span * 2.0**-31, peak * 2.0**-52))
+
+    def __str__(self) -> str:
+        return f"step{np.format_float_positional(self.size, trim='-')}"
+
+
+@dataclass(frozen=True)
+class Bits:
+    """The smallest power of two that covers the channel's range in this window in 2**count − 1 steps.
+
+    That needs no knowledge of units or levels, and an offset such as gravity costs no precision.
+    """
+
+    count: int
+
+    def steps(self, values: Samples, span: Samples, peak: Samples) -> Samples:
+        wanted = np.maximum(span / (2**self.count - 1), np.maximum(peak * 2.0**-32, _SMALLEST_STEP))
+        steps: Samples = np.exp2(np.ceil(np.log2(wanted)))
+        return steps
+
+    def __str__(self) -> str:
+        return f"bits{self.count}"
+
+
+@dataclass(frozen=True)
+class Exact:
+    """The step that the source itself used, if that was a power of two or of ten; otherwise 24 bits."""
+
+    def steps(self, values: Samples, span: Samples, peak: Samples) -> Samples:
+        # In units of 2**-62 of the peak, the lowest bit that any value sets is the source's binary step.
+        unit = np.exp2(np.ceil(np.log2(np.maximum(peak, _SMALLEST_STEP))) - 62)
+        bits = np.bitwise_or.reduce((values / unit[:, None]).astype(np.int64), axis=1)
+        steps: Samples = np.where(bits == 0, 1.0, (bits & -bits) * unit)
+        for channel in np.flatnonzero(span > steps * _CODE_RANGE):
+            steps[channel] = (
+                self._decimal_step(values[channel], span[channel]) or (Bits(24).steps(values, span, peak)[channel])
+            )
+        return steps
+
+    @staticmethod
+    def _decimal_step(values: Samples, span: float) -> float | None:
+        for digits in range(1, 10):
+            scale = 10.0**digits
+            if span * scale >= _CODE_RANGE:
+                break
+            if np.array_equal(np.rint(values * scale) / scale, values):
+                return 1 / scale
+        return None
+
+    def __str__(self) -> str:
+        return "exact"
+
+
+Quantiser = Step | Bits | Exact
+
+
+def parse_quantiser(text: str) -> Quantiser:
+    if text == "exact":
+        return Exact()
+    if (bits := re.fullmatch(r"bits([0-9]{1,2})", text)) and 1 <= int(bits[1]) <= 24:
+        return Bits(int(bits[1]))
+    step = re.fullmatch(r"step([0-9]*\.?[0-9]+(?:e[-+]?[0-9]{1,2})?)", text)
+    if step and 1e-15 <= float(step[1]) <= 1e15:
+        return Step(float(step[1]))
+    raise MixresError(f"unknown quantiser {text!r}: use bits1 to bits24, a step such as step0.1, or exact")
+
+
+def quantise(values: Samples, quantiser: Quantiser) -> Quantised:
+    """Round finite values of shape [channels, ...]. No value moves by more than half its channel's step."""
+    values = values.reshape(len(values), -1)
+    low, high = values.min(axis=1), values.max(axis=1)
+    steps = quantiser.steps(values, high - low, np.maximum(high, -low))
+    levels = np.rint(values / steps[:, None]).astype(np.int64)
+    # Codes count up from zero, which compresses best, unless they need all 32 bits.
+    offsets = np.maximum(levels.min(axis=1), levels.max(axis=1) - (2**31 - 1))
+    return Quantised(steps, offsets, (levels - offsets[:, None]).astype(np.int32))

@@ -1,0 +1,93 @@
+"""A resolution, `method[:size][@quantiser]`, and the summaries that it makes."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+from mixres_shared.errors import MixresError
+from mixres_shared.signal.bands import Bands
+from mixres_shared.signal.full import Full
+from mixres_shared.signal.lowpass import Lowpass
+from mixres_shared.signal.method import Method
+from mixres_shared.signal.pool import Pool
+from mixres_shared.signal.quantisers import Bits, Exact, Quantised, Quantiser, parse_quantiser, quantise
+from mixres_shared.signal.wavelet import Wavelet
+from mixres_shared.stream import MAX_WINDOW_VALUES, Origin, Samples, Stream, Window
+
+METHODS: tuple[type[Method], ...] = (Full, Wavelet, Pool, Lowpass, Bands)
+
+
+@dataclass(frozen=True)
+class Resolution:
+    method: Method
+    quantiser: Quantiser
+
+    def __str__(self) -> str:
+        """The filled-in form, whose meaning never changes."""
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
+        return "full" if self == FULL else f"{self.method}@{self.quantiser}"
+
+    def shape(self, stream: Stream) -> tuple[int, ...]:
+        """One channel's shape in a summary. Raises MixresError if the resolution does not suit the stream."""
+        try:
+            shape = self.method.shape(stream)
+            if len(stream.channels) * math.prod(shape) > MAX_WINDOW_VALUES:
+                raise MixresError(f"a summary may hold {MAX_WINDOW_VALUES:,} values at most")
+        except MixresError as error:
+            raise MixresError(f"{self.method} does not suit the stream '{stream.name}': {error}.") from None
+        return shape
+
+    def fineness(self, stream: Stream) -> tuple[bool, int]:
+        """A key that sorts resolutions from the coarsest to the finest."""
+        return (self == FULL, math.prod(self.shape(stream)))
+
+    def summarise(self, window: Window, stream: Stream) -> "Summary":
+        """The window at this resolution, or at its sensor's own rate if that is lower."""
+        method, quantiser = self.method, self.quantiser
+        if window.source_rate_hz and method.views(stream)[0] == "waveform":
+            slower = Lowpass(round(window.source_rate_hz, 6))
+            if slower.shape(stream) < method.shape(stream):
+                method, quantiser = slower, Bits(16) if quantiser == Exact() else quantiser
+        quantised = quantise(method.reduce(window.samples, stream), quantiser)
+        return Summary(window.origin, self if method is self.method else Resolution(method, quantiser), quantised)
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    origin: Origin
+    resolution: Resolution
+    quantised: Quantised
+
+    def values(self, stream: Stream) -> Samples:
+        """[channels, *resolution.shape(stream)]"""
+        return self.quantised.values().reshape(-1, *self.resolution.shape(stream))
+
+
+FULL = Resolution(Full(), Exact())
+
+
+@lru_cache(maxsize=256)
+def parse_resolution(text: str) -> Resolution:
+    """Read a resolution and fill in its defaults."""
+    body, at, quantiser = text.strip().lower().partition("@")
+    name, _, size = body.partition(":")
+    known = next((method for method in METHODS if method.name == name), None)
+    method = known.parse(size) if known else None
+    if method is None:
+        examples = ", ".join(method.example for method in ([known] if known else METHODS))
+        raise MixresError(f"Unknown resolution {text[:80]!r}. Write it like {examples}.")
+    try:
+        return Resolution(method, parse_quantiser(quantiser) if at else method.default_quantiser)
+    except MixresError as error:
+        raise MixresError(f"The resolution {text[:80]!r} has an {error}.") from None
+
+
+def default_resolution(stream: Stream) -> Resolution:
+    """A resolution that suits the stream, for users who name none."""
+    if stream.kind == "audio":
+        return parse_resolution(f"bands:16x{min(16, stream.shape[0])}")
+    levels = 1 if stream.kind == "image" else 2
+    return parse_resolution(f"wavelet:db2/{levels}") if min(stream.shape) >= 16 else FULL

@@ -1,0 +1,72 @@
+"""`wavelet:db2/3`: the approximation after some levels of a discrete wavelet, in the signal's own units."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import pywt
+
+from mixres_shared.errors import MixresError
+from mixres_shared.signal.cells import cell_counts, mirrored, spread_cells
+from mixres_shared.signal.method import Method
+from mixres_shared.signal.quantisers import Bits, Quantiser
+from mixres_shared.stream import Samples, Stream
+
+_FAMILY = frozenset(pywt.wavelist(kind="discrete"))
+
+
+@dataclass(frozen=True)
+class Wavelet(Method):
+    """Ends are mirrored, and the filter's delay is taken out: value k describes the k-th run of 2**levels."""
+
+    wavelet: str
+    levels: int
+
+    name = "wavelet"
+    example = "wavelet:db2/3"
+
+    @classmethod
+    def parse(cls, size: str) -> Self | None:
+        match = re.fullmatch(r"([a-z0-9.]+)(?:/([1-9][0-9]?))?", size or "db2")
+        if not match or match[1] not in _FAMILY:
+            return None
+        return cls(match[1], int(match[2] or 2))
+
+    def __str__(self) -> str:
+        return f"wavelet:{self.wavelet}/{self.levels}"
+
+    @property
+    def default_quantiser(self) -> Quantiser:
+        return Bits(3)
+
+    def shape(self, stream: Stream) -> tuple[int, ...]:
+        if 2**self.levels > max(stream.shape):
+            most = max(stream.shape).bit_length() - 1
+            raise MixresError(f"a window of {max(stream.shape)} samples has at most {most} levels")
+        return cell_counts(stream.shape, 2**self.levels)
+
+    def reduce(self, samples: Samples, stream: Stream) -> Samples:
+        width = 2**self.levels
+        wavelet, gain, lag = self._filter
+        margin = wavelet.dec_len  # in cells; keeps the transform's wrap-around away from what is kept
+        for axis, size in enumerate(stream.shape, start=1):
+            count = -(-size // width)
+            first = -margin * width - lag
+            samples = samples.take(mirrored(size, first, first + (count + 2 * margin) * width), axis)
+            for _ in range(self.levels):
+                samples = pywt.dwt(samples, wavelet, "periodization", axis)[0]
+            samples = samples[(slice(None),) * axis + (slice(margin, margin + count),)] / gain
+        return samples
+
+    def spread(self, values: Samples, stream: Stream) -> Samples:
+        return spread_cells(values, stream.shape, 2**self.levels)
+
+    @cached_property
+    def _filter(self) -> tuple[pywt.Wavelet, float, int]:
+        """The wavelet, its gain on a constant, and how many samples after its cell's centre a value lies."""
+        wavelet = pywt.Wavelet(self.wavelet)
+        taps = np.array(wavelet.dec_lo)
+        lag = (len(taps) - 1) / 2 - np.arange(len(taps)) @ taps / taps.sum()
+        return wavelet, taps.sum() ** self.levels, round(lag * (2**self.levels - 1))

@@ -1,0 +1,55 @@
+"""A batch: one lean Parquet file, with its header in the file's key-value metadata."""
+
+import io
+from typing import Annotated
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from pydantic import Field
+
+from mixres_shared.stream import Stream
+from mixres_shared.wire.message import Message, add_digest
+from mixres_shared.wire.rows import TableName
+
+HEADER_KEY = "mixres"
+MAX_BATCH_ROWS = 20_000
+MAX_BATCH_VALUES = 2**23
+MAX_BATCH_BYTES = 32 * 2**20
+
+_COUNTERS = ("start", "time")
+_LISTS = ("steps", "offsets", "codes")
+
+
+class BatchHeader(Message):
+    table: TableName
+    epoch: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
+    number: int = Field(ge=0, lt=2**63)
+    stream: Stream
+
+
+def encode_batch(header: BatchHeader, rows: pa.Table) -> bytes:
+    """The same rows always give the same bytes. Columns that hold nothing are left out."""
+    rows = rows.select([name for name in rows.column_names if rows[name].null_count < len(rows)])
+    encodings = {name: "DELTA_BINARY_PACKED" for name in _COUNTERS if name in rows.column_names}
+    level = 19
+    if header.table == "summaries":
+        encodings |= {f"{name}.list.element": "BYTE_STREAM_SPLIT" for name in _LISTS}
+        # Small codes leave three bytes in four empty, and zstd packs the fourth near its entropy. Large ones
+        # come from finely sampled signals, where neighbours are alike and hard searching gains little.
+        if pc.max(pc.list_flatten(rows["codes"])).as_py() >= 64:
+            encodings["codes.list.element"], level = "DELTA_BINARY_PACKED", 3
+    file = io.BytesIO()
+    with pq.ParquetWriter(
+        file,
+        rows.schema,
+        compression="zstd",
+        compression_level=level,
+        column_encoding=encodings,
+        use_dictionary=False,
+        write_statistics=False,
+        store_schema=False,
+    ) as writer:
+        writer.write_table(rows.combine_chunks())
+        writer.add_key_value_metadata({HEADER_KEY: header.header()})
+    return add_digest(file.getvalue())

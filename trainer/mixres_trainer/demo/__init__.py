@@ -1,0 +1,1 @@
+"""`trainer demo`: the whole loop, driven through the real commands."""

@@ -1,0 +1,112 @@
+"""What the demo learns from: which recordings, and which of them are held at full resolution or held out."""
+
+import math
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from mixres_shared import synthetic
+from mixres_shared.errors import MixresError
+from mixres_shared.picks import natural_order
+from mixres_shared.recordings import ReadOptions
+from mixres_shared.recordings.collection import TENTH, Entry, find_recordings, split_recordings
+from mixres_shared.replay import infer_stream
+from mixres_shared.signal.resolution import default_resolution, parse_resolution
+from mixres_shared.stream_settings import StreamSettings
+from mixres_trainer.demo import fsdd
+
+_WEARERS = 24
+_BOUTS = 10
+_FEWEST_SUBJECTS = 4
+
+
+@dataclass(frozen=True)
+class Task:
+    data: Path
+    pattern: str | None
+    rate_hz: float | None
+    window_seconds: float | None
+    resolution: str | None
+    full: str | None
+    test: str | None
+    description: str = ""
+
+    def flags(self) -> list[object]:
+        """What `ingest import` and `device emulate` both take."""
+        values = {
+            "--data": self.data,
+            "--pattern": self.pattern,
+            "--rate": self.rate_hz,
+            "--window": self.window_seconds,
+            "--full": self.full,
+            "--test": self.test,
+        }
+        return [word for flag, value in values.items() if value is not None for word in (flag, value)]
+
+
+def synthetic_task(task: Task, folder: Path, seed: int) -> Task:
+    """Writes the wearers' recordings as a user's would be: CSV files in folders."""
+    for wearer in map(str, range(1, _WEARERS + 1)):
+        (folder / wearer).mkdir(parents=True)
+        for number in range(_BOUTS):
+            activity, samples = synthetic.bout(wearer, number, seed)
+            path = folder / wearer / f"{activity}_{number}.csv"
+            np.savetxt(path, samples.T, "%.4f", ",", header=",".join(synthetic.CHANNELS), comments="")
+    description = f"synthetic data ({_WEARERS} made-up wearers), so the accuracy says nothing about real signals"
+    return replace(
+        task, data=folder, pattern="{subject}/{label}_{bout}.csv", rate_hz=synthetic.RATE_HZ, description=description
+    )
+
+
+def fsdd_task(task: Task) -> Task:
+    folder = fsdd.fetch(fsdd.cache_folder(), os.environ.get("MIXRES_FSDD_URL") or fsdd.URL)
+    return replace(
+        task,
+        data=folder,
+        pattern=fsdd.PATTERN,
+        full=task.full or fsdd.FULL,
+        test=task.test or fsdd.TEST,
+        description=fsdd.CREDIT,
+    )
+
+
+def settle(task: Task) -> Task:
+    """Fill in what the user left open, and refuse now what would fail minutes later."""
+    entries = find_recordings(task.data, task.pattern)
+    labels = {entry.fields["label"] for entry in entries if "label" in entry.fields}
+    if len(labels) == 1:
+        raise MixresError(
+            f"Every recording has the label '{labels.pop()}', and a classifier needs two or more. "
+            "Add recordings of another class, or check --pattern."
+        )
+    settings = StreamSettings.from_flags(window_seconds=task.window_seconds)
+    stream = infer_stream(entries, ReadOptions(rate_hz=task.rate_hz), settings, None)
+    resolution = parse_resolution(task.resolution) if task.resolution else default_resolution(stream)
+    resolution.shape(stream)
+
+    test = task.test
+    if test is None:
+        subjects = _subjects(split_recordings(entries, full=task.full, test=None).rest)
+        enough = len(subjects) >= _FEWEST_SUBJECTS
+        test = f"subject={','.join(subjects[-math.ceil(len(subjects) / 5) :])}" if enough else f"{TENTH}=0"
+    full = task.full
+    if full is None:
+        subjects = _subjects(split_recordings(entries, full=None, test=test).rest)
+        enough = len(subjects) >= _FEWEST_SUBJECTS - 1
+        full = f"subject={','.join(subjects[: math.ceil(len(subjects) / 10)])}" if enough else f"{TENTH}=1"
+        if not enough and min(sum(e.fields.get("label") == each for e in entries) for each in labels or [None]) < 3:
+            raise MixresError("The demo needs three recordings of each label: to hold out, to import and to send.")
+    split = split_recordings(entries, full=full, test=test)
+    if not split.full or not split.rest:
+        left = "to send" if split.full else "at full resolution"
+        raise MixresError(f"--full {full} and --test {test} leave no recordings {left}. Pick others.")
+    description = task.description or f"{len(entries):,} recordings in {task.data}"
+    return replace(task, resolution=str(resolution), full=full, test=test, description=description)
+
+
+def _subjects(entries: list[Entry]) -> list[str]:
+    """None at all if one of them could not be written in a pick."""
+    subjects = sorted({entry.fields.get("subject", "") for entry in entries}, key=natural_order)
+    return subjects if all(each and each == each.strip() and "," not in each for each in subjects) else []

@@ -1,0 +1,87 @@
+"""The demo's steps, in the order of the loop."""
+
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow.compute as pc
+
+from mixres_ingest import Fleet
+from mixres_shared.command_line import printable
+from mixres_shared.errors import MixresError
+from mixres_trainer.demo.processes import Processes
+from mixres_trainer.demo.task import Task
+
+
+@dataclass(frozen=True)
+class Outcome:
+    data: str
+    resolution: str
+    devices: int
+    windows_sent: int
+    windows_stored: int
+    raw_bytes: int
+    wire_bytes: int
+    test_windows: int
+    predictions_stored: int
+    accuracy_full_only: float
+    accuracy_mixed: float
+    accuracy_on_device: float
+    model: str
+
+
+def walk(task: Task, out: Path, *, model: str, steps: int | None, seed: int, broker: str | None) -> Outcome:
+    fleet = Fleet(out / "fleet")
+    in_fleet = ["--fleet", fleet.folder]
+    _say(f"The demo runs on {task.description}.")
+    with Processes() as processes:
+        _say("1. Start ingest, and import what is held at full resolution and what is held out.")
+        service = processes.start("ingest", "serve", *(["--broker", broker] if broker else ["--port", 0]), *in_fleet)
+        emulate = ["emulate", *task.flags(), "--broker", processes.first_line(service)["broker"], *in_fleet]
+        processes.run("ingest", "import", *task.flags(), *in_fleet)
+
+        _say("2. Emulated devices summarise the other recordings, and send them as Parquet batches over MQTT.")
+        sent = processes.run("device", *emulate, "--resolution", task.resolution)
+        stored = processes.run("ingest", "status", *in_fleet)["devices"]
+
+        _say("3. Train on the mix and, as a baseline with as many steps, on the full-resolution windows alone.")
+        fit = ["fit", "--model", model, "--seed", seed, *(["--steps", steps] if steps else []), *in_fleet]
+        half = {"OMP_NUM_THREADS": str(max(1, min(4, _cores() // 2)))}
+        fitting = processes.start("trainer", *fit, "--out", out / "mixed", environment=half)
+        # Two bars would overwrite each other, so the baseline is told that it has no terminal.
+        baseline = processes.start(
+            "trainer", *fit, "--full-only", "--out", out / "full-only", environment=half | {"TTY_COMPATIBLE": "0"}
+        )
+        mixed, full_only = processes.result(fitting), processes.result(baseline)
+
+        _say("4. Deploy the model. Devices verify it, classify the held-out recordings and send their predictions.")
+        processes.run("trainer", "deploy", out / "mixed", *in_fleet)
+        processes.run("device", *emulate, "--held-out")
+
+    predictions = fleet.predictions().filter(pc.field("label").is_valid())
+    if not len(predictions):
+        raise MixresError(f"No prediction reached the store. `ingest status --fleet {fleet.folder}` may say why.")
+    return Outcome(
+        data=task.description,
+        resolution=str(task.resolution),
+        devices=sent["devices"],
+        windows_sent=sent["windows_sent"],
+        windows_stored=sum(device["summaries"] for device in stored if device["wire_bytes"]),
+        raw_bytes=sent["raw_bytes"],
+        wire_bytes=sent["wire_bytes"],
+        test_windows=mixed["test_windows"],
+        predictions_stored=len(predictions),
+        accuracy_full_only=full_only["accuracy"],
+        accuracy_mixed=mixed["accuracy"],
+        accuracy_on_device=pc.mean(pc.equal(predictions["prediction"], predictions["label"])).as_py(),
+        model=str(Path(mixed["model"]).resolve()),
+    )
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
