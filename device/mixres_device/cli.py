@@ -14,6 +14,7 @@ from mixres_shared import flags
 from mixres_shared.command_line import new_app, print_json, print_table, stop_on_signals
 from mixres_shared.errors import MixresError, unreadable_files
 from mixres_shared.mqtt import DEFAULT_BROKER, Broker
+from mixres_shared.recordings import ReadOptions
 from mixres_shared.signal.resolution import parse_resolution
 from mixres_shared.stream_settings import StreamSettings
 from mixres_shared.wire.signed import FleetIdentity
@@ -54,6 +55,10 @@ def emulate(
     broker: Annotated[str, Option(metavar="URL", help="The broker that `ingest serve` uses.")] = DEFAULT_BROKER,
     state: Annotated[Path | None, Option(metavar="DIR", help="Keep the devices' spools and models here.")] = None,
     stream: flags.StreamName = None,
+    time_column: flags.TimeColumn = None,
+    time_unit: flags.TimeUnit = None,
+    label_column: flags.LabelColumn = None,
+    decimal: flags.Decimal = None,
     seed: flags.Seed = 0,
     fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
     as_json: flags.Json = False,
@@ -63,7 +68,8 @@ def emulate(
     stream_keys = {"window_seconds": window, "resolution": resolution and str(parse_resolution(resolution))}
     sources: dict[str, Source]
     if data is not None:
-        recordings = Recordings(path=data, pattern=pattern, rate_hz=rate, speed=speed)
+        options = ReadOptions(rate, time_column, time_unit, label_column, decimal)
+        recordings = Recordings(path=data, pattern=pattern, speed=speed, **asdict(options))
         stream, sources = emulator.share_recordings(
             recordings, settings, stream_name=stream, full=full, test=test, held_out=held_out, devices=devices
         )

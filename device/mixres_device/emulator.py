@@ -16,7 +16,6 @@ from mixres_device.sources.source import Source
 from mixres_shared.errors import MixresError
 from mixres_shared.mqtt import Broker, Connection
 from mixres_shared.names import name_from
-from mixres_shared.recordings import ReadOptions
 from mixres_shared.recordings.collection import Entry, find_recordings, split_recordings
 from mixres_shared.replay import infer_stream
 from mixres_shared.stream_settings import StreamSettings
@@ -43,7 +42,7 @@ def share_recordings(
     chosen = split.test if held_out else split.rest
     if not chosen:
         raise MixresError("--held-out needs --test." if held_out else "--full and --test leave no recordings to send.")
-    stream = infer_stream(entries, ReadOptions(rate_hz=source.rate_hz), settings, stream_name)
+    stream = infer_stream(entries, source.read_options(settings), settings, stream_name)
     shares: defaultdict[str, list[Entry]] = defaultdict(list)
     for index, entry in enumerate(chosen):
         by_subject = devices is None and "subject" in entry.fields

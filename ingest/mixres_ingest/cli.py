@@ -67,6 +67,10 @@ def import_(
     full: flags.FullPick = None,
     test: flags.TestPick = None,
     stream: flags.StreamName = None,
+    time_column: flags.TimeColumn = None,
+    time_unit: flags.TimeUnit = None,
+    label_column: flags.LabelColumn = None,
+    decimal: flags.Decimal = None,
     fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
     as_json: flags.Json = False,
 ) -> None:
@@ -84,6 +88,10 @@ def import_(
         resolution=resolution,
         full=full,
         test=test,
+        time_column=time_column,
+        time_unit=time_unit,
+        label_column=label_column,
+        decimal=decimal,
     )
     if as_json:
         print_json(asdict(result))

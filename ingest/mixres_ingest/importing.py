@@ -47,6 +47,10 @@ def import_recordings(
     resolution: str = "full",
     full: str | None = None,
     test: str | None = None,
+    time_column: str | None = None,
+    time_unit: str | None = None,
+    label_column: str | None = None,
+    decimal: str | None = None,
 ) -> ImportResult:
     """Add a file or a folder. Importing again adds only what is new, so a run that was cut short can be repeated.
 
@@ -56,7 +60,7 @@ def import_recordings(
     reduce_to = parse_resolution(resolution)
     entries = find_recordings(Path(data), pattern)
     split = split_recordings(entries, full=full, test=test)
-    options = ReadOptions(rate_hz=rate_hz)
+    options = ReadOptions(rate_hz, time_column, time_unit, label_column, decimal)
     store = Store(fleet.folder / "store")
     settings = StreamSettings.from_flags(window_seconds=window_seconds)
     suggested = infer_stream(entries, options, settings, stream)

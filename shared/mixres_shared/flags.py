@@ -17,6 +17,18 @@ Pattern = Annotated[
 ]
 StreamName = Annotated[str | None, Option("--stream", metavar="NAME", help="The stream's name.")]
 Rate = Annotated[float | None, Option("--rate", metavar="HZ", help="The sample rate of files that state none.")]
+TimeColumn = Annotated[
+    str | None, Option("--time-column", metavar="COLUMN", help="A table's time column, by name or position; or none.")
+]
+TimeUnit = Annotated[
+    str | None, Option("--time-unit", metavar="UNIT", help="The time column's unit: s, ms, us, ns, min, h or d.")
+]
+LabelColumn = Annotated[
+    str | None, Option("--label-column", metavar="COLUMN", help="A table's label column, by name or position.")
+]
+Decimal = Annotated[
+    str | None, Option("--decimal", metavar="point|comma", help="The decimal mark, where numbers read both ways.")
+]
 WindowSeconds = Annotated[
     float | None,
     Option("--window", metavar="SECONDS", help="A window's length. [default: 1 for audio, else 128 samples]"),

@@ -13,6 +13,7 @@ from mixres_ingest import Fleet
 from mixres_shared import flags
 from mixres_shared.command_line import new_app, print_json, print_table, printable
 from mixres_shared.errors import MixresError
+from mixres_shared.recordings import ReadOptions
 from mixres_shared.signal.resolution import parse_resolution
 from mixres_trainer import deploying
 from mixres_trainer.demo.processes import CommandFailed
@@ -41,6 +42,10 @@ def demo(
     test: flags.TestPick = None,
     seed: flags.Seed = 0,
     steps: Steps = None,
+    time_column: flags.TimeColumn = None,
+    time_unit: flags.TimeUnit = None,
+    label_column: flags.LabelColumn = None,
+    decimal: flags.Decimal = None,
     broker: Annotated[str | None, Option(metavar="URL", help="Use this broker, not the embedded one.")] = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="A new or empty folder. [default: demo/N]")] = None,
     as_json: flags.Json = False,
@@ -58,10 +63,11 @@ def demo(
     check_free(out)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
-    task = Task(Path(data or ""), pattern, rate, window, resolution, full, test)
+    options = ReadOptions(rate, time_column, time_unit, label_column, decimal)
+    task = Task(Path(data or ""), pattern, options, window, resolution, full, test)
     if data is None:
-        if pattern or rate:
-            raise MixresError("--pattern and --rate describe recordings. Name their folder with --data.")
+        if pattern or options != ReadOptions():
+            raise MixresError("--pattern, --rate and the like describe recordings. Name their folder with --data.")
         task = synthetic_task(task, out / "recordings", seed)
     elif data == "fsdd" and not (pattern and task.data.is_dir()):
         task = fsdd_task(task)

@@ -9,7 +9,7 @@ from mixres_shared.signal.resolution import FULL
 from mixres_trainer.examples import Examples, Side
 from mixres_trainer.models.grid import resize
 
-_LEAST_FULL_SHARE = 0.5
+_LEAST_FULL_SHARE = 0.3
 _MOST_REPEATS = 8
 _DEGRADED_SHARE = 1 / 3
 
@@ -17,7 +17,7 @@ _DEGRADED_SHARE = 1 / 3
 def batches(side: Side, grid: tuple[int, ...], size: int, chance: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
     """Endless batches of inputs, enlarged to the grid, and their targets.
 
-    Full-resolution windows are what a device classifies, so they get half of each batch, unless that means
+    Full-resolution windows are what a device classifies, so they get 30% of each batch, unless that means
     seeing each far more often than a summary. A third of them are degraded as a device would have, so that a
     window's resolution says nothing about its subject.
     """

@@ -11,7 +11,7 @@ from mixres_shared.recordings import ReadOptions
 from mixres_shared.recordings.collection import Entry, find_recordings
 from mixres_shared.replay import infer_stream, open_capture
 from mixres_shared.stream import Stream
-from mixres_shared.stream_settings import Positive
+from mixres_shared.stream_settings import Positive, StreamSettings
 from mixres_shared.windows import Capture
 
 
@@ -21,6 +21,10 @@ class Recordings(Source):
     pattern: str | None = None
     rate_hz: Positive | None = None
     """The rate of files that state none. By default, the stream's."""
+    time_column: str | None = None
+    time_unit: str | None = None
+    label_column: str | None = None
+    decimal: str | None = None
     speed: Positive | None = None
 
     _entries: Sequence[Entry] | None = PrivateAttr(None)
@@ -41,13 +45,13 @@ class Recordings(Source):
         return self.speed
 
     def stream(self, surroundings: Surroundings) -> Stream:
-        options, settings = self._options(surroundings), surroundings.settings
-        return self._stream or infer_stream(self._listing(), options, settings, surroundings.stream_name)
+        settings, name = surroundings.settings, surroundings.stream_name
+        return self._stream or infer_stream(self._listing(), self.read_options(settings), settings, name)
 
     def captures(self, surroundings: Surroundings) -> Iterator[Capture]:
         for entry in self._listing():
             try:
-                yield open_capture(entry, self._options(surroundings))
+                yield open_capture(entry, self.read_options(surroundings.settings))
             except MixresError as error:
                 surroundings.report(error)
 
@@ -56,5 +60,6 @@ class Recordings(Source):
             self._entries = find_recordings(self.path, self.pattern)
         return self._entries
 
-    def _options(self, surroundings: Surroundings) -> ReadOptions:
-        return ReadOptions(rate_hz=self.rate_hz or surroundings.settings.rate_hz)
+    def read_options(self, settings: StreamSettings) -> ReadOptions:
+        rate_hz = self.rate_hz or settings.rate_hz
+        return ReadOptions(rate_hz, self.time_column, self.time_unit, self.label_column, self.decimal)

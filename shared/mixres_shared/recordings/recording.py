@@ -15,12 +15,12 @@ class ReadOptions:
 
     rate_hz: float | None = None
     """The rate of a file that states none and has no usable time column."""
-    label_column: str | None = None
-    """The column that holds each sample's label. By default, one named label, activity or class."""
     time_column: str | None = None
     """The column that holds time, by name or by position from 1, or "none" to use none."""
     time_unit: str | None = None
     """The unit of a time column of plain numbers: s, ms, us, ns, min, h or d."""
+    label_column: str | None = None
+    """The column that holds each sample's label. By default, one named label, activity or class."""
     decimal: str | None = None
     """The decimal mark, "point" or "comma", for text whose numbers read both ways, like 1,234."""
 

@@ -36,9 +36,7 @@ class Chunk:
 
     def part(self, start: int, stop: int | None = None) -> "Chunk":
         notes: list[Any] = [self.times, self.labels, self.flaws]
-        times, labels, flaws = (
-            None if each is None else each[..., start:stop] for each in notes
-        )
+        times, labels, flaws = (None if each is None else each[..., start:stop] for each in notes)
         return Chunk(self.samples[:, start:stop], times, labels, flaws, self.start + start, self.clock_shift)
 
 

@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any, Self
 
 from mixres_shared.command_line import PARENT_VARIABLE, printable
@@ -66,6 +67,15 @@ class Processes:
         if child.returncode or not output:
             raise CommandFailed
         return json.loads(output)
+
+    def results(self, *children: subprocess.Popen[bytes]) -> list[Any]:
+        """Of children that run side by side. The first to fail ends the wait."""
+        pool = ThreadPoolExecutor(len(children))
+        futures = [pool.submit(self.result, child) for child in children]
+        pool.shutdown(wait=False)
+        for future in as_completed(futures):
+            future.result()
+        return [future.result() for future in futures]
 
     def stop(self, child: subprocess.Popen[bytes]) -> None:
         child.terminate()

@@ -26,7 +26,7 @@ _FEWEST_SUBJECTS = 4
 class Task:
     data: Path
     pattern: str | None
-    rate_hz: float | None
+    options: ReadOptions
     window_seconds: float | None
     resolution: str | None
     full: str | None
@@ -38,7 +38,11 @@ class Task:
         values = {
             "--data": self.data,
             "--pattern": self.pattern,
-            "--rate": self.rate_hz,
+            "--rate": self.options.rate_hz,
+            "--time-column": self.options.time_column,
+            "--time-unit": self.options.time_unit,
+            "--label-column": self.options.label_column,
+            "--decimal": self.options.decimal,
             "--window": self.window_seconds,
             "--full": self.full,
             "--test": self.test,
@@ -55,9 +59,8 @@ def synthetic_task(task: Task, folder: Path, seed: int) -> Task:
             path = folder / wearer / f"{activity}_{number}.csv"
             np.savetxt(path, samples.T, "%.4f", ",", header=",".join(synthetic.CHANNELS), comments="")
     description = f"synthetic data ({_WEARERS} made-up wearers), so the accuracy says nothing about real signals"
-    return replace(
-        task, data=folder, pattern="{subject}/{label}_{bout}.csv", rate_hz=synthetic.RATE_HZ, description=description
-    )
+    options = ReadOptions(rate_hz=synthetic.RATE_HZ)
+    return replace(task, data=folder, pattern="{subject}/{label}_{bout}.csv", options=options, description=description)
 
 
 def fsdd_task(task: Task) -> Task:
@@ -82,7 +85,7 @@ def settle(task: Task) -> Task:
             "Add recordings of another class, or check --pattern."
         )
     settings = StreamSettings.from_flags(window_seconds=task.window_seconds)
-    stream = infer_stream(entries, ReadOptions(rate_hz=task.rate_hz), settings, None)
+    stream = infer_stream(entries, task.options, settings, None)
     resolution = parse_resolution(task.resolution) if task.resolution else default_resolution(stream)
     resolution.shape(stream)
 

@@ -53,7 +53,7 @@ def walk(task: Task, out: Path, *, model: str, steps: int | None, seed: int, bro
         baseline = processes.start(
             "trainer", *fit, "--full-only", "--out", out / "full-only", environment=half | {"TTY_COMPATIBLE": "0"}
         )
-        mixed, full_only = processes.result(fitting), processes.result(baseline)
+        mixed, full_only = processes.results(fitting, baseline)
 
         _say("4. Deploy the model. Devices verify it, classify the held-out recordings and send their predictions.")
         processes.run("trainer", "deploy", out / "mixed", *in_fleet)

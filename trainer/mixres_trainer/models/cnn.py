@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-_WIDTHS = (32, 48, 64, 64)
+_WIDTHS = (64, 64, 64, 64)
 _LAST_SIZE = 8
 
 
