@@ -29,7 +29,8 @@ def _resample_columns(columns: Samples, count: int) -> Samples:
     # So choose margins, before the input and before the output, whose mismatch makes up the difference.
     skips = math.ceil(_MARGIN_CELLS * max(1.0, 1 / ratio)) + np.arange(math.ceil(4 * max(1.0, 1 / ratio)))
     margins = (skips - 0.5) * ratio + 0.5
-    best = np.abs(margins - np.rint(margins)).argmin()
+    # Up to half a sample is left. Ties go early one way and late the other, so that a round trip cancels it.
+    best = np.abs(margins - np.rint(margins) + math.copysign(1e-6, ratio - 1)).argmin()
     skip, margin = int(skips[best]), round(margins[best])
     extended = columns[mirrored(size, -margin, size + margin + math.ceil(2 * ratio))]
     # soxr filters in single precision, so an offset is kept out of its way.

@@ -48,20 +48,41 @@ class Wavelet(Method):
         return cell_counts(stream.shape, 2**self.levels)
 
     def reduce(self, samples: Samples, stream: Stream) -> Samples:
-        width = 2**self.levels
-        wavelet, gain, lag = self._filter
-        margin = wavelet.dec_len  # in cells; keeps the transform's wrap-around away from what is kept
-        for axis, size in enumerate(stream.shape, start=1):
-            count = -(-size // width)
-            first = -margin * width - lag
-            samples = samples.take(mirrored(size, first, first + (count + 2 * margin) * width), axis)
+        wavelet, gain, _ = self._filter
+        for axis, count in enumerate(cell_counts(stream.shape, 2**self.levels), start=1):
+            samples = self._extend(samples, axis)[0]
             for _ in range(self.levels):
                 samples = pywt.dwt(samples, wavelet, "periodization", axis)[0]
-            samples = samples[(slice(None),) * axis + (slice(margin, margin + count),)] / gain
+            samples = _part(samples, axis, wavelet.dec_len, count) / gain
         return samples
+
+    def separate(self, samples: Samples, stream: Stream) -> tuple[Samples, Samples]:
+        """What the approximation holds of a window and what the details hold, both at the window's size."""
+        wavelet = self._filter[0]
+        approximation, residual = samples, np.zeros_like(samples)
+        for axis, size in enumerate(stream.shape, start=1):
+            coarse, margin = self._extend(approximation, axis)
+            details = []
+            for _ in range(self.levels):
+                coarse, detail = pywt.dwt(coarse, wavelet, "periodization", axis)
+                details.append(detail)
+            fine = None
+            for detail in reversed(details):
+                coarse = pywt.idwt(coarse, None, wavelet, "periodization", axis)
+                fine = pywt.idwt(fine, detail, wavelet, "periodization", axis)
+            assert fine is not None
+            approximation, residual = _part(coarse, axis, margin, size), residual + _part(fine, axis, margin, size)
+        return approximation, residual
 
     def spread(self, values: Samples, stream: Stream) -> Samples:
         return spread_cells(values, stream.shape, 2**self.levels)
+
+    def _extend(self, samples: Samples, axis: int) -> tuple[Samples, int]:
+        """Mirror both ends, far enough to keep the transform's wrap-around out. Also gives the first margin."""
+        wavelet, _, lag = self._filter
+        size, width = samples.shape[axis], 2**self.levels
+        margin, length = wavelet.dec_len * width + lag, (-(-size // width) + 2 * wavelet.dec_len) * width
+        return samples.take(mirrored(size, -margin, length - margin), axis), margin
 
     @cached_property
     def _filter(self) -> tuple[pywt.Wavelet, float, int]:
@@ -70,3 +91,7 @@ class Wavelet(Method):
         taps = np.array(wavelet.dec_lo)
         lag = (len(taps) - 1) / 2 - np.arange(len(taps)) @ taps / taps.sum()
         return wavelet, taps.sum() ** self.levels, round(lag * (2**self.levels - 1))
+
+
+def _part(values: Samples, axis: int, start: int, count: int) -> Samples:
+    return values[(slice(None),) * axis + (slice(start, start + count),)]

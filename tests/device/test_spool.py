@@ -1,0 +1,137 @@
+import errno
+import io
+import os
+import shutil
+
+import pyarrow.parquet as pq
+import pytest
+
+from making import SENSOR, summaries
+from mixres_device.spool.spool import Lane, Spool
+from mixres_shared.errors import MixresError
+from mixres_shared.wire.message import add_digest
+from mixres_shared.wire.parts import MAX_PAYLOAD_BYTES
+
+LANE = Lane("summaries", SENSOR, "key")
+
+
+def open_spool(folder, max_bytes=10**8, delay=300):
+    return Spool(folder, max_bytes=max_bytes, batch_delay_seconds=delay)
+
+
+def indices(spool):
+    """Of the windows in the sealed batches."""
+    payloads = filter(None, map(spool.payload, spool.batches()))
+    return [start // 128 for each in payloads for start in pq.read_table(io.BytesIO(each))["start"].to_pylist()]
+
+
+@pytest.fixture
+def crashed(tmp_path):
+    """The journal that an agent left when it was killed after three appends of two windows."""
+    spool = open_spool(tmp_path / "live")
+    for first in (0, 2, 4):
+        spool.append(LANE, summaries(2, first=first))
+    (journal,) = shutil.copytree(spool.folder, tmp_path / "crashed").glob("*.journal")
+    return journal
+
+
+def test_summaries_of_several_recordings_wait_for_the_batch_delay_and_share_a_batch(tmp_path):
+    patient, eager = open_spool(tmp_path / "a"), open_spool(tmp_path / "b", delay=1e-9)
+    for spool in (patient, eager):
+        spool.append(LANE, summaries(2, recording=1))
+        spool.append(LANE, summaries(3, recording=2))
+        spool.tend()
+    assert (patient.batches(), patient.waiting_rows()) == ([], 5)
+    assert [batch.rows for batch in eager.batches()] == [5]
+
+
+def test_a_batch_is_sealed_before_it_outgrows_one_message(tmp_path):
+    spool = open_spool(tmp_path)
+    spool.append(LANE, summaries(500, resolution="full"))
+    spool.tend(seal_all=True)
+    assert len(spool.batches()) > 1
+    assert max(batch.size for batch in spool.batches()) <= MAX_PAYLOAD_BYTES
+    assert indices(spool) == list(range(500))
+
+
+def test_a_killed_agents_journal_becomes_a_batch_and_its_progress_is_known(crashed):
+    spool = open_spool(crashed.parent)
+    assert indices(spool) == [0, 1, 2, 3, 4, 5]
+    assert (spool.last_start(LANE, 1), spool.last_start(LANE, 2)) == (5 * 128, -1)
+
+
+def test_a_crash_while_sealing_gives_the_same_batch_once(crashed):
+    content = crashed.read_bytes()
+    first = open_spool(crashed.parent)
+    payload = first.payload(first.batches()[0])
+    crashed.write_bytes(content)
+    second = open_spool(crashed.parent)
+    assert list(map(second.payload, second.batches())) == [payload]
+
+
+@pytest.mark.parametrize("tail", [b"", bytes(300)])
+def test_a_torn_last_write_costs_that_write_alone(crashed, tail):
+    content = crashed.read_bytes()
+    crashed.write_bytes(content[:-200] + tail)
+    assert indices(open_spool(crashed.parent)) == [0, 1, 2, 3]
+
+
+def test_damage_within_a_journal_costs_one_frame_and_is_counted(crashed):
+    content = bytearray(crashed.read_bytes())
+    content[len(content) // 2] ^= 1
+    crashed.write_bytes(content)
+    spool = open_spool(crashed.parent)
+    assert indices(spool) == [0, 1, 4, 5]
+    assert spool.tally.counts() == {"corrupt": 2}
+
+
+def test_a_corrupt_batch_is_counted_and_does_not_block_the_next(tmp_path, caplog):
+    spool = open_spool(tmp_path)
+    for first in (0, 3):
+        spool.append(LANE, summaries(3, first=first))
+        spool.tend(seal_all=True)
+    spool.batches()[0].path.write_bytes(b"PAR1")
+    assert indices(spool) == [3, 4, 5]
+    assert spool.tally.counts() == {"corrupt": 3}
+    assert "is corrupt" in caplog.text
+
+
+def test_past_its_cap_the_spool_evicts_the_oldest_and_counts_every_window(tmp_path):
+    spool = open_spool(tmp_path, max_bytes=60_000)
+    for first in range(0, 300, 10):
+        spool.append(LANE, summaries(10, first=first, resolution="full"))
+        spool.batches()[0].maybe_sent |= first == 0
+        assert sum(path.stat().st_size for path in tmp_path.glob("0*")) <= 60_000
+    spool.close()
+    spool = open_spool(tmp_path)
+    counts, kept = spool.tally.counts(), indices(spool)
+    assert kept == list(range(300 - len(kept), 300))
+    assert counts["unconfirmed"] + counts["evicted"] + len(kept) == 300
+
+
+def test_a_full_disk_refuses_new_rows_and_the_old_ones_can_still_be_sent(tmp_path, monkeypatch):
+    spool = open_spool(tmp_path)
+    spool.append(LANE, summaries(2))
+    write = os.write
+
+    def write_a_little(descriptor, data):
+        write(descriptor, data[:10])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as full:
+        full.setattr(os, "write", write_a_little)
+        full.setattr(os, "fdopen", lambda descriptor, _: write_a_little(descriptor, b"PAR1"))
+        assert spool.append(LANE, summaries(2, first=2)) == 0
+        spool.tend(seal_all=True)
+        assert indices(spool) == [0, 1]
+    assert spool.append(LANE, summaries(2, first=4)) == 2
+    spool.close()
+    assert indices(open_spool(tmp_path)) == [0, 1, 4, 5]
+
+
+def test_a_newer_spool_is_refused_by_name_and_left_alone(crashed):
+    newer = add_digest(b'{"format":2,"digest":"' + b"0" * 32 + b'"}')
+    (crashed.parent / "tally.json").write_bytes(newer)
+    with pytest.raises(MixresError, match="format 2"):
+        open_spool(crashed.parent)
+    assert crashed.exists()

@@ -1,0 +1,48 @@
+"""What users stored with any release still opens. Each numbered folder is a sample of one format version."""
+
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from making import SENSOR, summarise
+from mixres_device.agent import run_agent
+from mixres_device.config import load_config
+from mixres_ingest import Fleet
+from mixres_shared.model import Model
+from mixres_shared.stream import Origin, Window
+from mixres_trainer import Run, deploy
+from running import in_background, serving
+
+
+@pytest.fixture(params=sorted(path.name for path in Path(__file__).parent.glob("[0-9]*")))
+def sample(request, tmp_path):
+    return shutil.copytree(Path(__file__).parent / request.param, tmp_path / "sample")
+
+
+@pytest.mark.parametrize("stream", ["full", "wavelet", "pool", "lowpass", "bands"])
+def test_a_stored_resolution_means_what_it_did(sample, stream):
+    dataset = Fleet(sample / "fleet").dataset(stream)
+    ((_, values),) = dataset.values()
+    recording = np.loadtxt(sample / "recording.csv", delimiter=",", skiprows=1).T
+    np.testing.assert_allclose(values, summarise(recording, dataset.windows[0].resolution, SENSOR).values(SENSOR))
+
+
+def test_a_device_resumes_its_spool_and_its_release_and_the_store_takes_more(sample):
+    fleet = Fleet(sample / "fleet")
+    with serving(fleet) as url:
+        config = load_config(sample / "device.toml").model_copy(update={"broker": url})
+        with in_background(lambda stop: run_agent(config, stop)) as running:
+            report = running.result(60)
+    assert (report.windows_sent, report.still_spooled) == (0, 0)
+    assert Counter(each.label for each in fleet.dataset("sensor").windows) == {None: 1, "sealed": 3, "journalled": 2}
+    assert fleet.predictions()["prediction"].to_pylist() == ["high"]
+    assert fleet.status()["devices"][0]["releases"]["sensor"] == 1
+
+
+def test_a_run_opens_and_its_model_classifies_and_deploys(sample, fleet):
+    run = Run.open(sample / "run")
+    ((label, _),) = Model(run.model.read_bytes()).classify([Window(Origin(0, 0, 128), np.ones((3, 128)))])
+    assert (label, run.labels, deploy(fleet, run)) == ("high", ["low", "high"], 1)

@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from making import WEARERS_PATTERN, write_csv, write_wearers
+from mixres_ingest import MixresError, import_recordings
+from running import refusal, run, run_json
+
+
+@pytest.fixture
+def add(tmp_path, fleet):
+    data = write_wearers(tmp_path / "data", wearers=3, bouts=2)
+    return lambda **options: import_recordings(fleet, data, **{"pattern": WEARERS_PATTERN, "rate_hz": 50} | options)
+
+
+def test_full_resolution_gives_back_every_digit_with_the_fields_of_the_path(tmp_path, fleet, add):
+    add(full="subject=2")
+    dataset = fleet.dataset()
+    values = dict(dataset.values())
+    walking = [index for index, each in enumerate(dataset.windows) if each.label == "walking"]
+    expected = np.loadtxt(tmp_path / "data/2/walking_1.csv", delimiter=",", skiprows=1).T
+    assert np.array_equal(np.hstack([values[index] for index in walking]).round(4), expected)
+    assert {(dataset.windows[each].subject, dataset.windows[each].fields["bout"]) for each in walking} == {("2", "1")}
+
+
+def test_importing_again_adds_only_what_is_new(fleet, add):
+    add(full="subject=1")
+    result = add()
+    assert (result.windows, result.already_stored, fleet.status()["summaries"]) == (48, 24, 72)
+
+
+def test_a_window_at_two_resolutions_counts_once_at_its_best_and_a_version_stays_as_it_was(fleet, add):
+    add(resolution="pool:mean/4")
+    before = fleet.dataset().version
+    add(full="subject=1")
+    assert sorted(each.resolution for each in fleet.dataset().windows) == ["full"] * 24 + ["pool:mean/4@bits4"] * 48
+    assert {each.resolution for each in fleet.dataset(version=before).windows} == {"pool:mean/4@bits4"}
+
+
+def test_the_test_pick_marks_windows_as_held_out(fleet, add):
+    add(test="subject=3")
+    assert {(each.subject, each.held_out) for each in fleet.dataset().windows} == {
+        ("1", False),
+        ("2", False),
+        ("3", True),
+    }
+
+
+def test_another_window_length_is_not_mixed_into_a_stream(fleet, add):
+    add()
+    with pytest.raises(MixresError, match="name a new --stream"):
+        add(window_seconds=1)
+    add(window_seconds=1, stream="short")
+    with pytest.raises(MixresError, match="several streams"):
+        fleet.dataset()
+
+
+def test_images_of_any_size_become_one_stream(tmp_path, fleet):
+    for name, size in (("a", 16), ("b", 16), ("c", 40)):
+        Image.new("RGB", (size, size), (255, ord(name), 0)).save(tmp_path / f"{name}.png")
+    import_recordings(fleet, tmp_path, pattern="{label}.png", resolution="wavelet:db2/1")
+    assert [values.shape for _, values in fleet.dataset().values()] == [(3, 8, 8)] * 3
+
+
+def test_the_commands_import_and_show_devices_windows_labels_and_resolutions(tmp_path):
+    write_wearers(tmp_path / "data", wearers=1, bouts=2)
+    run_json("ingest", "import", "data", "--pattern", WEARERS_PATTERN, "--rate", 50, cwd=tmp_path)
+    lines = [line.split() for line in run("ingest", "status", cwd=tmp_path).stdout.splitlines()]
+    for row in (["(imported)", "24", "0", "0"], ["full", "24"], ["walking", "12"]):
+        assert row in lines
+
+
+def test_a_file_without_a_rate_names_the_flag(tmp_path):
+    assert "--rate" in refusal("ingest", "import", write_csv(tmp_path / "a.csv", np.eye(3)), cwd=tmp_path)

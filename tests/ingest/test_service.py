@@ -1,0 +1,53 @@
+import json
+import socket
+import subprocess
+
+import psutil
+
+from making import batch
+from mixres_shared.mqtt import Broker, Connection
+from mixres_shared.wire.control import Receipt
+from running import free_port, refusal, serving, started, wait_for
+
+
+def exchange(connection, payload, kind="batch"):
+    connection.publish(f"mixres/default/up/pi/{kind}", payload)
+    message = connection.receive(1)
+    return message and Receipt.decode(message[1])
+
+
+def test_the_embedded_broker_listens_on_loopback_alone_and_the_key_is_private(fleet):
+    with started("ingest", "serve", "--port", 0, "--fleet", fleet.folder, "--json", stdout=subprocess.PIPE) as service:
+        address = Broker.parse(json.loads(service.stdout.readline())["broker"])
+        listening = [each.laddr for each in psutil.Process(service.pid).net_connections() if each.status == "LISTEN"]
+        assert listening == [("127.0.0.1", address.port)]
+        assert "Another `ingest serve`" in refusal("ingest", "serve", "--port", 0, "--fleet", fleet.folder)
+        service.terminate()
+        assert service.wait() == 0
+    assert (fleet.folder / "release-key.pem").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_port_in_use_is_named_with_the_fix(fleet):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        message = refusal("ingest", "serve", "--port", port, "--fleet", fleet.folder)
+    assert f"Port {port} is in use" in message
+    assert "--port" in message
+
+
+def test_a_broker_that_is_down_is_named_with_the_fix(fleet):
+    url = f"mqtt://127.0.0.1:{free_port()}"
+    message = refusal("ingest", "serve", "--broker", url, "--fleet", fleet.folder)
+    assert url in message
+    assert "Start it" in message
+
+
+def test_ingest_outlives_junk_and_a_restart_of_its_broker(fleet, mosquitto):
+    pi = Connection(Broker.parse(mosquitto.url), subscriptions=["mixres/default/down/pi/receipt"])
+    with serving(fleet, broker=mosquitto.url), pi:
+        for kind in ("batch", "part"):
+            assert wait_for(lambda kind=kind: exchange(pi, b"junk", kind)).status == "retry"
+        mosquitto.kill()
+        mosquitto.start()
+        wait_for(lambda: (receipt := exchange(pi, batch())) and receipt.status == "stored")
+    assert fleet.status()["summaries"] == 3

@@ -1,0 +1,126 @@
+"""Running the real commands, brokers and services for a test."""
+
+import json
+import os
+import queue
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from mixres_ingest import serve
+
+ROOT = Path(__file__).parent.parent
+
+
+def lacking(reason):
+    """A user's machine may lack a program or the real recordings. CI may not."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def program(name):
+    return shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin") or lacking(f"{name} is not installed")
+
+
+def words(command, *arguments):
+    return [str(Path(sys.executable).with_name(command)), *map(str, arguments)]
+
+
+def run(command, *arguments, timeout=240, **options):
+    return subprocess.run(words(command, *arguments), capture_output=True, text=True, timeout=timeout, **options)
+
+
+def run_json(command, *arguments, **options):
+    result = run(command, *arguments, "--json", **options)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def refusal(command, *arguments, **options):
+    """The message of a command that must fail with one message and no traceback."""
+    result = run(command, *arguments, **options)
+    assert result.returncode == 1, result.stderr
+    assert "Traceback" not in result.stderr
+    (message,) = [line for line in result.stderr.splitlines() if line.startswith("Error: ")]
+    return message
+
+
+@contextmanager
+def started(command, *arguments, **options):
+    with subprocess.Popen(words(command, *arguments), **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def wait_for(condition, seconds=60):
+    """The condition's first true value. The limit only keeps a broken test from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+    return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextmanager
+def in_background(work):
+    """Runs `work(stop)` in a thread. Gives its future; leaving stops it and raises what it raised."""
+    stop = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(work, stop)
+        try:
+            yield future
+        finally:
+            stop.set()
+        future.result()
+
+
+@contextmanager
+def serving(fleet, port=0, **options):
+    """Ingest in a thread. Gives its broker's URL."""
+    urls = queue.Queue()
+    with in_background(lambda stop: serve(fleet, port=port, stop=stop, on_ready=urls.put, **options)) as future:
+        wait_for(lambda: not urls.empty() or (future.done() and future.result()))
+        yield urls.get()
+
+
+class Mosquitto:
+    def __init__(self, folder):
+        self.port = free_port()
+        self.url = f"mqtt://127.0.0.1:{self.port}"
+        folder.mkdir(parents=True, exist_ok=True)
+        self._config = folder / "mosquitto.conf"
+        self._config.write_text(f"listener {self.port} 127.0.0.1\nallow_anonymous true\nset_tcp_nodelay true\n")
+
+    def start(self):
+        self._process = subprocess.Popen([program("mosquitto"), "-c", self._config], stderr=subprocess.DEVNULL)
+        wait_for(lambda: is_listening(self.port))
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.kill()

@@ -1,0 +1,76 @@
+"""Programs written against a release keep working, so entries here may be added but never changed."""
+
+import importlib
+import inspect
+import subprocess
+import sys
+
+import pytest
+import typer
+
+from running import ROOT
+
+NAMES = {
+    "mixres_device": {"MixresError": None, "run": "config stop"},
+    "mixres_ingest": {
+        "Dataset": None,
+        "Fleet": "folder",
+        "MixresError": None,
+        "StoredWindow": "device recording start length time subject label fields resolution held_out",
+        "import_recordings": "fleet data pattern stream rate_hz window_seconds resolution full test "
+        "time_column time_unit label_column decimal",
+        "serve": "fleet broker port stop on_ready",
+    },
+    "mixres_trainer": {
+        "MixresError": None,
+        "Run": None,
+        "deploy": "fleet run",
+        "fit": "fleet stream model test full_only steps seed out",
+    },
+}
+READING = "--rate --time-column --time-unit --label-column --decimal"
+PICKING = f"--data --pattern --window --resolution --full --test {READING}"
+FLAGS = {
+    "device": {
+        "run": "--config --json",
+        "emulate": f"{PICKING} --held-out --devices --seconds --speed --batch-delay --broker --state --stream --seed "
+        "--fleet --json",
+    },
+    "ingest": {
+        "init": "--name --fleet --json",
+        "serve": "--broker --port --fleet --json",
+        "import": f"path {PICKING} --stream --fleet --json",
+        "status": "--fleet --json",
+    },
+    "trainer": {
+        "demo": f"{PICKING} --model --seed --steps --broker --out --json",
+        "fit": "--model --test --full-only --steps --seed --stream --out --fleet --json",
+        "deploy": "run --fleet --json",
+    },
+}
+
+
+@pytest.mark.parametrize("package", NAMES)
+def test_the_public_names_and_their_arguments_are_pinned_and_in_the_manual(package):
+    module, manual = importlib.import_module(package), (ROOT / "docs/python.md").read_text()
+    assert sorted(module.__all__) == sorted(NAMES[package])
+    for name, arguments in NAMES[package].items():
+        assert f"`{name}" in manual
+        found = getattr(module, name)
+        assert arguments is None or list(inspect.signature(found).parameters) == arguments.split()
+
+
+@pytest.mark.parametrize("part", FLAGS)
+def test_the_commands_and_their_flags_are_pinned(part):
+    commands = typer.main.get_command(importlib.import_module(f"mixres_{part}.cli").app).commands
+    found = {name: {flag for each in command.params for flag in each.opts} for name, command in commands.items()}
+    assert found == {name: set(flags.split()) for name, flags in FLAGS[part].items()}
+
+
+@pytest.mark.parametrize(("command", "missing"), [("ingest status", "deltalake"), ("trainer demo", "torch")])
+def test_a_command_whose_extra_is_missing_says_what_to_install(tmp_path, command, missing):
+    part, *arguments = command.split()
+    script = f"import sys; sys.modules['{missing}'] = None; from mixres_{part}.__main__ import main; main()"
+    result = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True, cwd=tmp_path)
+    assert result.returncode == 1
+    assert result.stderr.endswith(f"pip install '.[{part}]'\n")
