@@ -34,22 +34,20 @@ SENSOR = sensor()
 
 
 def summarise(samples, resolution, stream):
-    return parse_resolution(resolution).summarise(Window(Origin(0, 0, 1), samples), stream)
+    return parse_resolution(resolution).summarise([Window(Origin(0, 0, 1), samples)], stream)[0]
 
 
 def summaries(count, *, recording=1, first=0, resolution="wavelet:db2/2", stream=SENSOR, **origin):
     """Of noise that depends on the recording and the window alone."""
     size = stream.shape[0]
-    return [
-        parse_resolution(resolution).summarise(
-            Window(
-                Origin(recording, index * size, size, **origin),
-                np.random.default_rng([recording, index]).normal(size=(len(stream.channels), size)).round(3),
-            ),
-            stream,
+    windows = [
+        Window(
+            Origin(recording, index * size, size, **origin),
+            np.random.default_rng([recording, index]).normal(size=(len(stream.channels), size)).round(3),
         )
         for index in range(first, first + count)
     ]
+    return parse_resolution(resolution).summarise(windows, stream)
 
 
 def batch(number=0, *, epoch=EPOCH, count=3, stream=SENSOR, change=lambda rows: rows, **options):
@@ -107,3 +105,8 @@ def mean_model(stream=SENSOR, labels=("low", "high")):
     model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
     helper.set_model_props(model, ModelCard(labels, FrontEnd.of(stream, "waveform"), (FULL,)).to_metadata())
     return model.SerializeToString()
+
+
+def stored_values(fleet, stream=None):
+    """Each window's decoded values, in the dataset's order."""
+    return [values for _, values in sorted(fleet.dataset(stream).values(), key=lambda pair: pair[0])]

@@ -11,14 +11,18 @@ import typer
 from running import ROOT
 
 NAMES = {
-    "mixres_device": {"MixresError": None, "run": "config stop"},
+    "mixres_device": {
+        "MixresError": None,
+        "predict": "model path rate_hz time_column time_unit decimal",
+        "run": "config stop",
+    },
     "mixres_ingest": {
         "Dataset": None,
         "Fleet": "folder",
         "MixresError": None,
         "StoredWindow": "device recording start length time subject label fields resolution held_out",
         "import_recordings": "fleet data pattern stream rate_hz window_seconds resolution full test "
-        "time_column time_unit label_column decimal",
+        "time_column time_unit label_column decimal labels",
         "serve": "fleet broker port stop on_ready",
     },
     "mixres_trainer": {
@@ -29,10 +33,15 @@ NAMES = {
     },
 }
 READING = "--rate --time-column --time-unit --label-column --decimal"
-PICKING = f"--data --pattern --window --resolution --full --test {READING}"
+PICKING = f"--data --pattern --window --resolution --full --test --labels {READING}"
 FLAGS = {
     "device": {
-        "run": "--config --json",
+        "init": "--source --name --broker --private --systemd --config --fleet",
+        "run": "--config --check --json",
+        "status": "--config --json",
+        "label": "text --clear --for --stream --config",
+        "inspect": f"file {READING} --plot --resolution --window --json",
+        "predict": "model path --rate --time-column --time-unit --decimal --json",
         "emulate": f"{PICKING} --held-out --devices --seconds --speed --batch-delay --broker --state --stream --seed "
         "--fleet --json",
     },

@@ -1,7 +1,8 @@
-"""The agent: one thread for each stream, one for the model, one for the disk, and the caller's for the network."""
+"""The agent: threads for each stream, for the model and for the disk, and the caller's for the network."""
 
 import logging
 import os
+import resource
 import threading
 import time
 from collections.abc import Callable
@@ -9,11 +10,13 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mixres_device.alarms import Alarms
 from mixres_device.config import DeviceConfig, load_config
 from mixres_device.feed import Feed
 from mixres_device.inference import Inference
 from mixres_device.releases import Releases
 from mixres_device.spool.spool import Spool
+from mixres_device.status import LOCK_FILE, Status
 from mixres_device.uplink import Uplink
 from mixres_shared.disk import locked
 from mixres_shared.errors import MixresError
@@ -27,6 +30,7 @@ PATIENCE_SECONDS = 30.0
 _FIRST_CONTACT_SECONDS = 10.0
 _NO_BROKER_SECONDS = 4.0
 _LAST_SEND_SECONDS = 5.0
+_STATUS_SECONDS = 1.0
 
 
 @dataclass
@@ -49,13 +53,19 @@ def run(config: str | os.PathLike[str] = "device.toml", *, stop: threading.Event
 
     Raises MixresError if the sources have ended and ingest cannot be reached. The spool keeps what was not sent.
     """
-    return run_agent(load_config(Path(config)), stop or threading.Event())
+    loaded = load_config(Path(config))
+    if loaded.private:  # a core dump would hold raw sound
+        resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
+    try:
+        return run_agent(loaded, stop or threading.Event())
+    except MixresError as error:
+        raise MixresError(loaded.in_own_words(str(error))) from None
 
 
 def run_agent(config: DeviceConfig, stop: threading.Event) -> Report:
     with ExitStack() as stack:
         busy = f"Another agent is using {config.state}. Stop it, or give this one its own `state` folder."
-        stack.enter_context(locked(config.state / "agent.lock", if_taken=busy))
+        stack.enter_context(locked(config.state / LOCK_FILE, if_taken=busy))
         spool = Spool(
             config.state / "spool", max_bytes=config.spool_max_bytes, batch_delay_seconds=config.batch_delay_seconds
         )
@@ -80,6 +90,7 @@ class _Agent:
         self._inference = Inference(spool, self._halt)
         self._feeds = [Feed(name, config, spool, releases, self._inference, self._halt) for name in config.streams]
         self._uplink = Uplink(config, connection, spool, releases)
+        self._alarms = Alarms(config.name, spool.tally)
         self._readers: dict[Feed, threading.Thread] = {}
         self._crash: BaseException | None = None
         self._started = time.monotonic()
@@ -101,12 +112,14 @@ class _Agent:
             for thread in (*self._readers.values(), *helpers):
                 thread.join(10)
             self._spool.tend(seal_all=True)
+            self._report()
         if self._crash is not None:
             raise self._crash
         deadline = time.monotonic() + _LAST_SEND_SECONDS
         while self._spool.batches() and self._uplink.is_heard and time.monotonic() < deadline:
             self._uplink.step(0.05)
         self._uplink.send_heartbeat()
+        self._report()
         return Report(
             windows_sent=sum(feed.windows_spooled for feed in self._feeds),
             predictions_sent=self._inference.predictions,
@@ -146,7 +159,7 @@ class _Agent:
         if len(self._readers) < len(self._feeds):
             return False
         alive = [feed for feed, thread in self._readers.items() if thread.is_alive()]
-        if not all(feed.is_held_up for feed in alive) or not self._inference.is_idle:
+        if not all(feed.is_held_up and feed.source.is_backlog for feed in alive) or not self._inference.is_idle:
             self._last_busy = time.monotonic()
             return False
         self._spool.tend(seal_all=True)
@@ -177,7 +190,7 @@ class _Agent:
             if self._outage:
                 _log.info("%s reaches ingest again", self._config.name)
                 self._outage = None
-        elif not self._outage and not all(feed.source.can_wait for feed in self._feeds):
+        elif not self._outage and not all(feed.source.is_backlog for feed in self._feeds):
             grace = _FIRST_CONTACT_SECONDS if self._connection.problem is None else 0.0
             if time.monotonic() - self._last_heard > grace:
                 self._outage = self._link_problem()
@@ -185,9 +198,27 @@ class _Agent:
 
     def _tend_spool(self) -> None:
         period = self._config.sync_seconds / 2
-        next_sync = time.monotonic() + period
+        next_sync, next_report = time.monotonic() + period, 0.0
         while not self._halt.wait(min(0.25, period)):
             self._spool.tend()
             if time.monotonic() >= next_sync:
                 self._spool.sync()
                 next_sync = time.monotonic() + period
+            if time.monotonic() >= next_report:
+                self._report()
+                next_report = time.monotonic() + _STATUS_SECONDS
+
+    def _report(self) -> None:
+        self._alarms.check()
+        is_connected = self._uplink.is_heard and not self._uplink.retry_reason
+        Status(
+            name=self._config.name,
+            updated=time.time(),
+            connected=is_connected,
+            link_problem=None if is_connected else self._link_problem(),
+            spooled=self._spool.waiting_rows(),
+            spool_bytes=self._spool.size,
+            spool_max_bytes=self._config.spool_max_bytes,
+            counts=self._spool.tally.counts(),
+            streams={feed.name: feed.status() for feed in self._feeds},
+        ).write(self._config.state)

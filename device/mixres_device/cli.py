@@ -1,20 +1,31 @@
 """The `device` command."""
 
+import shlex
+import socket
+import threading
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
-from mixres_device import agent, emulator
+from mixres_device import agent, emulator, installing, predicting
+from mixres_device.check import broker_problem, check_streams
+from mixres_device.config import load_config
+from mixres_device.labels import set_label
+from mixres_device.previews import preview
+from mixres_device.printing import print_description, print_predictions, print_predictions_as_json, print_status
 from mixres_device.sources.recordings import Recordings
 from mixres_device.sources.source import Source
 from mixres_device.sources.synthetic import Synthetic
+from mixres_device.status import read_status
 from mixres_shared import flags
-from mixres_shared.command_line import new_app, print_json, print_table, stop_on_signals
+from mixres_shared.command_line import new_app, print_json, print_table, printable, stop_on_signals
 from mixres_shared.errors import MixresError, unreadable_files
 from mixres_shared.mqtt import DEFAULT_BROKER, Broker
+from mixres_shared.names import name_from
 from mixres_shared.recordings import ReadOptions
+from mixres_shared.recordings.describe import describe
 from mixres_shared.signal.resolution import parse_resolution
 from mixres_shared.stream_settings import StreamSettings
 from mixres_shared.wire.signed import FleetIdentity
@@ -22,14 +33,140 @@ from mixres_shared.wire.signed import FleetIdentity
 app = new_app("Summarise a device's streams, send them to ingest, and run the models that come back.")
 
 ConfigFile = Annotated[Path, Option("--config", metavar="FILE", help="The device's config.")]
+BrokerUrl = Annotated[str, Option("--broker", metavar="URL", help="The broker that `ingest serve` uses.")]
 DEFAULT_CONFIG = Path("device.toml")
 _TOTALS = ("windows_sent", "predictions_sent", "raw_bytes", "wire_bytes", "still_spooled")
 
 
 @app.command()
-def run(config: ConfigFile = DEFAULT_CONFIG, as_json: flags.Json = False) -> None:
+def init(
+    source: Annotated[
+        str | None,
+        Option(
+            metavar="TYPE",
+            help="microphone, serial, stdin, pcm, folder, python, recordings or synthetic. "
+            "[default: synthetic; with --private, microphone]",
+        ),
+    ] = None,
+    name: Annotated[str | None, Option("--name", metavar="NAME", help="[default: this machine's]")] = None,
+    broker: BrokerUrl = DEFAULT_BROKER,
+    private: Annotated[bool, Option("--private", help="Hold sound to bands pooled over a second or more.")] = False,
+    systemd: Annotated[bool, Option("--systemd", help="Write a unit for the config, which may exist.")] = False,
+    config: ConfigFile = DEFAULT_CONFIG,
+    fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
+) -> None:
+    """Write a commented config. If the fleet's folder is here, the config gets its name and its release key."""
+    if not (systemd and config.exists()) or source or name or private or broker != DEFAULT_BROKER:
+        installing.write_config(
+            config,
+            name=name_from(socket.gethostname().partition(".")[0]) if name is None else name,
+            broker=broker,
+            source=source or ("microphone" if private else "synthetic"),
+            private=private,
+            fleet=FleetIdentity.read(fleet),
+        )
+        print(printable(f"Wrote {config}. Each device needs its own `name` in it. Try it with `device run --check`."))
+    if systemd:
+        if any(stream.source.reads_stdin for stream in load_config(config).streams.values()):
+            raise MixresError(f"{config} reads standard input, which a service does not have. Use another source.")
+        unit = shlex.quote(str(installing.write_unit(config)))
+        print(printable(f"Wrote a unit. Start it now and at every boot with: sudo systemctl enable --now {unit}"))
+
+
+@app.command()
+def run(
+    config: ConfigFile = DEFAULT_CONFIG,
+    check: Annotated[bool, Option("--check", help="Only try the config, the sources and the broker.")] = False,
+    as_json: flags.Json = False,
+) -> None:
     """Run the agent until its sources end or it is stopped."""
-    _finish({"": agent.run(config, stop=stop_on_signals())}, as_json)
+    if not check:
+        stop = stop_on_signals()
+        _finish({"": agent.run(config, stop=stop)}, stop, as_json)
+        return
+    loaded = load_config(config)
+    streams, problem = check_streams(loaded), broker_problem(loaded)
+    if as_json:
+        print_json({"streams": {name: asdict(each) for name, each in streams.items()}, "broker_problem": problem})
+        return
+    rows = ((name, each.description or "no files yet", each.resolution or "") for name, each in streams.items())
+    print_table(("stream", "signal", "resolution"), rows, title=f"{config} and its sources work.")
+    print(printable(f"{problem}. The agent will spool until it can." if problem else f"{loaded.broker} answers."))
+
+
+@app.command()
+def status(config: ConfigFile = DEFAULT_CONFIG, as_json: flags.Json = False) -> None:
+    """Show whether the agent runs, what it captures, what its spool holds, and what it has lost."""
+    found = read_status(load_config(config))
+    if as_json:
+        print_json(found.model_dump())
+    else:
+        print_status(found)
+
+
+@app.command()
+def label(
+    text: Annotated[str | None, Argument(metavar="[LABEL]", help="What is going on now.", show_default=False)] = None,
+    clear: Annotated[bool, Option("--clear", help="Stop labelling.")] = False,
+    seconds: Annotated[float | None, Option("--for", metavar="SECONDS", help="Stop by itself after this.")] = None,
+    stream: Annotated[str | None, Option(metavar="NAME", help="Label only this stream.")] = None,
+    config: ConfigFile = DEFAULT_CONFIG,
+) -> None:
+    """Label what live sources capture from now on, until the next label or --clear."""
+    if clear == (text is not None):
+        raise MixresError("Give a label, as in `device label walking`, or --clear.")
+    loaded = load_config(config)
+    streams = ", ".join(set_label(loaded, text, stream=stream, seconds=seconds))
+    idle = "" if read_status(loaded).running else " The agent is not running."
+    print(printable(f"{streams}: {'unlabelled' if clear else f'labelled {text!r}'} from now on.{idle}"))
+
+
+@app.command()
+def inspect(
+    file: Annotated[Path, Argument(help="A recording.", show_default=False)],
+    rate: flags.Rate = None,
+    time_column: flags.TimeColumn = None,
+    time_unit: flags.TimeUnit = None,
+    label_column: flags.LabelColumn = None,
+    decimal: flags.Decimal = None,
+    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the signal beside each resolution.")] = None,
+    resolution: Annotated[
+        list[str] | None, Option(metavar="R", help="A resolution to measure and draw; may be repeated.")
+    ] = None,
+    window: flags.WindowSeconds = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Show how a file is read, and with --plot or --resolution, what sending it would take."""
+    options = ReadOptions(rate, time_column, time_unit, label_column, decimal)
+    found, costs = describe(file, options), {}
+    if plot or resolution:
+        previews = preview(file, options, StreamSettings.from_flags(window_seconds=window), resolution or [])
+        costs = {"raw": previews.raw_bytes} | {str(each.resolution): each.batch_bytes for each in previews.each}
+        if plot:
+            from mixres_device.plot import plot as draw  # matplotlib is slow to load
+
+            draw(previews, printable(file.name), plot)
+    if as_json:
+        print_json(asdict(found) | ({"bytes": costs} if costs else {}))
+        return
+    print_description(str(file), found)
+    if costs:
+        print_table(("resolution", "bytes"), costs.items(), title=f"Its first {len(previews.windows):,} windows:")
+
+
+@app.command()
+def predict(
+    model: Annotated[Path, Argument(help="An ONNX file that `trainer fit` wrote.", show_default=False)],
+    path: Annotated[Path, Argument(help="A recording or a folder of them.", show_default=False)],
+    rate: flags.Rate = None,
+    time_column: flags.TimeColumn = None,
+    time_unit: flags.TimeUnit = None,
+    decimal: flags.Decimal = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Classify each window of some recordings."""
+    found = predicting.predict(model, path, rate_hz=rate, time_column=time_column, time_unit=time_unit, decimal=decimal)
+    (print_predictions_as_json if as_json else print_predictions)(found)
 
 
 @app.command()
@@ -52,13 +189,14 @@ def emulate(
     seconds: Annotated[float, Option(metavar="S", help="How much signal a synthetic wearable makes.")] = 600,
     speed: Annotated[float | None, Option(metavar="X", help="Times real time. [default: as fast as it goes]")] = None,
     batch_delay: Annotated[float, Option(metavar="SECONDS", help="How long summaries wait for others.")] = 300,
-    broker: Annotated[str, Option(metavar="URL", help="The broker that `ingest serve` uses.")] = DEFAULT_BROKER,
+    broker: BrokerUrl = DEFAULT_BROKER,
     state: Annotated[Path | None, Option(metavar="DIR", help="Keep the devices' spools and models here.")] = None,
     stream: flags.StreamName = None,
     time_column: flags.TimeColumn = None,
     time_unit: flags.TimeUnit = None,
     label_column: flags.LabelColumn = None,
     decimal: flags.Decimal = None,
+    labels: flags.Labels = None,
     seed: flags.Seed = 0,
     fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
     as_json: flags.Json = False,
@@ -68,7 +206,7 @@ def emulate(
     stream_keys = {"window_seconds": window, "resolution": resolution and str(parse_resolution(resolution))}
     sources: dict[str, Source]
     if data is not None:
-        options = ReadOptions(rate, time_column, time_unit, label_column, decimal)
+        options = ReadOptions(rate, time_column, time_unit, label_column, decimal, labels)
         recordings = Recordings(path=data, pattern=pattern, speed=speed, **asdict(options))
         stream, sources = emulator.share_recordings(
             recordings, settings, stream_name=stream, full=full, test=test, held_out=held_out, devices=devices
@@ -78,6 +216,7 @@ def emulate(
     else:
         wearable = Synthetic(seconds=seconds, speed=speed, seed=seed)
         sources = {f"wearer-{number}": wearable for number in range(1, (devices or 4) + 1)}
+    stop = stop_on_signals()
     reports = emulator.emulate(
         sources,
         stream_name=stream or "sensor",
@@ -85,17 +224,17 @@ def emulate(
         device_keys={"broker": str(Broker.parse(broker)), "batch_delay_seconds": batch_delay},
         fleet=FleetIdentity.read(fleet),
         state=state,
-        stop=stop_on_signals(),
+        stop=stop,
     )
-    _finish(reports, as_json)
+    _finish(reports, stop, as_json)
 
 
-def _finish(reports: dict[str, agent.Report], as_json: bool) -> None:
+def _finish(reports: dict[str, agent.Report], stop: threading.Event, as_json: bool) -> None:
     totals = {key: sum(asdict(report)[key] for report in reports.values()) for key in _TOTALS}
     problems = [problem for report in reports.values() for problem in report.problems]
     if as_json:
         print_json({"devices": len(reports), **totals, "problems": problems})
     else:
         print_table([key.replace("_", " ") for key in ("devices", *totals)], [[len(reports), *totals.values()]])
-    if problems:
+    if problems and not stop.is_set():
         raise unreadable_files(problems, others_done=totals["windows_sent"] > 0)

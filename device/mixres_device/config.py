@@ -2,11 +2,21 @@
 
 import codecs
 import difflib
+import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, Self, get_args
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
 
 from mixres_device.sources import AnySource
 from mixres_device.sources.source import ConfigPath
@@ -21,12 +31,15 @@ from mixres_shared.wire.control import MAX_STREAMS
 from mixres_shared.wire.signed import DEFAULT_FLEET_NAME, PublicKey
 
 _MAX_FILE_BYTES = 1_000_000
+_FLAG = re.compile(r"--(rate|time-column|time-unit|label-column|decimal|labels|pattern)\b(?: HZ)?")
 ResolutionText = Annotated[str, AfterValidator(lambda text: str(parse_resolution(text)))]
 
 
 class StreamConfig(StreamSettings):
     source: AnySource
     resolution: ResolutionText | None = None
+    ceiling: tuple[ResolutionText, ...] | None = Field(default=None, min_length=1)
+    """The methods that may leave the device, each at its finest size. By default, all."""
     send_summaries: bool = True
     """False sends predictions alone."""
 
@@ -40,6 +53,8 @@ class DeviceConfig(BaseModel):
     release_key: PublicKey | None = None
     """Without one, the device runs no models."""
     subject: str | None = Field(default=None, min_length=1, max_length=MAX_TEXT_LENGTH)
+    private: bool = False
+    """Holds all sound to bands pooled over a second or more."""
     state: ConfigPath = Field(default=Path("state"), validate_default=True)
     batch_delay_seconds: Positive = 300
     spool_max_bytes: int = Field(default=500_000_000, ge=20_000)
@@ -47,13 +62,29 @@ class DeviceConfig(BaseModel):
     """The most that a power cut may lose."""
     streams: dict[Name, StreamConfig] = Field(min_length=1, max_length=MAX_STREAMS)
 
+    _is_from_file: bool = PrivateAttr(False)
+
+    @model_validator(mode="after")
+    def _has_one_reader_of_stdin(self, info: ValidationInfo) -> Self:
+        readers = [name for name, stream in self.streams.items() if stream.source.reads_stdin]
+        if len(readers) > 1:
+            raise ValueError(f"the streams {' and '.join(readers)} both read standard input, which can feed only one")
+        self._is_from_file = info.context is not None
+        return self
+
+    def in_own_words(self, message: str) -> str:
+        """Readers name the flag that settles a file. In a config, that is a key of the source."""
+        if not self._is_from_file:
+            return message
+        return _FLAG.sub(lambda flag: f"the source's `{flag[1].replace('-', '_').replace('rate', 'rate_hz')}`", message)
+
 
 def load_config(path: Path) -> DeviceConfig:
     try:
         with path.open("rb") as file:
             content = file.read(_MAX_FILE_BYTES + 1)
     except FileNotFoundError:
-        raise MixresError(f"There is no {path}. Name the device's config with --config.") from None
+        raise MixresError(f"There is no {path}. Write one with `device init`, or name another with --config.") from None
     if len(content) > _MAX_FILE_BYTES:
         raise MixresError(f"{path} is over {_MAX_FILE_BYTES:,} bytes, so it is no config.")
     try:

@@ -10,17 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from mixres_device.agent import Report, run_agent
+from mixres_device.check import broker_problem
 from mixres_device.config import DeviceConfig, StreamConfig
 from mixres_device.sources.recordings import Recordings
 from mixres_device.sources.source import Source
 from mixres_shared.errors import MixresError
-from mixres_shared.mqtt import Broker, Connection
 from mixres_shared.names import name_from
 from mixres_shared.recordings.collection import Entry, find_recordings, split_recordings
 from mixres_shared.replay import infer_stream
 from mixres_shared.stream_settings import StreamSettings
 from mixres_shared.wire.signed import FleetIdentity
-from mixres_shared.wire.topics import Topic
 
 MAX_AT_ONCE = 100
 """paho waits with select(), which fails past 1,024 open files, and a device holds about seven."""
@@ -37,7 +36,7 @@ def share_recordings(
     devices: int | None,
 ) -> tuple[str, dict[str, Source]]:
     """The stream's name, and each device's recordings: one device a subject, or else dealt out in turn."""
-    entries = find_recordings(source.path, source.pattern)
+    entries = find_recordings(source.path, source.pattern, source.labels)
     split = split_recordings(entries, full=full, test=test)
     chosen = split.test if held_out else split.rest
     if not chosen:
@@ -80,7 +79,8 @@ def emulate(
             )
             for name, source in sources.items()
         }
-        _check_broker(next(iter(configs.values())))
+        if problem := broker_problem(next(iter(configs.values()))):
+            raise MixresError(f"{problem}. Start `ingest serve`, or name another with --broker.")
 
         def run_one(config: DeviceConfig) -> Report:
             try:
@@ -91,10 +91,3 @@ def emulate(
 
         with ThreadPoolExecutor(MAX_AT_ONCE) as pool:
             return dict(zip(configs, pool.map(run_one, configs.values()), strict=True))
-
-
-def _check_broker(config: DeviceConfig) -> None:
-    topic = Topic(config.fleet, "down", config.name, "+")
-    with Connection(Broker.parse(config.broker), subscriptions=[str(topic)]) as connection:
-        if not connection.wait_until_ready(10):
-            raise MixresError(f"{connection.describe_problem()}. Start `ingest serve`, or name another with --broker.")

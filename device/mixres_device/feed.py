@@ -1,28 +1,29 @@
 """One stream on one device: from its source, through windows and summaries, to the spool and the model."""
 
 import hashlib
-import logging
+import math
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from mixres_device.ceiling import Ceiling
 from mixres_device.config import DeviceConfig
 from mixres_device.inference import Inference
 from mixres_device.releases import Releases
-from mixres_device.sources.source import Surroundings
 from mixres_device.spool.spool import Lane, Spool
+from mixres_device.status import StreamStatus
+from mixres_device.surroundings import AgentSurroundings
 from mixres_shared.errors import MixresError
 from mixres_shared.replay import WarningLog
-from mixres_shared.signal.resolution import default_resolution, parse_resolution
+from mixres_shared.signal.resolution import Resolution
 from mixres_shared.stream import Stream, Window
 from mixres_shared.windows import Capture, Windowing
 
-_log = logging.getLogger(__name__)
-
 _WAITS_ABOVE_FULLNESS = 0.5
-_MAX_PROBLEMS = 1000
+_LOWERS_ABOVE_FULLNESS = (0.75, 0.9)
+_GROUP_WINDOWS = 32
 
 
 class Feed:
@@ -38,9 +39,9 @@ class Feed:
         self.windows_spooled = 0
         self.raw_bytes = 0
         """The real samples of the windows that were spooled, at 16 bits."""
-        self.problems: list[str] = []
         self.is_held_up = False
         """Whether it is waiting for room in the spool."""
+        self.name = name
         self._device = device
         self._config = device.streams[name]
         self.source = self._config.source
@@ -48,45 +49,77 @@ class Feed:
         self._releases = releases
         self._inference = inference
         self._stop = stop
-        self._surroundings = Surroundings(device.name, name, self._config, stop, self._report)
-        self._warnings = WarningLog()
+        self._surroundings = AgentSurroundings(device, name, spool, stop)
+        self._warnings = WarningLog(device.in_own_words)
         self._play_at = 0.0
+        self._labels_played: deque[str | None] = deque()
+        self._last_window: float | None = None
         self._stream: Stream | None = None
+        self._resolutions: list[Resolution] = []
+        """The one to send, then those for a spool that is filling up."""
         if stream := self.source.stream(self._surroundings):
             self._begin(stream)
+
+    @property
+    def problems(self) -> list[str]:
+        return list(self._surroundings.problems)
+
+    def status(self) -> StreamStatus:
+        release, last = self._releases.running.get(self.name), self._last_window
+        return StreamStatus(
+            source=self.source.type,
+            description=str(self._stream) if self._stream else None,
+            resolution=str(self._resolution()) if self._stream and self._config.send_summaries else None,
+            release=release.number if release else None,
+            windows=self.windows_spooled,
+            last_window=None if last is None else time.time() - (time.monotonic() - last),
+            problem=next(reversed(self.problems), None),
+        )
 
     def run(self) -> None:
         self._play_at = time.monotonic()
         for capture in self.source.captures(self._surroundings):
-            if self._stop.is_set():
+            if self._stop.is_set() and not capture.is_live:
                 return
             try:
-                self._take(capture)
+                stream = self._stream or self._config.stream_like(capture.recording, self.name)
             except MixresError as error:
-                self._report(error)
+                self._surroundings.report(error)
+                continue
+            if self._stream is None:  # what fails here is the config, which trying again cannot mend
+                self._begin(stream)
+            try:
+                self._take(capture, stream)
+            except MixresError as error:
+                self._surroundings.report(error)
             self._warnings.log(capture.recording)
 
-    def _begin(self, stream: Stream) -> Stream:
-        chosen = self._config.resolution
-        self._resolution = parse_resolution(chosen) if chosen else default_resolution(stream)
-        self._resolution.shape(stream)
+    def _begin(self, stream: Stream) -> None:
+        ceiling = Ceiling(self._device, stream)
+        self._resolutions = [ceiling.choose()]
+        for _ in _LOWERS_ABOVE_FULLNESS:
+            coarser = self._resolutions[-1].coarser(stream)
+            self._resolutions.append(coarser if ceiling.allows(coarser) else self._resolutions[-1])
         cutting = f"{stream.model_dump_json()} {self._config.hop_seconds}"
         self._key = hashlib.sha256(cutting.encode()).hexdigest()[:12]
         self._releases.add_stream(stream)
         self._stream = stream
-        return stream
 
-    def _take(self, capture: Capture) -> None:
-        stream = self._stream or self._begin(
-            self._config.stream_like(capture.recording, self._surroundings.stream_name)
-        )
+    def _resolution(self) -> Resolution:
+        fullness = 0.0 if self.source.can_wait else self._spool.fullness
+        return self._resolutions[sum(fullness > each for each in _LOWERS_ABOVE_FULLNESS)]
+
+    def _take(self, capture: Capture, stream: Stream) -> None:
         if self._device.subject:
             capture = replace(capture, fields={"subject": self._device.subject, **capture.fields})
+        if capture.is_live:  # what was assumed of it should not wait a month to be said
+            self._warnings.log(capture.recording)
         counts: Counter[str] = Counter()
         for group in Windowing(stream, self._config).windows(capture, counts):
             self._spool.tally.add(counts)
             counts.clear()
-            for windows in self._in_time(group, stream):
+            for windows in self._when_due(group, stream):
+                self._last_window = time.monotonic()
                 if self._config.send_summaries:
                     self._summarise(windows, stream)
                 if release := self._releases.running.get(stream.name):
@@ -96,23 +129,35 @@ class Feed:
             if self._stop.is_set() and not capture.is_live:  # a live source ends itself, after what it holds
                 return
 
-    def _in_time(self, windows: list[Window], stream: Stream) -> Iterator[Sequence[Window]]:
+    def _when_due(self, windows: list[Window], stream: Stream) -> Iterator[Sequence[Window]]:
         """The windows in runs, each when it is due: at the source's pace, or once the spool has room."""
-        pace, size = self.source.pace, 1 if self.source.pace else 16
-        for start in range(0, len(windows), size):
-            if pace:
-                self._play_at += (self._config.hop_seconds or stream.window_seconds or 1.0) / pace
-                if self._stop.wait(max(0.0, self._play_at - time.monotonic())):
-                    return
+        if pace := self.source.pace:
+            yield from ([window] for window in self._played(windows, stream, pace))
+            return
+        for start in range(0, len(windows), _GROUP_WINDOWS):
             while self.source.can_wait and self._spool.fullness > _WAITS_ABOVE_FULLNESS:
                 if not self._wait_for_room():
                     return
             self.is_held_up = False
-            yield windows[start : start + size]
+            yield windows[start : start + _GROUP_WINDOWS]
+
+    def _played(self, windows: list[Window], stream: Stream, pace: float) -> Iterator[Window]:
+        """A replay at a pace stands in for a live source, so `device label` applies to it too."""
+        hop, labels = self._config.hop_seconds or stream.window_seconds or 1.0, self._labels_played
+        for window in windows:
+            labels.append(self._surroundings.label())
+            self._play_at += hop / pace
+            if self._stop.wait(max(0.0, self._play_at - time.monotonic())):
+                return
+            while len(labels) > max(1, math.ceil(stream.window_seconds / hop)):
+                labels.popleft()
+            if (seen := {*labels, self._surroundings.label()}) != {None}:
+                window = replace(window, origin=replace(window.origin, label=seen.pop() if len(seen) == 1 else None))
+            yield window
 
     def _summarise(self, windows: Sequence[Window], stream: Stream) -> None:
-        lane = Lane("summaries", stream, self._key)
-        summaries = [self._resolution.summarise(window, stream) for window in self._not_yet_in(lane, windows)]
+        lane, resolution = Lane("summaries", stream, self._key), self._resolution()
+        summaries = resolution.summarise(self._not_yet_in(lane, windows), stream)
         while summaries:
             taken = self._spool.append(lane, summaries)
             origins = [summary.origin for summary in summaries[:taken]]
@@ -122,6 +167,7 @@ class Feed:
                 {
                     "missing_values": sum(each.missing for each in origins),
                     "clipped_values": sum(each.clipped for each in origins),
+                    "lowered": 0 if resolution == self._resolutions[0] else taken,
                 }
             )
             summaries = summaries[taken:]
@@ -139,9 +185,3 @@ class Feed:
         """False once the agent is stopping."""
         self.is_held_up = True
         return not self._stop.wait(0.1)
-
-    def _report(self, error: MixresError) -> None:
-        if not self.source.can_wait:  # otherwise it is said once, when the run ends
-            _log.warning("%s", error)
-        if len(self.problems) < _MAX_PROBLEMS:
-            self.problems.append(str(error))

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass
 
+from mixres_device.ceiling import Ceiling
 from mixres_device.config import DeviceConfig
 from mixres_shared.disk import write_atomically
 from mixres_shared.errors import MixresError
@@ -68,7 +69,7 @@ class Releases:
         is_ours = document.fleet == self._config.fleet and document.is_for(self._config.name)
         if not is_ours or document.stream != stream.name:
             raise Invalid("it was signed for another fleet, device or stream")
-        model = Model(content)
+        model = Model(content, Ceiling(self._config, stream).allows_model)
         if not model.stream.matches(stream):
             raise Invalid(f"the model reads {model.stream}, but the stream has {stream}")
         return Release(document.number, model)

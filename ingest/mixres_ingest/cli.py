@@ -71,6 +71,7 @@ def import_(
     time_unit: flags.TimeUnit = None,
     label_column: flags.LabelColumn = None,
     decimal: flags.Decimal = None,
+    labels: flags.Labels = None,
     fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
     as_json: flags.Json = False,
 ) -> None:
@@ -92,6 +93,7 @@ def import_(
         time_unit=time_unit,
         label_column=label_column,
         decimal=decimal,
+        labels=labels,
     )
     if as_json:
         print_json(asdict(result))

@@ -51,6 +51,7 @@ def import_recordings(
     time_unit: str | None = None,
     label_column: str | None = None,
     decimal: str | None = None,
+    labels: str | None = None,
 ) -> ImportResult:
     """Add a file or a folder. Importing again adds only what is new, so a run that was cut short can be repeated.
 
@@ -58,9 +59,9 @@ def import_recordings(
     it or `test` picks are taken.
     """
     reduce_to = parse_resolution(resolution)
-    entries = find_recordings(Path(data), pattern)
+    entries = find_recordings(Path(data), pattern, labels)
     split = split_recordings(entries, full=full, test=test)
-    options = ReadOptions(rate_hz, time_column, time_unit, label_column, decimal)
+    options = ReadOptions(rate_hz, time_column, time_unit, label_column, decimal, labels)
     store = Store(fleet.folder / "store")
     settings = StreamSettings.from_flags(window_seconds=window_seconds)
     suggested = infer_stream(entries, options, settings, stream)
@@ -122,7 +123,7 @@ class _Importer:
             try:
                 capture = open_capture(entry, self._options)
                 for windows in self._windowing.windows(capture):
-                    yield from (self._resolution.summarise(window, self._stream) for window in windows)
+                    yield from self._resolution.summarise(windows, self._stream)
                 self._warnings.log(capture.recording)
                 self.result.recordings += 1
             except MixresError as error:

@@ -2,9 +2,11 @@
 
 import fcntl
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 from mixres_shared.errors import MixresError
 
@@ -41,8 +43,26 @@ def locked(path: Path, *, if_taken: str | None = None) -> Iterator[None]:
     """Hold a lock that ends with the process. Waits for it, unless `if_taken` gives a message to raise."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("ab") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if if_taken else 0))
-        except BlockingIOError:
-            raise MixresError(if_taken) from None
+        if if_taken is None:
+            fcntl.flock(file, fcntl.LOCK_EX)
+        elif not _try_lock(file, fcntl.LOCK_EX):
+            time.sleep(0.2)  # `is_locked` holds it for a moment
+            if not _try_lock(file, fcntl.LOCK_EX):
+                raise MixresError(if_taken)
         yield
+
+
+def is_locked(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return not _try_lock(file, fcntl.LOCK_SH)
+    except FileNotFoundError:
+        return False
+
+
+def _try_lock(file: IO[bytes], how: int) -> bool:
+    try:
+        fcntl.flock(file, how | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -29,6 +29,10 @@ LabelColumn = Annotated[
 Decimal = Annotated[
     str | None, Option("--decimal", metavar="point|comma", help="The decimal mark, where numbers read both ways.")
 ]
+Labels = Annotated[
+    str | None,
+    Option("--labels", metavar="FILE", help="Labelled intervals. '{stem}.txt' names a file beside each recording."),
+]
 WindowSeconds = Annotated[
     float | None,
     Option("--window", metavar="SECONDS", help="A window's length. [default: 1 for audio, else 128 samples]"),

@@ -77,6 +77,8 @@ def _find(name: str, channels: Sequence[str]) -> int:
     """By the exact name; failing that, ignoring case, spacing and a unit in brackets."""
     if name in channels:
         return channels.index(name)
+    if tuple(channels) == ("grey",) and name in ("red", "green", "blue"):
+        return 0
     alike = [index for index, channel in enumerate(channels) if _bare(channel) == _bare(name)]
     if len(alike) != 1:
         raise MixresError(f"it has no channel named '{name}', only {', '.join(channels)}")

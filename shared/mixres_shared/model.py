@@ -1,14 +1,13 @@
 """Running a model file with onnxruntime."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mixres_shared.errors import MixresError
-from mixres_shared.signal.resolution import FULL
+from mixres_shared.signal.resolution import Resolution
 from mixres_shared.stream import Origin, Window
 from mixres_shared.wire.model_card import ModelCard
 
@@ -25,14 +24,16 @@ def open_session(model: bytes) -> Any:
 
 
 class Model:
-    """Classifies at the finest resolution that the model was validated on."""
+    """Classifies at the finest resolution that the model was validated on, of those that it is allowed."""
 
-    def __init__(self, content: bytes) -> None:
+    def __init__(self, content: bytes, is_allowed: Callable[[Resolution], bool] = lambda _: True) -> None:
         try:
             self._session = open_session(content)
             self.card = ModelCard.from_metadata(self._session.get_modelmeta().custom_metadata_map)
             self.stream = self.card.front_end.stream
-            self.resolution = self.card.resolutions[0]
+            if not (allowed := list(filter(is_allowed, self.card.resolutions))):
+                raise MixresError("the model was not validated on any resolution that this device's ceiling allows")
+            self.resolution = allowed[0]
             self.classify([Window(Origin(0, 0, 1), np.zeros((len(self.stream.channels), *self.stream.shape)))])
         except MixresError:
             raise
@@ -41,15 +42,9 @@ class Model:
 
     def classify(self, windows: Sequence[Window]) -> list[tuple[str, float]]:
         """Each window's label and the model's confidence in it."""
-        inputs = np.stack([self._input(window) for window in windows])
+        inputs = np.stack([self.card.front_end.at(self.resolution, window.samples) for window in windows])
         logits = self._session.run(None, {self._session.get_inputs()[0].name: inputs})[0]
         if logits.shape != (len(windows), len(self.card.labels)) or not np.isfinite(logits).all():
             raise MixresError("the model does not give one finite score for each of its labels")
         confidences = 1 / np.exp(logits - logits.max(axis=1, keepdims=True)).sum(axis=1)
         return [(self.card.labels[best], float(p)) for best, p in zip(logits.argmax(axis=1), confidences, strict=True)]
-
-    def _input(self, window: Window) -> NDArray[np.float32]:
-        if self.resolution == FULL:
-            return self.card.front_end(window.samples, FULL.method)
-        summary = self.resolution.summarise(Window(window.origin, window.samples), self.stream)
-        return self.card.front_end(summary.values(self.stream), self.resolution.method)

@@ -4,11 +4,12 @@ import hashlib
 import logging
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings import ReadOptions, Recording, open_recording
 from mixres_shared.recordings.collection import Entry
+from mixres_shared.recordings.intervals import intervals_for
 from mixres_shared.stream import Stream
 from mixres_shared.stream_settings import StreamSettings
 from mixres_shared.windows import Capture
@@ -26,7 +27,8 @@ def open_capture(entry: Entry, options: ReadOptions) -> Capture:
             digest = hashlib.file_digest(file, "sha256").digest()
     except OSError as error:
         raise MixresError(f"Cannot read {entry.path}: {error.strerror}.") from None
-    return Capture(recording, int.from_bytes(digest[:8], "big", signed=True), entry.fields)
+    intervals = intervals_for(recording, options.labels) if options.labels else None
+    return Capture(recording, int.from_bytes(digest[:8], "big", signed=True), entry.fields, intervals)
 
 
 def infer_stream(entries: Sequence[Entry], options: ReadOptions, settings: StreamSettings, name: str | None) -> Stream:
@@ -45,7 +47,8 @@ def infer_stream(entries: Sequence[Entry], options: ReadOptions, settings: Strea
 class WarningLog:
     """Logs each kind of warning for the first file that earns it, since a folder's files tend to be alike."""
 
-    def __init__(self) -> None:
+    def __init__(self, reword: Callable[[str], str] = str) -> None:
+        self._reword = reword
         self._seen: set[str] = set()
 
     def log(self, recording: Recording) -> None:
@@ -53,4 +56,4 @@ class WarningLog:
             kind = re.sub(r"[0-9.,]+", "", warning)
             if kind not in self._seen and len(self._seen) < _MAX_WARNINGS:
                 self._seen.add(kind)
-                _log.warning("%s: %s", recording.path, warning)
+                _log.warning("%s: %s", recording.path, self._reword(warning))

@@ -2,14 +2,16 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 import numpy as np
 
 from mixres_shared.errors import MixresError
 from mixres_shared.layout import Layout
 from mixres_shared.recordings import Recording
+from mixres_shared.recordings.intervals import Intervals
 from mixres_shared.signal.chunk import CLIPPED, MISSING, Chunk
 from mixres_shared.signal.cut import cut
 from mixres_shared.signal.mend import mend
@@ -32,7 +34,18 @@ class Capture:
     recording: Recording
     identity: int
     fields: Mapping[str, str] = field(default_factory=dict)
-    is_live: bool = False
+    intervals: Intervals | None = None
+    clock: Callable[[float], float] | None = None
+    """Of a live source: from seconds since its first sample, to seconds since 1970 by the device's clock now."""
+
+    @property
+    def is_live(self) -> bool:
+        return self.clock is not None
+
+    def time_at(self, seconds: float) -> float | None:
+        if self.recording.start_time is not None:
+            return self.recording.start_time + seconds
+        return self.clock(seconds) if self.clock else None
 
 
 @dataclass(frozen=True)
@@ -56,13 +69,10 @@ class Windowing:
             origin = replace(origin, length=math.prod(self.stream.shape))
             yield [Window(origin, resample(samples, self.stream.shape))]
         else:
-            yield from self._cut(
-                recording, layout, origin, not capture.is_live, Counter() if counts is None else counts
-            )
+            yield from self._cut(capture, layout, origin, Counter() if counts is None else counts)
 
-    def _cut(
-        self, recording: Recording, layout: Layout, origin: Origin, pad: bool, counts: Counter[str]
-    ) -> Iterator[list[Window]]:
+    def _cut(self, capture: Capture, layout: Layout, origin: Origin, counts: Counter[str]) -> Iterator[list[Window]]:
+        recording = capture.recording
         assert recording.rate_hz is not None
         assert self.stream.rate_hz is not None
         blocks = recording.blocks()
@@ -76,31 +86,35 @@ class Windowing:
         hop = max(1, round(self.settings.hop_seconds * rate_hz)) if self.settings.hop_seconds else size
         clip_at = self.settings.clip_at or (_AUDIO_CLIPS_AT if recording.kind == "audio" else None)
 
-        def chunks() -> Iterator[Chunk]:
-            yield Chunk(layout.select(first.samples), first.times, first.labels)
-            for block in blocks:
-                yield Chunk(layout.select(block.samples), block.times, block.labels)
-
-        on_grid = regrid(mend(chunks(), clip_at=clip_at, look_ahead=size), rate_hz)
-        for group in cut(on_grid, size=size, hop=hop, gap=gap_samples(rate_hz), pad=pad, counts=counts):
-            yield [self._window(chunk, size, rate_hz, layout, origin, recording) for chunk in group]
+        chunks = (
+            Chunk(layout.select(block.samples), block.times, block.labels, skipped=block.skipped)
+            for block in chain([first], blocks)
+        )
+        on_grid = regrid(mend(chunks, clip_at=clip_at, look_ahead=size), rate_hz)
+        is_labelled = False
+        for group in cut(on_grid, size=size, hop=hop, gap=gap_samples(rate_hz), pad=not capture.is_live, counts=counts):
+            windows = [self._window(chunk, size, rate_hz, layout, origin, capture) for chunk in group]
+            is_labelled = is_labelled or any(window.origin.label for window in windows)
+            yield windows
+        if capture.intervals and not is_labelled:
+            recording.warnings.append("no labelled interval covers a whole window of it")
 
     def _window(
-        self, chunk: Chunk, size: int, rate_hz: float, layout: Layout, origin: Origin, recording: Recording
+        self, chunk: Chunk, size: int, rate_hz: float, layout: Layout, origin: Origin, capture: Capture
     ) -> Window:
         assert self.stream.rate_hz is not None
         samples = layout.scale(chunk.samples)
         if len(chunk) < size:  # sound ends in silence; a sensor stays where it was
             padding = ((0, 0), (0, size - len(chunk)))
             samples = np.pad(samples, padding, "constant" if self.stream.kind == "audio" else "edge")
-        time = (
-            None if recording.start_time is None else recording.start_time + chunk.start / rate_hz + chunk.clock_shift
-        )
-        label = origin.label
-        if chunk.labels is not None and label is None and (chunk.labels == chunk.labels[0]).all():
+        seconds = chunk.start / rate_hz + chunk.clock_shift
+        time, label = capture.time_at(seconds), origin.label
+        if capture.intervals is not None:
+            label = capture.intervals.label(seconds, seconds + len(chunk) / rate_hz)
+        elif chunk.labels is not None and label is None and (chunk.labels == chunk.labels[0]).all():
             label = chunk.labels[0]
             if label and len(label) > MAX_TEXT_LENGTH:
-                raise MixresError(f"{recording.path} has a label of over {MAX_TEXT_LENGTH} characters.")
+                raise MixresError(f"{capture.recording.path} has a label of over {MAX_TEXT_LENGTH} characters.")
         flaws = (0, 0) if chunk.flaws is None else chunk.flaws.sum(axis=1)
         origin = Origin(
             recording=origin.recording,

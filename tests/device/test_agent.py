@@ -7,7 +7,7 @@ import pytest
 import soundfile
 
 import mixres_device
-from making import WEARERS_PATTERN, mean_model, write_config, write_csv, write_wearers
+from making import WEARERS_PATTERN, mean_model, stored_values, write_config, write_csv, write_wearers
 from mixres_shared.wire.signed import FleetIdentity
 from running import free_port, in_background, refusal, run_json, serving, started, wait_for
 
@@ -36,10 +36,7 @@ def test_every_resolution_of_wav_flac_and_csv_reaches_the_store(tmp_path, fleet,
     assert (report["windows_sent"], report["still_spooled"]) == (15, 0)
     assert not list((tmp_path / "state/spool").glob("0*"))
     assert fleet.status()["devices"][0]["wire_bytes"] == report["wire_bytes"]
-    stored = {
-        name: [values for _, values in sorted(fleet.dataset(name).values(), key=lambda pair: pair[0])]
-        for name in streams
-    }
+    stored = {name: stored_values(fleet, name) for name in streams}
     assert np.array_equal(np.hstack(stored["full"])[0] * 32768, sound)
     shapes = {name: values[0].shape for name, values in stored.items()}
     assert shapes == {"full": (1, 8000), "lowpass": (1, 240), "bands": (1, 16, 8), "wavelet": (3, 16), "pool": (3, 32)}

@@ -97,7 +97,7 @@ def test_missing_and_clipped_values_are_counted_and_poison_nothing():
     samples[0, 0], samples[1, 10:13], samples[2, 20], samples[2, 60:62] = np.nan, np.nan, 1e300, 2.0
     first, second = cut(samples, clip_at=2.0)
     assert [(each.origin.missing, each.origin.clipped) for each in (first, second)] == [(5, 0), (0, 2)]
-    values = parse_resolution("wavelet:db2/2").summarise(first, STREAM).values(STREAM)
+    values = parse_resolution("wavelet:db2/2").summarise([first], STREAM)[0].values(STREAM)
     assert np.abs(values).max() < 1.3
 
 
@@ -138,7 +138,7 @@ def test_a_file_that_lacks_a_channel_is_refused_by_name():
 
 def test_a_slower_sensor_joins_as_a_lower_resolution():
     (window,) = cut(wave((np.arange(20) + 0.5) / 20), sensor={"rate_hz": 20.0})
-    summary = FULL.summarise(window, STREAM)
+    summary = FULL.summarise([window], STREAM)[0]
     assert str(summary.resolution) == "lowpass:20@bits16"
     np.testing.assert_allclose(summary.values(STREAM), wave((np.arange(20) + 0.5) / 20), atol=0.03)
-    assert str(parse_resolution("pool:mean/5").summarise(window, STREAM).resolution) == "pool:mean/5@bits4"
+    assert str(parse_resolution("pool:mean/5").summarise([window], STREAM)[0].resolution) == "pool:mean/5@bits4"

@@ -46,6 +46,7 @@ def demo(
     time_unit: flags.TimeUnit = None,
     label_column: flags.LabelColumn = None,
     decimal: flags.Decimal = None,
+    labels: flags.Labels = None,
     broker: Annotated[str | None, Option(metavar="URL", help="Use this broker, not the embedded one.")] = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="A new or empty folder. [default: demo/N]")] = None,
     as_json: flags.Json = False,
@@ -63,7 +64,7 @@ def demo(
     check_free(out)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
-    options = ReadOptions(rate, time_column, time_unit, label_column, decimal)
+    options = ReadOptions(rate, time_column, time_unit, label_column, decimal, labels)
     task = Task(Path(data or ""), pattern, options, window, resolution, full, test)
     if data is None:
         if pattern or options != ReadOptions():

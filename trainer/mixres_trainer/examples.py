@@ -14,7 +14,7 @@ from mixres_ingest import Dataset
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.front_end import FrontEnd
 from mixres_shared.signal.resolution import FULL, Resolution, parse_resolution
-from mixres_shared.stream import Origin, Samples, Stream, View, Window
+from mixres_shared.stream import Stream, View
 
 _log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ def load_sides(
         resolution = parse_resolution(dataset.windows[index].resolution)
         found[side_of[index], False, resolution][index] = front_end(values, resolution.method)
         for coarser in degrade_to if resolution == FULL else ():
-            found[side_of[index], True, coarser][index] = _degrade(values, coarser, front_end)
+            found[side_of[index], True, coarser][index] = front_end.at(coarser, values)
 
     result = [Side({}, {}) for _ in sides]
     for key in sorted(found, key=str):
@@ -76,8 +76,3 @@ def load_sides(
             raise MixresError(f"Some windows at {resolution} hold values too large for a model.")
         (result[number].degraded if is_degraded else result[number].stored)[resolution] = examples
     return result
-
-
-def _degrade(samples: Samples, resolution: Resolution, front_end: FrontEnd) -> NDArray[np.float32]:
-    summary = resolution.summarise(Window(Origin(0, 0, 1), samples), front_end.stream)
-    return front_end(summary.values(front_end.stream), resolution.method)

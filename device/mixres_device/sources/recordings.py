@@ -5,26 +5,17 @@ from typing import Literal, Self
 
 from pydantic import PrivateAttr
 
-from mixres_device.sources.source import ConfigPath, Source, Surroundings
-from mixres_shared.errors import MixresError
-from mixres_shared.recordings import ReadOptions
+from mixres_device.sources.files import FileSource
+from mixres_device.sources.source import Surroundings
 from mixres_shared.recordings.collection import Entry, find_recordings
-from mixres_shared.replay import infer_stream, open_capture
+from mixres_shared.replay import infer_stream
 from mixres_shared.stream import Stream
-from mixres_shared.stream_settings import Positive, StreamSettings
+from mixres_shared.stream_settings import Positive
 from mixres_shared.windows import Capture
 
 
-class Recordings(Source):
+class Recordings(FileSource):
     type: Literal["recordings"] = "recordings"
-    path: ConfigPath
-    pattern: str | None = None
-    rate_hz: Positive | None = None
-    """The rate of files that state none. By default, the stream's."""
-    time_column: str | None = None
-    time_unit: str | None = None
-    label_column: str | None = None
-    decimal: str | None = None
     speed: Positive | None = None
 
     _entries: Sequence[Entry] | None = PrivateAttr(None)
@@ -49,17 +40,9 @@ class Recordings(Source):
         return self._stream or infer_stream(self._listing(), self.read_options(settings), settings, name)
 
     def captures(self, surroundings: Surroundings) -> Iterator[Capture]:
-        for entry in self._listing():
-            try:
-                yield open_capture(entry, self.read_options(surroundings.settings))
-            except MixresError as error:
-                surroundings.report(error)
+        return self._open(self._listing(), surroundings)
 
     def _listing(self) -> Sequence[Entry]:
         if self._entries is None:
-            self._entries = find_recordings(self.path, self.pattern)
+            self._entries = find_recordings(self.path, self.pattern, self.labels)
         return self._entries
-
-    def read_options(self, settings: StreamSettings) -> ReadOptions:
-        rate_hz = self.rate_hz or settings.rate_hz
-        return ReadOptions(rate_hz, self.time_column, self.time_unit, self.label_column, self.decimal)

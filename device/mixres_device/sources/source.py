@@ -3,38 +3,62 @@
 import secrets
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo
 
 from mixres_shared.errors import MixresError
+from mixres_shared.recordings import ReadOptions
 from mixres_shared.stream import Stream
-from mixres_shared.stream_settings import StreamSettings
+from mixres_shared.stream_settings import Positive, StreamSettings
 from mixres_shared.windows import Capture
 
 
-def _from_config_folder(path: Path, info: ValidationInfo) -> Path:
+def from_config_folder(path: Path, info: ValidationInfo) -> Path:
     folder: Path = (info.context or {}).get("folder", Path())
     return folder / path.expanduser()
 
 
-ConfigPath = Annotated[Path, AfterValidator(_from_config_folder)]
+ConfigPath = Annotated[Path, AfterValidator(from_config_folder)]
 """A path that starts at the config file's folder."""
 
 
-@dataclass(frozen=True)
-class Surroundings:
-    """What the agent lends to a source."""
+class Stalled(MixresError):
+    """A source has gone quiet, which may be nobody's fault."""
 
-    device: str
-    stream_name: str
-    settings: StreamSettings
-    stop: threading.Event
-    report: Callable[[MixresError], None]
-    """For a problem that the source carries on after."""
+
+class Surroundings:
+    """What a source is lent. These are for a trial, which remembers nothing and ends at the first problem."""
+
+    def __init__(self, device: str, stream_name: str, settings: StreamSettings, stop: threading.Event) -> None:
+        self.device = device
+        self.stream_name = stream_name
+        self.settings = settings
+        self.stop = stop
+        self.reports = 0
+        """How many problems were reported, by the source or about its captures."""
+
+    def report(self, error: MixresError) -> None:
+        """For a problem that the source can carry on after."""
+        raise error
+
+    def recovered(self) -> None:
+        """A live source works, so its problems so far have passed."""
+
+    def count(self, counts: Mapping[str, int]) -> None:
+        pass
+
+    def label(self) -> str | None:
+        """What `device label` says now. Safe to call from any thread."""
+        return None
+
+    def is_done(self, key: int) -> bool:
+        return False
+
+    def mark_done(self, key: int) -> None:
+        """Remember across restarts that all that was captured for this key is in the spool."""
 
 
 class Source(BaseModel, ABC):
@@ -42,10 +66,17 @@ class Source(BaseModel, ABC):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
+    reads_stdin: ClassVar[bool] = False
+
     @property
     def can_wait(self) -> bool:
         """Whether nothing is lost if it is read late. The agent then waits for room rather than evicting."""
         return False
+
+    @property
+    def is_backlog(self) -> bool:
+        """Whether it is a job that someone waits for, so that problems are said once, at its end."""
+        return self.can_wait
 
     @property
     def pace(self) -> float | None:
@@ -58,6 +89,27 @@ class Source(BaseModel, ABC):
 
     @abstractmethod
     def captures(self, surroundings: Surroundings) -> Iterator[Capture]: ...
+
+    def trial(self, surroundings: Surroundings) -> Iterator[Capture]:
+        """What `device run --check` reads."""
+        for capture in self.captures(surroundings):
+            yield capture
+            return
+
+
+class TableSource(Source):
+    """A source of tables, with the readers' flags as keys."""
+
+    rate_hz: Positive | None = None
+    """The rate of tables that give none. By default, the stream's."""
+    time_column: str | None = None
+    time_unit: str | None = None
+    label_column: str | None = None
+    decimal: str | None = None
+
+    def read_options(self, settings: StreamSettings) -> ReadOptions:
+        rate_hz = self.rate_hz or settings.rate_hz
+        return ReadOptions(rate_hz, self.time_column, self.time_unit, self.label_column, self.decimal)
 
 
 def random_identity() -> int:

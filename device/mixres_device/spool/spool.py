@@ -79,9 +79,13 @@ class Spool:
         self._next_number = self._recover()
 
     @property
-    def fullness(self) -> float:
+    def size(self) -> int:
         with self._lock:
-            return (self._batch_bytes + sum(each.size for each in self._journals.values())) / self._max_bytes
+            return self._batch_bytes + sum(each.size for each in self._journals.values())
+
+    @property
+    def fullness(self) -> float:
+        return self.size / self._max_bytes
 
     def waiting_rows(self) -> int:
         with self._lock:
@@ -97,6 +101,16 @@ class Spool:
         with self._lock:
             unsealed = self._journals[lane].last_starts.get(recording, -1) if lane in self._journals else -1
             return max(unsealed, self._progress.last_start(lane.key, recording))
+
+    def is_done(self, stream: str, key: int) -> bool:
+        with self._lock:
+            return self._progress.last_start(f"done/{stream}", key) >= 0
+
+    def mark_done(self, stream: str, key: int) -> None:
+        """Remember a source's key, but only once all that was appended would survive a power cut."""
+        with self._lock:
+            self.sync()
+            self._progress.advance(f"done/{stream}", {key: 0})
 
     def append(self, lane: Lane, items: Sequence[Summary] | Sequence[Prediction]) -> int:
         """Returns how many were taken: all, or only the first few if the disk is full."""

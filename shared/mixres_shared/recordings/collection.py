@@ -12,6 +12,7 @@ from pathlib import Path
 from mixres_shared.errors import MixresError
 from mixres_shared.picks import Pick
 from mixres_shared.recordings import SUFFIXES
+from mixres_shared.recordings.intervals import labels_path
 from mixres_shared.stream import MAX_TEXT_LENGTH
 
 _log = logging.getLogger(__name__)
@@ -87,7 +88,15 @@ def entry_for(path: Path, root: Path, pattern: PathPattern | None) -> Entry | No
     return None if fields is None else Entry(path, {key: text[:MAX_TEXT_LENGTH] for key, text in fields.items()})
 
 
-def find_recordings(root: Path, pattern: str | None) -> list[Entry]:
+def without_label_files(entries: Sequence[Entry], labels: str | None) -> list[Entry]:
+    if labels is None:
+        return list(entries)
+    label_files = {os.path.realpath(path) for path in {labels_path(labels, entry.path) for entry in entries}}
+    # `{stem}.txt` makes a label file its own label file too, so even one that has no recording is left out.
+    return [entry for entry in entries if os.path.realpath(entry.path) not in label_files]
+
+
+def find_recordings(root: Path, pattern: str | None, labels: str | None = None) -> list[Entry]:
     """The recordings in a folder, or the one that `root` is."""
     if not root.exists():
         raise MixresError(f"There is no file or folder {root}.")
@@ -95,14 +104,18 @@ def find_recordings(root: Path, pattern: str | None) -> list[Entry]:
         return [Entry(root, {})]
     parsed = PathPattern(pattern) if pattern else None
     files, base = ([root], Path(root.anchor)) if root.is_file() else (list(list_files(root)), root)
-    entries = [entry for path in files if (entry := entry_for(path, base, parsed))]
+    entries = without_label_files([entry for path in files if (entry := entry_for(path, base, parsed))], labels)
     found = {entry.path for entry in entries}
     if not entries:
         example = f" It holds, for one, {files[0].relative_to(base)}." if files else ""
         wanted = f"file that fits the pattern '{pattern}'" if pattern else "recordings"
         raise MixresError(f"{root} has no {wanted}.{example}")
     suffixes = {path.suffix.lower() for path in found}
-    if passed := [path for path in files if path not in found and path.suffix.lower() in suffixes]:
+    if (
+        parsed
+        and not labels
+        and (passed := [path for path in files if path not in found and path.suffix.lower() in suffixes])
+    ):
         _log.warning("%d files do not fit the pattern and are left out, such as %s", len(passed), passed[0])
     return entries
 

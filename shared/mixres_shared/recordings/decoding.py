@@ -25,7 +25,7 @@ _BOMS = (
 # Bytes that are not UTF-8 arrive as lone surrogates; this reads each as Windows would.
 _WINDOWS_1252 = {0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for byte in range(0x80, 0x100)}
 _NOT_UTF_8 = re.compile("[\udc80-\udcff]")
-_COLOUR_CODE_OR_BOM = re.compile("\x1b\\[[0-9;]*m|\ufeff")
+COLOUR_CODE_OR_BOM = re.compile("\x1b\\[[0-9;]*m|\ufeff")
 _OPEN_QUOTE = re.compile(r'(^|[,;\t|])"[^"]*$')
 
 
@@ -75,7 +75,7 @@ def read_lines(path: Path, warnings: list[str]) -> Iterator[list[str]]:
             if len(lines[-1]) > MAX_LINE_CHARS:
                 raise MixresError(f"line {count} is longer than the limit of {MAX_LINE_CHARS:,} characters")
             if "\x1b" in text or "\ufeff" in text:
-                lines = [_COLOUR_CODE_OR_BOM.sub("", line) for line in lines]
+                lines = [COLOUR_CODE_OR_BOM.sub("", line) for line in lines]
             if '"' in text:
                 _join_quoted(lines)
             yield lines

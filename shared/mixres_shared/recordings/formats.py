@@ -38,18 +38,22 @@ _NO_OPTIONS = ReadOptions()
 
 def open_recording(path: Path, options: ReadOptions = _NO_OPTIONS) -> Recording:
     """Read the head of a file. Bad input raises `MixresError`, here or later from `blocks()`."""
-    _check(options)
+    check_options(options)
     with blame(path):
-        recording = _open(path, options)
+        return blamed(_open(path, options))
+
+
+def blamed(recording: Recording) -> Recording:
+    """The recording, with its name on whatever goes wrong in reading it."""
 
     def blocks() -> Iterator[Block]:
-        with blame(path):
+        with blame(recording.path):
             yield from recording.blocks()
 
     return replace(recording, blocks=blocks)
 
 
-def _check(options: ReadOptions) -> None:
+def check_options(options: ReadOptions) -> None:
     if options.rate_hz is not None and not 0 < options.rate_hz < math.inf:
         raise MixresError(f"--rate must be a positive number of Hz, not {options.rate_hz:g}")
     if options.time_unit is not None and seconds_per(options.time_unit) is None:

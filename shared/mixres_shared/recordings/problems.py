@@ -17,7 +17,7 @@ def blame(path: Path) -> Iterator[None]:
     try:
         yield
     except MixresError as error:
-        raise MixresError(f"{path}: {error}") from error
+        raise type(error)(f"{path}: {error}") from error
     except FileNotFoundError as error:
         raise MixresError(f"{path}: no such file") from error
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:

@@ -8,6 +8,10 @@ from mixres_shared.recordings.preamble import mentioned_rate, stated_rates
 from mixres_shared.recordings.recording import ReadOptions
 
 
+class NoRate(MixresError):
+    """A file needs to be told its rate."""
+
+
 def typical_step(times: NDArray[np.float64]) -> float | None:
     """The mean time from one sample to the next while the sensor runs, in the units of `times`.
 
@@ -72,7 +76,5 @@ def settle_rate(preamble: list[str], measured_hz: float | None, options: ReadOpt
         return prefer_file_rate(measured_hz, options, warnings)
     if options.rate_hz is None:
         clues = "".join(f" ({warning})" for warning in warnings if warning.startswith("skipped"))
-        raise MixresError(
-            f"the file states no sample rate and has no time column that gives one{clues}; give --rate HZ"
-        )
+        raise NoRate(f"the file states no sample rate and has no time column that gives one{clues}; give --rate HZ")
     return options.rate_hz

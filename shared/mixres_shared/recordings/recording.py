@@ -23,6 +23,8 @@ class ReadOptions:
     """The column that holds each sample's label. By default, one named label, activity or class."""
     decimal: str | None = None
     """The decimal mark, "point" or "comma", for text whose numbers read both ways, like 1,234."""
+    labels: str | None = None
+    """A file of labelled intervals, or with {stem} or {name} in it, one beside each recording."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Block:
     """[samples], in seconds since the file's first sample, if it has a time column. Not regridded."""
     labels: NDArray[np.object_] | None = None
     """[samples] of str, or None for an unlabelled sample, if the file has a label column."""
+    skipped: int = 0
+    """How many samples a live source without times lost just before these."""
 
 
 @dataclass(frozen=True)

@@ -33,9 +33,10 @@ _Row = list[float | str]
 
 
 class RowParser:
-    """One pass over the lines below a header."""
+    """One pass over the lines below a header. Live lines have no footer to wait for, and noise on them is no damage."""
 
-    def __init__(self, layout: Layout, warnings: list[str]) -> None:
+    def __init__(self, layout: Layout, warnings: list[str], *, is_live: bool = False) -> None:
+        self._is_live = is_live
         self._layout = layout
         self._warnings = warnings
         self._numeric = [kind == "number" for kind in layout.kinds]
@@ -55,7 +56,8 @@ class RowParser:
         for run in runs:
             lines = tail + run[to_skip:]
             to_skip = max(0, to_skip - len(run))
-            lines, tail = lines[:-_FOOTER_LINES], lines[-_FOOTER_LINES:]
+            if not self._is_live:
+                lines, tail = lines[:-_FOOTER_LINES], lines[-_FOOTER_LINES:]
             if chunk := self._in_bulk(lines) or self._one_by_one(lines):
                 yield chunk
         if chunk := self._one_by_one(tail):
@@ -120,7 +122,7 @@ class RowParser:
     def _parse_line(self, line: str) -> tuple[str, _Row | None]:
         """What is wrong with a line, if anything, and the row that stands for it, if any."""
         if CONTROL_CHARS.search(line) or _ZEROED_SECTOR in line.rstrip("\0"):
-            return _BINARY, None
+            return (_SHAPE, self._missing) if self._is_live else (_BINARY, None)
         layout = self._layout
         cells = split(line, layout.separator)
         if cells and layout.separator == KEYED and [name for name, _ in named_values(line)] != layout.names:

@@ -31,6 +31,8 @@ class Table:
     preamble: list[str]
     """Whatever the file says about itself, as lines of text."""
     start_time: float | None = None
+    head: Callable[[], Iterator[Chunk]] | None = None
+    """The first rows, if `chunks` can be read only once."""
 
 
 def open_table(path: Path, table: Table, options: ReadOptions, warnings: list[str]) -> Recording:
@@ -85,7 +87,7 @@ def open_table(path: Path, table: Table, options: ReadOptions, warnings: list[st
 def _read_head(table: Table, rows: int) -> Chunk:
     chunks = []
     count = 0
-    for chunk in table.chunks():
+    for chunk in (table.head or table.chunks)():
         chunks.append(chunk)
         count += len(chunk[0])
         if count >= rows or count * len(chunk) >= _HEAD_CELLS:
@@ -104,11 +106,11 @@ def _without_leading_identifiers(columns: list[Column], time: Column, head: Chun
 
 
 def _labels(cells: NDArray[np.object_]) -> NDArray[np.object_]:
-    spelled = {cell: _label(cell) for cell in set(cells)}
+    spelled = {cell: clean_label(cell) for cell in set(cells)}
     return np.array([spelled[cell] for cell in cells], dtype=object)
 
 
-def _label(cell: str) -> str | None:
+def clean_label(cell: str) -> str | None:
     """One spelling for a label: accents composed, and 3.0 as 3, which is how a column with gaps is saved."""
     label = unicodedata.normalize("NFC", cell.strip(PADDING + '"'))
     return None if label.lower() in _UNLABELLED else re.sub(r"^(-?\d+)[.,]0+$", r"\1", label)

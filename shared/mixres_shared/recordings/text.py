@@ -10,7 +10,7 @@ from mixres_shared.recordings.cells import KEYED, PADDING, SEPARATORS, SPACES, p
 from mixres_shared.recordings.columns import Chunk, Column, find_label
 from mixres_shared.recordings.dates import parse_moment
 from mixres_shared.recordings.decoding import read_lines
-from mixres_shared.recordings.layout import HEAD_LINES, SEP_LINE, find_layout
+from mixres_shared.recordings.layout import HEAD_LINES, SEP_LINE, Layout, find_layout
 from mixres_shared.recordings.names import unit_in
 from mixres_shared.recordings.problems import blame
 from mixres_shared.recordings.recording import ReadOptions, Recording
@@ -33,6 +33,16 @@ def open_text(path: Path, options: ReadOptions) -> Recording:
     else:
         layout = find_layout(head, options, warnings)
 
+    layout, columns = table_columns(layout, options)
+
+    def chunks() -> Iterator[Chunk]:
+        return RowParser(layout, warnings).parse(read_lines(path, warnings))
+
+    return open_table(path, Table(columns, chunks, layout.preamble, start_time), options, warnings)
+
+
+def table_columns(layout: Layout, options: ReadOptions) -> tuple[Layout, list[Column]]:
+    """The columns, and the layout to parse them with."""
     names = layout.names or [""] * len(layout.kinds)
     columns = [
         Column(index, name, unit or unit_in(name), kind)
@@ -41,11 +51,7 @@ def open_text(path: Path, options: ReadOptions) -> Recording:
     if label := find_label(columns, options):  # Labels stay as they are written, even if they are numbers.
         columns[label.index] = replace(label, kind="text")
         layout = replace(layout, kinds=[column.kind for column in columns])
-
-    def chunks() -> Iterator[Chunk]:
-        return RowParser(layout, warnings).parse(read_lines(path, warnings))
-
-    return open_table(path, Table(columns, chunks, layout.preamble, start_time), options, warnings)
+    return layout, columns
 
 
 def read_rows(path: Path) -> list[list[str]]:

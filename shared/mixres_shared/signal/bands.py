@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Self
 
@@ -47,6 +47,9 @@ class Bands(Method):
     @property
     def default_quantiser(self) -> Quantiser:
         return Step(5.0)
+
+    def halved(self) -> Self:
+        return replace(self, frames=self.frames // 2) if self.frames > 1 else replace(self, bands=-(-self.bands // 2))
 
     def shape(self, stream: Stream) -> tuple[int, ...]:
         if stream.rate_hz is None:

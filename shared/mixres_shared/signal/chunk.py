@@ -26,6 +26,8 @@ class Chunk:
     """The first sample's index on the grid. If that is not where the last chunk stopped, there is a gap."""
     clock_shift: float = 0.0
     """Seconds to add to start / rate for the source's own time, once its clock has been set back."""
+    skipped: int = 0
+    """Samples that were lost just before these, if they have no times and are not on a grid yet."""
 
     def __len__(self) -> int:
         return len(self.samples[0])

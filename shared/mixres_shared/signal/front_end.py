@@ -9,7 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from mixres_shared.signal import bands
 from mixres_shared.signal.method import Method
 from mixres_shared.signal.resample import resample
-from mixres_shared.stream import Samples, Stream, View
+from mixres_shared.signal.resolution import FULL, Resolution
+from mixres_shared.stream import Origin, Samples, Stream, View, Window
 
 
 class Spectrum(BaseModel):
@@ -57,6 +58,13 @@ class FrontEnd(BaseModel):
     def shape(self) -> tuple[int, ...]:
         """One channel's shape in this view, at full resolution."""
         return (self.spectrum.bands, self.spectrum.frames) if self.spectrum else self.stream.shape
+
+    def at(self, resolution: Resolution, samples: Samples) -> NDArray[np.float32]:
+        """One model input from a whole window, with all that a summary at that resolution would lose."""
+        if resolution != FULL:
+            (summary,) = resolution.summarise([Window(Origin(0, 0, 1), samples)], self.stream)
+            samples = summary.values(self.stream)
+        return self(samples, resolution.method)
 
     def __call__(self, values: Samples, method: Method) -> NDArray[np.float32]:
         """One model input, [channels, ...], from values reduced by a method that can feed this view."""

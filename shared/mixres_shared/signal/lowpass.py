@@ -1,7 +1,7 @@
 """`lowpass:240`: an anti-aliased resampling to that rate; for images, to that many pixels on the longer side."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -31,6 +31,9 @@ class Lowpass(Method):
     @property
     def default_quantiser(self) -> Quantiser:
         return Bits(8)
+
+    def halved(self) -> Self:
+        return replace(self, rate=round(self.rate / 2, 6) or self.rate)
 
     def shape(self, stream: Stream) -> tuple[int, ...]:
         full = stream.rate_hz or max(stream.shape)

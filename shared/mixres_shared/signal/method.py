@@ -32,6 +32,15 @@ class Method(ABC):
     def reduce(self, samples: Samples, stream: Stream) -> Samples:
         """[channels, *stream.shape] to [channels, *self.shape(stream)]."""
 
+    def halved(self) -> Self:
+        """The same method with half the values, if it has a size."""
+        return self
+
+    @property
+    def family(self) -> str:
+        """Methods of one family differ only in how much they keep."""
+        return self.name
+
     def views(self, stream: Stream) -> tuple[View, ...]:
         """The views that this method's values can feed, the one that they are already in first."""
         return ("waveform",) if stream.kind == "image" else ("waveform", "spectrum")

@@ -1,7 +1,7 @@
 """`pool:mean/8`: one statistic for each run of samples, or each square of pixels."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -34,6 +34,13 @@ class Pool(Method):
     @property
     def default_quantiser(self) -> Quantiser:
         return Bits(4)
+
+    def halved(self) -> Self:
+        return replace(self, width=2 * self.width)
+
+    @property
+    def family(self) -> str:
+        return f"pool:{self.statistic}"
 
     def shape(self, stream: Stream) -> tuple[int, ...]:
         if self.width > min(stream.shape):

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +14,7 @@ _CODE_RANGE = 2.0**32 - 1
 _SMALLEST_STEP = 2.0**-120
 
 
-@dataclass(frozen=True, slots=True)
-class Quantised:
+class Quantised(NamedTuple):
     """value = (offset + code) × step, with one offset and one step a channel."""
 
     steps: NDArray[np.float64]
@@ -67,21 +67,23 @@ class Exact:
         unit = np.exp2(np.ceil(np.log2(np.maximum(peak, _SMALLEST_STEP))) - 62)
         bits = np.bitwise_or.reduce((values / unit[:, None]).astype(np.int64), axis=1)
         steps: Samples = np.where(bits == 0, 1.0, (bits & -bits) * unit)
-        for channel in np.flatnonzero(span > steps * _CODE_RANGE):
-            steps[channel] = (
-                self._decimal_step(values[channel], span[channel]) or (Bits(24).steps(values, span, peak)[channel])
-            )
+        if len(rest := np.flatnonzero(span > steps * _CODE_RANGE)):
+            steps[rest] = self._decimal_steps(values[rest], span[rest], peak[rest])
         return steps
 
     @staticmethod
-    def _decimal_step(values: Samples, span: float) -> float | None:
-        for digits in range(1, 10):
-            scale = 10.0**digits
-            if span * scale >= _CODE_RANGE:
+    def _decimal_steps(values: Samples, span: Samples, peak: Samples) -> Samples:
+        steps = Bits(24).steps(values, span, peak)
+        unsettled = np.ones(len(values), bool)
+        for scale in 10.0 ** np.arange(1, 10):
+            fits = unsettled & (span * scale < _CODE_RANGE)
+            for tried in (values[:, :4], values):  # a few values rule out most scales
+                if fits.any():
+                    fits &= (np.rint(tried * scale) / scale == tried).all(axis=1)
+            steps[fits] = 1 / scale
+            if not (unsettled := unsettled & ~fits).any():
                 break
-            if np.array_equal(np.rint(values * scale) / scale, values):
-                return 1 / scale
-        return None
+        return steps
 
     def __str__(self) -> str:
         return "exact"

@@ -29,8 +29,8 @@ def regrid(chunks: Iterable[Chunk], rate_hz: float) -> Iterator[Chunk]:
     count = 0
     for chunk in chunks:
         if chunk.times is None:
-            yield replace(chunk, start=count)
-            count += len(chunk)
+            yield replace(chunk, start=count + chunk.skipped, skipped=0)
+            count += chunk.skipped + len(chunk)
             continue
         # Where a burst's samples belong depends on the next stamp, so the last burst waits for it.
         held = chunk if held is None else join([held, chunk])

@@ -1,8 +1,12 @@
 """A resolution, `method[:size][@quantiser]`, and the summaries that it makes."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import groupby, islice
+
+import numpy as np
 
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.bands import Bands
@@ -15,6 +19,9 @@ from mixres_shared.signal.wavelet import Wavelet
 from mixres_shared.stream import MAX_WINDOW_VALUES, Origin, Samples, Stream, Window
 
 METHODS: tuple[type[Method], ...] = (Full, Wavelet, Pool, Lowpass, Bands)
+
+_GROUP_VALUES = 2**16
+"""Enough to spread the cost of a call, and few enough to stay in the processor's cache."""
 
 
 @dataclass(frozen=True)
@@ -44,15 +51,39 @@ class Resolution:
         """A key that sorts resolutions from the coarsest to the finest."""
         return (self == FULL, math.prod(self.shape(stream)))
 
-    def summarise(self, window: Window, stream: Stream) -> "Summary":
-        """The window at this resolution, or at its sensor's own rate if that is lower."""
-        method, quantiser = self.method, self.quantiser
-        if window.source_rate_hz and method.views(stream)[0] == "waveform":
-            slower = Lowpass(round(window.source_rate_hz, 6))
-            if slower.shape(stream) < method.shape(stream):
-                method, quantiser = slower, Bits(16) if quantiser == Exact() else quantiser
-        quantised = quantise(method.reduce(window.samples, stream), quantiser)
-        return Summary(window.origin, self if method is self.method else Resolution(method, quantiser), quantised)
+    def summarise(self, windows: Sequence[Window], stream: Stream) -> list["Summary"]:
+        """Each window at this resolution, or at its sensor's own rate if that is lower."""
+        summaries = []
+        channels = len(stream.channels)
+        most = max(1, _GROUP_VALUES // (channels * math.prod(stream.shape)))
+        for rate_hz, alike in groupby(windows, lambda window: window.source_rate_hz):
+            resolution = self._no_finer_than(rate_hz, stream) if rate_hz else self
+            while group := list(islice(alike, most)):
+                # Channels are reduced independently, so many windows can pass as one with many channels.
+                samples = np.concatenate([each.samples for each in group]) if len(group) > 1 else group[0].samples
+                whole = quantise(resolution.method.reduce(samples, stream), resolution.quantiser)
+                parts = (each.reshape(len(group), channels, *each.shape[1:]) for each in whole)
+                summaries += [
+                    Summary(window.origin, resolution, Quantised(steps, offsets, codes))
+                    for window, steps, offsets, codes in zip(group, *parts, strict=True)
+                ]
+        return summaries
+
+    def coarser(self, stream: Stream) -> "Resolution":
+        """One that takes about half the bytes or fewer, or this one if there is none."""
+        if isinstance(self.method, Full):
+            return default_resolution(stream)
+        halved = Resolution(self.method.halved(), self.quantiser)
+        try:
+            return halved if halved.shape(stream) != self.shape(stream) else self
+        except MixresError:
+            return self
+
+    def _no_finer_than(self, rate_hz: float, stream: Stream) -> "Resolution":
+        slower = Lowpass(round(rate_hz, 6))
+        if self.method.views(stream)[0] == "waveform" and slower.shape(stream) < self.method.shape(stream):
+            return Resolution(slower, Bits(16) if self.quantiser == Exact() else self.quantiser)
+        return self
 
 
 @dataclass(frozen=True, slots=True)

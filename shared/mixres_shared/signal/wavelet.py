@@ -1,7 +1,7 @@
 """`wavelet:db2/3`: the approximation after some levels of a discrete wavelet, in the signal's own units."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -40,6 +40,9 @@ class Wavelet(Method):
     @property
     def default_quantiser(self) -> Quantiser:
         return Bits(3)
+
+    def halved(self) -> Self:
+        return replace(self, levels=self.levels + 1)
 
     def shape(self, stream: Stream) -> tuple[int, ...]:
         if 2**self.levels > max(stream.shape):

@@ -43,6 +43,7 @@ class Task:
             "--time-unit": self.options.time_unit,
             "--label-column": self.options.label_column,
             "--decimal": self.options.decimal,
+            "--labels": self.options.labels,
             "--window": self.window_seconds,
             "--full": self.full,
             "--test": self.test,
@@ -77,7 +78,7 @@ def fsdd_task(task: Task) -> Task:
 
 def settle(task: Task) -> Task:
     """Fill in what the user left open, and refuse now what would fail minutes later."""
-    entries = find_recordings(task.data, task.pattern)
+    entries = find_recordings(task.data, task.pattern, task.options.labels)
     labels = {entry.fields["label"] for entry in entries if "label" in entry.fields}
     if len(labels) == 1:
         raise MixresError(

@@ -1,0 +1,56 @@
+"""`device init`: a commented config, and a systemd unit that runs it."""
+
+import getpass
+import json
+import re
+import sys
+from importlib import resources
+from pathlib import Path
+from string import Template
+
+from mixres_shared.disk import write_atomically
+from mixres_shared.errors import MixresError
+from mixres_shared.mqtt import Broker
+from mixres_shared.names import check_name
+from mixres_shared.wire.signed import DEFAULT_FLEET_NAME, FleetIdentity
+
+UNIT_FILE = "mixres-device.service"
+
+
+def write_config(
+    path: Path, *, name: str, broker: str, source: str, private: bool, fleet: FleetIdentity | None
+) -> None:
+    sources = dict(re.findall(r"^\[(\w+)\]\n(.*?)\n*(?=^\[|\Z)", _template("sources.toml"), re.MULTILINE | re.DOTALL))
+    if source not in sources:
+        raise MixresError(f"There is no source {source!r}. Choose from: {', '.join(sources)}.")
+    if path.exists():
+        raise MixresError(f"{path} exists, and is left as it is. Edit it, or name another with --config.")
+    text = Template(_template("device.toml")).substitute(
+        name=json.dumps(check_name(name)),
+        broker=json.dumps(str(Broker.parse(broker))),
+        fleet=f'fleet = "{fleet.name}"' if fleet else f'# fleet = "{DEFAULT_FLEET_NAME}"',
+        release_key=f'release_key = "{fleet.release_key}"' if fleet else '# release_key = "..."',
+        private=json.dumps(private),
+        stream="audio" if source in ("microphone", "pcm") else "sensor",
+        source=sources[source],
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, text.encode())
+
+
+def write_unit(config: Path) -> Path:
+    """Beside the config. It runs this Python as this user."""
+    program = _quoted(sys.executable)
+    arguments = f"-P -m mixres_device run --config {_quoted(str(config.resolve()))}".replace("$", "$$")
+    text = Template(_template(UNIT_FILE)).substitute(user=getpass.getuser(), command=f"{program} {arguments}")
+    write_atomically(path := config.resolve().with_name(UNIT_FILE), text.encode(errors="surrogateescape"))
+    return path
+
+
+def _template(name: str) -> str:
+    return (resources.files("mixres_device") / "templates" / name).read_text("utf-8")
+
+
+def _quoted(word: str) -> str:
+    """systemd reads the same escapes as JSON writes, and gives % a meaning of its own."""
+    return json.dumps(word, ensure_ascii=False).replace("%", "%%")

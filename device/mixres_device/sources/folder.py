@@ -1,0 +1,131 @@
+"""A watched folder. Each file is taken once, when it is complete, and is never changed or removed."""
+
+import hashlib
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from pydantic import field_validator
+
+from mixres_device.sources.files import FileSource
+from mixres_device.sources.source import Surroundings
+from mixres_shared.errors import MixresError
+from mixres_shared.recordings.collection import Entry, PathPattern, entry_for, list_files, without_label_files
+from mixres_shared.recordings.intervals import labels_path
+from mixres_shared.replay import infer_stream
+from mixres_shared.stream import Stream
+from mixres_shared.stream_settings import Positive
+from mixres_shared.windows import Capture
+
+_UNFINISHED = (".part", ".partial", ".tmp", ".crdownload", ".filepart", "~")
+
+
+class Folder(FileSource):
+    type: Literal["folder"] = "folder"
+    settle_seconds: Positive = 5
+    """How long a file must stay as it is. It must also be open for writing nowhere."""
+
+    @field_validator("pattern")
+    @classmethod
+    def _is_a_pattern(cls, pattern: str | None) -> str | None:
+        return pattern and PathPattern(pattern).text
+
+    @property
+    def can_wait(self) -> bool:
+        return True
+
+    @property
+    def is_backlog(self) -> bool:
+        return False
+
+    def stream(self, surroundings: Surroundings) -> Stream | None:
+        settings = surroundings.settings
+        with suppress(MixresError):  # each file's problem is reported when its turn comes
+            if entries := self._listing():
+                return infer_stream(entries, self.read_options(settings), settings, surroundings.stream_name)
+        return None
+
+    def captures(self, surroundings: Surroundings) -> Iterator[Capture]:
+        first_seen: dict[int, float] = {}
+        failed: set[int] = set()  # tried again at the next start, when the config may have been mended
+        while True:
+            began = time.monotonic()
+            found = {key: entry for entry in self._scan(surroundings.report) if (key := _version(entry.path))}
+            failed &= found.keys()
+            new = [key for key in found if key not in failed and not surroundings.is_done(key)]
+            first_seen = {key: first_seen.get(key, began) for key in new}
+            settled = [key for key in new if began - first_seen[key] >= self.settle_seconds]
+            being_written = _open_for_writing() if settled else set()
+            # A large folder is looked at less often, so that watching it takes a twentieth of a core at most.
+            pause = max(min(1.0, self.settle_seconds / 2), 20 * (time.monotonic() - began))
+            for key in settled:
+                path = found[key].path
+                if os.path.realpath(path) in being_written or _version(path) != key or not self._has_labels(path):
+                    continue
+                problems = surroundings.reports
+                yield from self._open([found[key]], surroundings)
+                if surroundings.stop.is_set():
+                    return
+                if surroundings.reports > problems:
+                    failed.add(key)
+                else:
+                    surroundings.mark_done(key)
+            if surroundings.stop.wait(pause):
+                return
+
+    def _has_labels(self, path: Path) -> bool:
+        """False while its file of labels is still being written."""
+        return self.labels is None or not (own := labels_path(self.labels, path)).exists() or self._is_old(own)
+
+    def _listing(self) -> Sequence[Entry]:
+        entries = self._scan(_refuse)
+        being_written = _open_for_writing()
+        return [
+            each for each in entries if self._is_old(each.path) and os.path.realpath(each.path) not in being_written
+        ]
+
+    def _is_old(self, path: Path) -> bool:
+        with suppress(OSError):
+            return abs(time.time() - path.stat().st_mtime) >= self.settle_seconds
+        return False
+
+    def _scan(self, report: Callable[[MixresError], None]) -> list[Entry]:
+        if not self.path.is_dir():
+            report(MixresError(f"There is no folder {self.path} to watch."))
+        pattern = PathPattern(self.pattern) if self.pattern else None
+        entries = []
+        for path in list_files(self.path):
+            try:
+                if not path.name.lower().endswith(_UNFINISHED) and (entry := entry_for(path, self.path, pattern)):
+                    entries.append(entry)
+            except MixresError as error:
+                report(error)
+        return without_label_files(entries, self.labels)
+
+
+def _refuse(error: MixresError) -> None:
+    raise error
+
+
+def _version(path: Path) -> int | None:
+    """A number that changes whenever the file does. None if the file is empty or gone."""
+    with suppress(OSError):
+        if (found := path.stat()).st_size:
+            digest = hashlib.sha256(os.fsencode(f"{path.resolve()} {found.st_size} {found.st_mtime_ns}")).digest()
+            return int.from_bytes(digest[:8], signed=True)
+    return None
+
+
+def _open_for_writing() -> set[str]:
+    """As far as Linux shows: the files of this user's processes, or for root, of all."""
+    paths = set()
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            for link in (process / "fd").iterdir():
+                with suppress(OSError):
+                    if link.lstat().st_mode & 0o200:  # the link's mode is the descriptor's
+                        paths.add(str(link.readlink()))
+    return paths

@@ -1,0 +1,159 @@
+"""Labels from a file of intervals: a table of start, end and label, or an Audacity label track."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from mixres_shared.errors import MixresError
+from mixres_shared.recordings import names
+from mixres_shared.recordings.cells import parse_number
+from mixres_shared.recordings.dates import DAY_SECONDS, parse_moment
+from mixres_shared.recordings.problems import blame, quote
+from mixres_shared.recordings.recording import Recording
+from mixres_shared.recordings.table import clean_label
+from mixres_shared.recordings.text import read_rows
+from mixres_shared.recordings.time_units import is_epoch
+from mixres_shared.stream import MAX_TEXT_LENGTH
+
+_HEADINGS = {
+    "file": re.compile(r"\b(file ?(name)?|recording|path)\b"),
+    "start": re.compile(r"\b(t?start|begin|onset|from|tmin)"),
+    "end": re.compile(r"\b(t?end|stop|offset|to\b|until|tmax)"),
+    "duration": re.compile(r"\b(duration|length)"),
+    "label": re.compile(r"\b(label|activity|class|event|annotation|behaviou?r|species|text|trial type)"),
+}
+
+
+@dataclass(frozen=True)
+class _Interval:
+    start: float
+    end: float
+    label: str
+    is_dated: bool
+
+
+class Intervals:
+    """One recording's, in seconds since its first sample. Those of one label that touch count as one."""
+
+    def __init__(self, intervals: Iterable[tuple[float, float, str]], slack: float) -> None:
+        merged: list[tuple[str, float, float]] = []
+        for label, start, end in sorted((label, start, end) for start, end, label in intervals):
+            if merged and merged[-1][0] == label and start <= merged[-1][2] + 2 * slack:
+                merged[-1] = (label, merged[-1][1], max(end, merged[-1][2]))
+            else:
+                merged.append((label, start, end))
+        self._labels = [label for label, _, _ in merged]
+        self._starts, self._ends = (np.array([each[side] for each in merged]) for side in (1, 2))
+        self._slack = slack
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def label(self, start: float, end: float) -> str | None:
+        """The label that covers all of a span, if no other touches it."""
+        start, end = start + self._slack, end - self._slack
+        touching = np.flatnonzero((self._starts <= end) & (self._ends >= start))
+        if len(touching) == 1 and self._starts[touching[0]] <= start and end <= self._ends[touching[0]]:
+            return self._labels[int(touching[0])]
+        return None
+
+
+def labels_path(labels: str, recording: Path) -> Path:
+    """`{stem}` and `{name}` stand for the recording's, and make the path start at its folder."""
+    filled = re.sub(r"\{(stem|name)\}", lambda field: str(getattr(recording, field[1])), labels)
+    return Path(labels) if filled == labels else recording.parent / filled
+
+
+def is_per_recording(labels: str) -> bool:
+    return "{stem}" in labels or "{name}" in labels
+
+
+def intervals_for(recording: Recording, labels: str) -> Intervals:
+    if recording.rate_hz is None:
+        raise MixresError(f"{recording.path}: an image has no time for --labels; label it with --pattern")
+    path = labels_path(labels, recording.path)
+    if is_per_recording(labels) and not path.exists():
+        recording.warnings.append("it has no file of labels beside it, so its windows are unlabelled")
+        return Intervals([], 0)
+    with blame(path):
+        version = path.stat().st_mtime_ns
+    by_file, parts = _read(path, version), recording.path.parts
+    keys = {"", recording.path.stem, *("/".join(parts[start:]) for start in range(len(parts)))}
+    own = [interval for key in keys for interval in by_file.get(key, ())]
+    if recording.start_time is None and any(interval.is_dated for interval in own):
+        raise MixresError(
+            f"{path} gives dates, but {recording.path} does not say when it starts in UTC; "
+            "give the intervals in seconds since its first sample"
+        )
+    shifts = [(recording.start_time or 0.0) * interval.is_dated for interval in own]
+    spans = ((each.start - shift, each.end - shift, each.label) for each, shift in zip(own, shifts, strict=True))
+    return Intervals(spans, slack=0.51 / recording.rate_hz)
+
+
+@lru_cache(maxsize=2)
+def _read(path: Path, _version: int) -> dict[str, list[_Interval]]:
+    """The intervals by the file that each names; under "" those that name none."""
+    # Audacity puts a label's frequency range on a line of its own, after a backslash.
+    rows = [row for row in read_rows(path) if not row[0].startswith(("\\", "#"))]
+    with blame(path):
+        at = next((index for index, row in enumerate(rows[:20]) if _columns(row)), -1)
+        header = rows[at] if at >= 0 else ["start", "end", "label"]
+        columns = _columns(header)
+        by_file = defaultdict(list)
+        for row in rows[at + 1 :]:
+            cells = {role: row[index] if index < len(row) else "" for role, index in columns.items()}
+            if at < 0 and len(row) > 3 and any(row[3:]):
+                raise MixresError(f"the row {quote(', '.join(row))} has more than start, end and label; add a header")
+            if row != header and (interval := _interval(cells, {role: header[i] for role, i in columns.items()})):
+                by_file[cells.get("file", "").replace("\\", "/").removeprefix("./")].append(interval)
+        return dict(by_file)
+
+
+def _columns(row: list[str]) -> dict[str, int]:
+    """Each role's column, if the row is a header."""
+    columns: dict[str, int] = {}
+    for index, cell in enumerate(row):
+        if role := next((role for role, heading in _HEADINGS.items() if heading.search(names.words(cell))), None):
+            columns.setdefault(role, index)
+    return columns if {"start", "label"} <= columns.keys() and columns.keys() & {"end", "duration"} else {}
+
+
+def _interval(cells: dict[str, str], headings: dict[str, str]) -> _Interval | None:
+    start, is_dated = _seconds(cells["start"], headings["start"])
+    if "end" in cells:
+        end, ends_dated = _seconds(cells["end"], headings["end"])
+    else:
+        end, ends_dated = start + _seconds(cells["duration"], headings["duration"])[0], is_dated
+    if end < start or ends_dated != is_dated:
+        raise MixresError(f"the interval that starts at {quote(cells['start'])} does not end after it starts")
+    if len(cells["label"]) > MAX_TEXT_LENGTH:
+        raise MixresError(f"a label is over {MAX_TEXT_LENGTH} characters long")
+    label = clean_label(cells["label"])
+    return _Interval(start, end, label, is_dated) if label and end > start else None
+
+
+def _seconds(cell: str, heading: str) -> tuple[float, bool]:
+    """A time, and whether it counts from 1970 rather than from the recording's start."""
+    if (number := parse_number(cell)) is not None and math.isfinite(number):
+        if re.search(r"\b(samples?|frames?|index)\b", names.words(heading)):
+            raise MixresError(f"the column '{heading}' counts samples; give the intervals in seconds")
+        seconds = number * (names.stated_time_unit(heading, names.unit_in(heading)) or 1)
+        dated = next((seconds * unit for unit in (1, 1e-3) if is_epoch(seconds * unit)), None)
+        return (seconds, False) if dated is None else (dated, True)
+    moment = parse_moment(cell)
+    if moment is None or moment.seconds is None:
+        raise MixresError(f"{quote(cell)} is not a time; the columns should be start, end and label")
+    if moment.days is None:
+        if re.fullmatch(r"\d+:\d+", cell):
+            raise MixresError(f"{quote(cell)} may be hours or minutes; write h:mm:ss, or seconds")
+        return moment.seconds, False
+    days = {day for day in moment.days if not math.isnan(day)}
+    if len(days) > 1 or not (moment.zoned or "utc" in names.words(heading)):
+        raise MixresError(f"{quote(cell)} is ambiguous; write dates with their zone, like 2024-01-31T10:00:00+01:00")
+    return days.pop() * DAY_SECONDS + moment.seconds, True

@@ -1,0 +1,55 @@
+import numpy as np
+
+from making import write_csv
+from running import wait_for
+
+WATCH = {"type": "folder", "path": "inbox", "pattern": "{label}.*", "rate_hz": 50, "settle_seconds": 0.1}
+
+
+def arrive(folder, name):
+    return write_csv(folder / "inbox" / name, np.random.default_rng(list(name.encode())).normal(size=(3, 256)))
+
+
+def labels(fleet):
+    return [stream["labels"] for stream in fleet.status()["streams"]]
+
+
+def test_a_file_is_taken_only_once_it_is_complete(tmp_path, configure, agent, fleet):
+    text = arrive(tmp_path, "slow.csv").read_text()
+    copying = arrive(tmp_path, "renamed.csv.part")
+    with (tmp_path / "inbox/slow.csv").open("w") as slow, agent(configure(WATCH)):
+        slow.write(text[: len(text) * 3 // 4])
+        slow.flush()
+        arrive(tmp_path, "whole.csv")
+        assert wait_for(lambda: labels(fleet)) == [{"whole": 2}]
+        slow.write(text[len(text) * 3 // 4 :])
+        slow.close()
+        copying.rename(copying.with_suffix(""))
+        wait_for(lambda: labels(fleet) == [{"whole": 2, "slow": 2, "renamed": 2}])
+    assert len(list((tmp_path / "inbox").iterdir())) == 3
+
+
+def test_a_restart_and_a_copy_send_nothing_again_and_a_bad_file_blocks_nothing(tmp_path, configure, agent, fleet):
+    config = configure(WATCH)
+    first = arrive(tmp_path, "a.csv")
+    (tmp_path / "inbox/0.csv").write_text("not a recording")
+    with agent(config) as status:
+        wait_for(lambda: labels(fleet))
+        assert "0.csv" in wait_for(lambda: status().streams["s"].problem)
+    (tmp_path / "inbox/b.csv").write_bytes(first.read_bytes())
+    arrive(tmp_path, "c.csv")
+    with agent(config):
+        wait_for(lambda: labels(fleet) == [{"a": 2, "c": 2}])
+    assert fleet.status()["summaries"] == 4
+
+
+def test_a_folder_that_is_not_mounted_yet_is_waited_for_and_labels_come_from_beside_a_file(
+    tmp_path, configure, agent, fleet
+):
+    with agent(configure(WATCH | {"pattern": "*", "labels": "{stem}.txt"})) as status:
+        assert "There is no folder" in wait_for(lambda: status().streams["s"].problem)
+        arrive(tmp_path / "card", "a.csv").with_suffix(".txt").write_text("2.5\t6\twalking\n")
+        (tmp_path / "card/inbox").rename(tmp_path / "inbox")
+        wait_for(lambda: labels(fleet))
+    assert [window.label for window in fleet.dataset().windows] == [None, "walking"]
+    assert "unreadable_files" not in status().counts
