@@ -13,7 +13,7 @@ from mixres_shared.wire.rows import Prediction
 
 _log = logging.getLogger(__name__)
 
-_MAX_WAITING = 8
+_MAX_WAITING = 16
 _GROUP_VALUES = 65_536
 
 
@@ -22,6 +22,7 @@ class _Job:
     release: Release
     lane: Lane
     windows: Sequence[Window]
+    has_turn: bool
 
 
 class Inference:
@@ -29,7 +30,9 @@ class Inference:
         self.predictions = 0
         self._spool = spool
         self._stop = stop
-        self._jobs: queue.Queue[_Job] = queue.Queue(_MAX_WAITING)
+        self._jobs: queue.Queue[_Job] = queue.Queue()
+        self._turns = threading.Semaphore(2)
+        """Sources that can wait leave the rest of the queue to those that cannot."""
         self._failed: set[int] = set()
 
     @property
@@ -40,17 +43,14 @@ class Inference:
         """Windows of a source that cannot wait go unclassified, and are counted, when the model is behind."""
         size = max(1, _GROUP_VALUES // windows[0].samples.size)
         for start in range(0, len(windows), size):
-            job = _Job(release, lane, windows[start : start + size])
-            while True:
-                try:
-                    self._jobs.put(job, block=can_wait, timeout=0.2)
-                    break
-                except queue.Full:
-                    if can_wait and self._stop.is_set():
-                        return
-                    if not can_wait:
-                        self._spool.tally.add({"unclassified": len(job.windows)})
-                        break
+            job = _Job(release, lane, windows[start : start + size], can_wait)
+            while can_wait and not self._turns.acquire(timeout=0.2):
+                if self._stop.is_set():
+                    return
+            if can_wait or self._jobs.qsize() < _MAX_WAITING:
+                self._jobs.put(job)
+            else:
+                self._spool.tally.add({"unclassified": len(job.windows)})
 
     def run(self, is_over: Callable[[], bool]) -> None:
         while not (is_over() and self.is_idle):
@@ -61,6 +61,8 @@ class Inference:
             try:
                 self._classify(job)
             finally:
+                if job.has_turn:
+                    self._turns.release()
                 self._jobs.task_done()
 
     def _classify(self, job: _Job) -> None:

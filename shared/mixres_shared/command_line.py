@@ -9,15 +9,15 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import typer
 from pydantic import ValidationError
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 from mixres_shared.errors import MixresError, explain
+
+if TYPE_CHECKING:  # rich is imported when it is needed, as an agent that prints nothing for a month is 3 MB smaller
+    from rich.console import Console
 
 PARENT_VARIABLE = "MIXRES_PARENT_PID"
 """A command that finds this in its environment stops when that process, its parent, is gone."""
@@ -73,8 +73,10 @@ def stop_on_signals() -> threading.Event:
     return stop
 
 
-def console(*, stderr: bool = False) -> Console:
+def console(*, stderr: bool = False) -> "Console":
     """A console on which users' text stays text."""
+    from rich.console import Console
+
     plain = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not plain.is_terminal:
         plain.width = 160
@@ -91,6 +93,9 @@ def print_json(document: Any) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, title: str | None = None) -> None:
+    from rich import box
+    from rich.table import Table
+
     rows = list(rows)
     table = Table(box=box.SIMPLE_HEAD, show_header=any(headings), show_edge=False, pad_edge=False)
     for column, heading in enumerate(headings):

@@ -17,6 +17,8 @@ from mixres_shared.wire.rows import SCHEMAS
 _MAGIC = b"MXJ1"
 _FRAME = struct.Struct("<4sIII")
 """The magic, the CRC-32 of all that follows it, the body's length, and the rows before this frame."""
+_FRAMES_AT_ONCE = 64
+"""An opened frame takes some 6 kB however few its rows, so frames are joined as they are read."""
 
 
 class JournalHeader(Message):
@@ -85,13 +87,13 @@ class JournalContent:
 def read_journal(path: Path) -> JournalContent | None:
     """None if a crash cut it short within its header. Raises Damaged if the header is lost otherwise."""
     data = path.read_bytes()
-    frames: list[tuple[int, bytes]] = []
+    frames: list[tuple[int, memoryview]] = []
     at = 0
     while 0 <= at <= len(data) - _FRAME.size:
         magic, crc, length, before = _FRAME.unpack_from(data, at)
         end = at + _FRAME.size + length
         if magic == _MAGIC and end <= len(data) and zlib.crc32(memoryview(data)[at + 8 : end]) == crc:
-            frames.append((before, data[at + _FRAME.size : end]))
+            frames.append((before, memoryview(data)[at + _FRAME.size : end]))
             at, good_until = end, end
         else:
             at = data.find(_MAGIC, at + 1)
@@ -99,11 +101,15 @@ def read_journal(path: Path) -> JournalContent | None:
         if _whole_frame_at(data, 0) is not None:
             raise Damaged("its header is damaged")
         return None
-    header = JournalHeader.decode(frames[0][1])
+    header = JournalHeader.decode(bytes(frames[0][1]))
     schema = SCHEMAS[header.batch.table]
-    groups = [pa.ipc.read_record_batch(pa.py_buffer(body), schema) for _, body in frames[1:]]
-    rows = pa.Table.from_batches(groups, schema)
-    written = frames[-1][0] + len(groups[-1]) if groups else 0
+    joined, written = [], 0
+    for first in range(1, len(frames), _FRAMES_AT_ONCE):
+        some = frames[first : first + _FRAMES_AT_ONCE]
+        groups = [pa.ipc.read_record_batch(pa.py_buffer(body), schema) for _, body in some]
+        joined.append(pa.concat_batches(groups))
+        written = some[-1][0] + len(groups[-1])
+    rows = pa.Table.from_batches(joined, schema)
     # A whole last frame that fails its check held at least one row; how many is lost with it.
     return JournalContent(header, rows, written - len(rows) + (_whole_frame_at(data, good_until) is not None))
 

@@ -29,6 +29,8 @@ _log = logging.getLogger(__name__)
 
 BATCH_TARGET_BYTES = 110_000
 """A journal is sealed at about this size, so that its batch nearly always fits one message."""
+_MAX_JOURNAL_BYTES = 1_500_000
+"""Sealing holds a journal in memory."""
 _ROW_BYTES = 12
 _BATCH_NAME = re.compile(r"([0-9]+)-([0-9a-f]{16})-(summaries|predictions)-([0-9]+)\.parquet")
 
@@ -134,7 +136,8 @@ class Spool:
                     end, cost = end + 1, cost + costs[end]
                 journal.append(rows[done:end], cost)
                 done = end
-                if journal.estimate + costs[min(end, len(rows) - 1)] > BATCH_TARGET_BYTES:
+                is_batch_full = journal.estimate + costs[min(end, len(rows) - 1)] > BATCH_TARGET_BYTES
+                if is_batch_full or journal.size > _MAX_JOURNAL_BYTES:
                     self._seal(lane)
                 self._keep_within_cap()
         return done

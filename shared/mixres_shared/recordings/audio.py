@@ -13,7 +13,7 @@ from mixres_shared.recordings.problems import warn
 from mixres_shared.recordings.rate import prefer_file_rate
 from mixres_shared.recordings.recording import Block, ReadOptions, Recording
 
-_BLOCK_VALUES = 1 << 17
+_BLOCK_VALUES = 1 << 16
 # How libsndfile's log says that the samples are not as long as the header declares.
 _WRONG_LENGTH = re.compile(r"^\s*(data|SSND)\s*:.*should be", re.MULTILINE)
 _CUT_SHORT = "the audio is not as long as its header says; read what is there"

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from mixres_shared.stream import Samples
 
 _CODE_RANGE = 2.0**32 - 1
 _SMALLEST_STEP = 2.0**-120
+_DECIMAL_SCALES = 10.0 ** np.arange(1, 10)
 
 
 class Quantised(NamedTuple):
@@ -73,16 +74,17 @@ class Exact:
 
     @staticmethod
     def _decimal_steps(values: Samples, span: Samples, peak: Samples) -> Samples:
+        def fit(tried: Samples, scales: Samples) -> Any:
+            return (np.rint(tried * scales) / scales == tried).all(axis=-1)
+
         steps = Bits(24).steps(values, span, peak)
-        unsettled = np.ones(len(values), bool)
-        for scale in 10.0 ** np.arange(1, 10):
-            fits = unsettled & (span * scale < _CODE_RANGE)
-            for tried in (values[:, :4], values):  # a few values rule out most scales
-                if fits.any():
-                    fits &= (np.rint(tried * scale) / scale == tried).all(axis=1)
-            steps[fits] = 1 / scale
-            if not (unsettled := unsettled & ~fits).any():
-                break
+        # A few values rule out most scales, and nearly always leave the right one as the first.
+        possible = fit(values[:, None, :4], _DECIMAL_SCALES[:, None]) & (span[:, None] * _DECIMAL_SCALES < _CODE_RANGE)
+        while len(rows := np.flatnonzero(possible.any(axis=1))):
+            first = possible[rows].argmax(axis=1)
+            fits = fit(values[rows], _DECIMAL_SCALES[first, None])
+            steps[rows[fits]] = 1 / _DECIMAL_SCALES[first[fits]]
+            possible[rows, first] = possible[rows[fits]] = False
         return steps
 
     def __str__(self) -> str:
@@ -108,7 +110,9 @@ def quantise(values: Samples, quantiser: Quantiser) -> Quantised:
     values = values.reshape(len(values), -1)
     low, high = values.min(axis=1), values.max(axis=1)
     steps = quantiser.steps(values, high - low, np.maximum(high, -low))
-    levels = np.rint(values / steps[:, None]).astype(np.int64)
     # Codes count up from zero, which compresses best, unless they need all 32 bits.
-    offsets = np.maximum(levels.min(axis=1), levels.max(axis=1) - (2**31 - 1))
-    return Quantised(steps, offsets, (levels - offsets[:, None]).astype(np.int32))
+    offsets = np.maximum(np.rint(low / steps), np.rint(high / steps) - (2**31 - 1))
+    levels = values / steps[:, None]
+    np.rint(levels, out=levels)
+    levels -= offsets[:, None]
+    return Quantised(steps, offsets.astype(np.int64), levels.astype(np.int32))

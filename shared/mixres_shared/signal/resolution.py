@@ -20,7 +20,7 @@ from mixres_shared.stream import MAX_WINDOW_VALUES, Origin, Samples, Stream, Win
 
 METHODS: tuple[type[Method], ...] = (Full, Wavelet, Pool, Lowpass, Bands)
 
-_GROUP_VALUES = 2**16
+_GROUP_VALUES = 2**15
 """Enough to spread the cost of a call, and few enough to stay in the processor's cache."""
 
 

@@ -53,10 +53,11 @@ class Wavelet(Method):
     def reduce(self, samples: Samples, stream: Stream) -> Samples:
         wavelet, gain, _ = self._filter
         for axis, count in enumerate(cell_counts(stream.shape, 2**self.levels), start=1):
-            samples = self._extend(samples, axis)[0]
-            for _ in range(self.levels):
-                samples = pywt.dwt(samples, wavelet, "periodization", axis)[0]
-            samples = _part(samples, axis, wavelet.dec_len, count) / gain
+            lines = self._extend(samples.swapaxes(axis, -1), -1)[0]
+            # Their margins keep lines apart, so all can pass end to end through one call that skips the details.
+            coarse = pywt.downcoef("a", lines.ravel(), wavelet, "periodization", self.levels)
+            kept = coarse.reshape(*lines.shape[:-1], -1)[..., wavelet.dec_len : wavelet.dec_len + count]
+            samples = kept.swapaxes(axis, -1) / gain
         return samples
 
     def separate(self, samples: Samples, stream: Stream) -> tuple[Samples, Samples]:

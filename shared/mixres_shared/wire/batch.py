@@ -3,8 +3,8 @@
 import io
 from typing import Annotated
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pydantic import Field
 
@@ -17,6 +17,8 @@ MAX_BATCH_ROWS = 20_000
 MAX_BATCH_VALUES = 2**23
 MAX_BATCH_BYTES = 32 * 2**20
 
+_PAGE_BYTES = 240_000
+"""zstd sizes its tables by its input: at level 19, 5 MB for a page under 256 KiB and 30 MB for one of 1 MiB."""
 _COUNTERS = ("start", "time")
 _LISTS = ("steps", "offsets", "codes")
 
@@ -30,14 +32,15 @@ class BatchHeader(Message):
 
 def encode_batch(header: BatchHeader, rows: pa.Table) -> bytes:
     """The same rows always give the same bytes. Columns that hold nothing are left out."""
-    rows = rows.select([name for name in rows.column_names if rows[name].null_count < len(rows)])
+    rows = rows.select([name for name in rows.column_names if rows[name].null_count < len(rows)]).combine_chunks()
     encodings = {name: "DELTA_BINARY_PACKED" for name in _COUNTERS if name in rows.column_names}
     level = 19
     if header.table == "summaries":
         encodings |= {f"{name}.list.element": "BYTE_STREAM_SPLIT" for name in _LISTS}
         # Small codes leave three bytes in four empty, and zstd packs the fourth near its entropy. Large ones
         # come from finely sampled signals, where neighbours are alike and hard searching gains little.
-        if pc.max(pc.list_flatten(rows["codes"])).as_py() >= 64:
+        codes = rows["codes"].chunk(0)  # not flattened, as that would load pyarrow.compute, which takes 9 MB
+        if np.asarray(codes.values)[codes.offsets[0].as_py() : codes.offsets[-1].as_py()].max() >= 64:
             encodings["codes.list.element"], level = "DELTA_BINARY_PACKED", 3
     file = io.BytesIO()
     with pq.ParquetWriter(
@@ -46,10 +49,11 @@ def encode_batch(header: BatchHeader, rows: pa.Table) -> bytes:
         compression="zstd",
         compression_level=level,
         column_encoding=encodings,
+        data_page_size=_PAGE_BYTES,
         use_dictionary=False,
         write_statistics=False,
         store_schema=False,
     ) as writer:
-        writer.write_table(rows.combine_chunks())
+        writer.write_table(rows)
         writer.add_key_value_metadata({HEADER_KEY: header.header()})
     return add_digest(file.getvalue())
