@@ -151,7 +151,7 @@ def inspect(
         return
     print_description(str(file), found)
     if costs:
-        print_table(("resolution", "bytes"), costs.items(), title=f"Its first {len(previews.windows):,} windows:")
+        print_table(("resolution", "bytes"), costs.items(), title=f"Its first windows ({len(previews.windows):,}), as one batch:")
 
 
 @app.command()
