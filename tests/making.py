@@ -37,12 +37,12 @@ def summarise(samples, resolution, stream):
     return parse_resolution(resolution).summarise([Window(Origin(0, 0, 1), samples)], stream)[0]
 
 
-def summaries(count, *, recording=1, first=0, resolution="wavelet:db2/2", stream=SENSOR, **origin):
-    """Of noise that depends on the recording and the window alone."""
+def summaries(count, *, recording=1, first=0, resolution="wavelet:db2/2", stream=SENSOR, at=None, **origin):
+    """Of noise that depends on the recording and the window alone. The recording starts `at` seconds since 1970."""
     size = stream.shape[0]
     windows = [
         Window(
-            Origin(recording, index * size, size, **origin),
+            Origin(recording, index * size, size, at and round((at + index * stream.window_seconds) * 1e6), **origin),
             np.random.default_rng([recording, index]).normal(size=(len(stream.channels), size)).round(3),
         )
         for index in range(first, first + count)

@@ -97,18 +97,20 @@ def in_background(work):
 def serving(fleet, port=0, **options):
     """Ingest in a thread. Gives its broker's URL."""
     urls = queue.Queue()
-    with in_background(lambda stop: serve(fleet, port=port, stop=stop, on_ready=urls.put, **options)) as future:
+    with in_background(
+        lambda stop: serve(fleet, port=port, http="0", stop=stop, on_ready=urls.put, **options)
+    ) as future:
         wait_for(lambda: not urls.empty() or (future.done() and future.result()))
-        yield urls.get()
+        yield urls.get()["broker"]
 
 
 class Mosquitto:
-    def __init__(self, folder):
+    def __init__(self, folder, settings="allow_anonymous true"):
         self.port = free_port()
         self.url = f"mqtt://127.0.0.1:{self.port}"
         folder.mkdir(parents=True, exist_ok=True)
         self._config = folder / "mosquitto.conf"
-        self._config.write_text(f"listener {self.port} 127.0.0.1\nallow_anonymous true\nset_tcp_nodelay true\n")
+        self._config.write_text(f"listener {self.port} 127.0.0.1\nset_tcp_nodelay true\n{settings}\n")
 
     def start(self):
         self._process = subprocess.Popen([program("mosquitto"), "-c", self._config], stderr=subprocess.DEVNULL)

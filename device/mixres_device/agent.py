@@ -20,8 +20,7 @@ from mixres_device.status import LOCK_FILE, Status
 from mixres_device.uplink import Uplink
 from mixres_shared.disk import locked
 from mixres_shared.errors import MixresError
-from mixres_shared.mqtt import Broker, Connection
-from mixres_shared.wire.topics import Topic
+from mixres_shared.mqtt import Connection
 
 _log = logging.getLogger(__name__)
 
@@ -70,9 +69,7 @@ def run_agent(config: DeviceConfig, stop: threading.Event) -> Report:
             config.state / "spool", max_bytes=config.spool_max_bytes, batch_delay_seconds=config.batch_delay_seconds
         )
         stack.enter_context(closing(spool))
-        connection = Connection(
-            Broker.parse(config.broker), subscriptions=[str(Topic(config.fleet, "down", config.name, "+"))]
-        )
+        connection = config.connection()
         agent = _Agent(config, spool, connection, stop)
         stack.enter_context(connection)
         return agent.run()
@@ -178,7 +175,7 @@ class _Agent:
 
     def _link_problem(self) -> str:
         if not self._connection.ready.is_set():
-            return f"{self._connection.describe_problem()}. Start `ingest serve`, or correct the broker's URL"
+            return f"{self._connection.describe_problem()}. Start `ingest serve`, or correct the config"
         if self._uplink.retry_reason:
             return f"Ingest cannot take the batches now: {self._uplink.retry_reason}"
         return f"No `ingest serve` answers for the fleet '{self._config.fleet}' on {self._connection.broker}. Start one"

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,10 +10,12 @@ from mixres_device.ceiling import Ceiling
 from mixres_device.config import DeviceConfig
 from mixres_device.sources.source import Surroundings
 from mixres_shared.errors import MixresError
-from mixres_shared.mqtt import Broker, Connection
 from mixres_shared.replay import WarningLog
-from mixres_shared.windows import Windowing
-from mixres_shared.wire.topics import Topic
+from mixres_shared.stream import Stream
+from mixres_shared.stream_settings import StreamSettings
+from mixres_shared.windows import Capture, Windowing
+
+_LONGEST_AWAITED_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -36,9 +39,20 @@ def check_streams(config: DeviceConfig) -> dict[str, CheckedStream]:
 
 
 def broker_problem(config: DeviceConfig) -> str | None:
-    topic = Topic(config.fleet, "down", config.name, "+")
-    with Connection(Broker.parse(config.broker), subscriptions=[str(topic)]) as connection:
+    with config.connection() as connection:
         return None if connection.wait_until_ready(10) else connection.describe_problem()
+
+
+def windowless_seconds(stream: Stream, settings: StreamSettings) -> float:
+    """How long a live source may give samples and no window before something is plainly wrong."""
+    return 10 + 3 * stream.window_seconds + (settings.hop_seconds or 0)
+
+
+def no_windows(capture: Capture) -> MixresError:
+    return MixresError(
+        f"{capture.recording.path}: samples come, but no window is whole. "
+        "Their values may be missing, or their times may not fit the rate."
+    )
 
 
 def _check_stream(config: DeviceConfig, name: str) -> CheckedStream:
@@ -47,8 +61,17 @@ def _check_stream(config: DeviceConfig, name: str) -> CheckedStream:
     stream = settings.source.stream(surroundings)
     for capture in settings.source.trial(surroundings):
         stream = stream or settings.stream_like(capture.recording, name)
-        next(Windowing(stream, settings).windows(capture), None)
+        Ceiling(config, stream).choose()
+        deadline = time.monotonic() + windowless_seconds(stream, settings)
+        has_worked = False
+        for group in Windowing(stream, settings).windows(capture):
+            if has_worked := bool(group) or stream.window_seconds > _LONGEST_AWAITED_SECONDS:
+                break
+            if capture.is_live and time.monotonic() > deadline:
+                raise no_windows(capture)
         warnings.log(capture.recording)
+        if capture.is_live and has_worked:
+            break
     if stream is None:
         return CheckedStream(None, None)
     return CheckedStream(str(stream), str(Ceiling(config, stream).choose()))

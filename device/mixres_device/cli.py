@@ -21,6 +21,7 @@ from mixres_device.sources.synthetic import Synthetic
 from mixres_device.status import read_status
 from mixres_shared import flags
 from mixres_shared.command_line import new_app, print_json, print_table, printable, stop_on_signals
+from mixres_shared.credentials import Bundle
 from mixres_shared.errors import MixresError, unreadable_files
 from mixres_shared.mqtt import DEFAULT_BROKER, Broker
 from mixres_shared.names import name_from
@@ -40,6 +41,7 @@ _TOTALS = ("windows_sent", "predictions_sent", "raw_bytes", "wire_bytes", "still
 
 @app.command()
 def init(
+    bundle: Annotated[Path | None, Argument(help="What `ingest enroll` wrote.", show_default=False)] = None,
     source: Annotated[
         str | None,
         Option(
@@ -55,13 +57,20 @@ def init(
     config: ConfigFile = DEFAULT_CONFIG,
     fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
 ) -> None:
-    """Write a commented config. If the fleet's folder is here, the config gets its name and its release key."""
-    if not (systemd and config.exists()) or source or name or private or broker != DEFAULT_BROKER:
+    """Write a commented config. The fleet's name and key come from the bundle, or from its folder if that is here."""
+    chosen = source or ("microphone" if private else "synthetic")
+    if bundle:
+        if name or broker != DEFAULT_BROKER or (config.exists() and (source or private)):
+            raise MixresError("A bundle gives the name and the broker, and never changes a config that exists.")
+        is_new = installing.take_bundle(Bundle.read(bundle), config, source=chosen, private=private)
+        done = f"Wrote {config} and its credentials" if is_new else f"Renewed the credentials of {config}"
+        print(printable(f"{done}. Delete {bundle}, and try them with `device run --check`."))
+    elif not (systemd and config.exists()) or source or name or private or broker != DEFAULT_BROKER:
         installing.write_config(
             config,
             name=name_from(socket.gethostname().partition(".")[0]) if name is None else name,
             broker=broker,
-            source=source or ("microphone" if private else "synthetic"),
+            source=chosen,
             private=private,
             fleet=FleetIdentity.read(fleet),
         )
@@ -151,7 +160,11 @@ def inspect(
         return
     print_description(str(file), found)
     if costs:
-        print_table(("resolution", "bytes"), costs.items(), title=f"Its first windows ({len(previews.windows):,}), as one batch:")
+        print_table(
+            ("resolution", "bytes"),
+            costs.items(),
+            title=f"Its first windows ({len(previews.windows):,}), as one batch:",
+        )
 
 
 @app.command()
@@ -196,6 +209,7 @@ def emulate(
     time_unit: flags.TimeUnit = None,
     label_column: flags.LabelColumn = None,
     decimal: flags.Decimal = None,
+    timezone: flags.Timezone = None,
     labels: flags.Labels = None,
     seed: flags.Seed = 0,
     fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
@@ -206,7 +220,7 @@ def emulate(
     stream_keys = {"window_seconds": window, "resolution": resolution and str(parse_resolution(resolution))}
     sources: dict[str, Source]
     if data is not None:
-        options = ReadOptions(rate, time_column, time_unit, label_column, decimal, labels)
+        options = ReadOptions(rate, time_column, time_unit, label_column, decimal, timezone, labels)
         recordings = Recordings(path=data, pattern=pattern, speed=speed, **asdict(options))
         stream, sources = emulator.share_recordings(
             recordings, settings, stream_name=stream, full=full, test=test, held_out=held_out, devices=devices
@@ -237,4 +251,4 @@ def _finish(reports: dict[str, agent.Report], stop: threading.Event, as_json: bo
     else:
         print_table([key.replace("_", " ") for key in ("devices", *totals)], [[len(reports), *totals.values()]])
     if problems and not stop.is_set():
-        raise unreadable_files(problems, others_done=totals["windows_sent"] > 0)
+        raise unreadable_files(problems, others_done="" not in reports and totals["windows_sent"] > 0)

@@ -20,18 +20,20 @@ from pydantic import (
 
 from mixres_device.sources import AnySource
 from mixres_device.sources.source import ConfigPath
+from mixres_shared.credentials import Credentials
 from mixres_shared.errors import MixresError, explain
 from mixres_shared.layout import ChannelSource
-from mixres_shared.mqtt import DEFAULT_BROKER, Broker
+from mixres_shared.mqtt import DEFAULT_BROKER, Broker, Connection
 from mixres_shared.names import Name
 from mixres_shared.signal.resolution import parse_resolution
 from mixres_shared.stream import MAX_TEXT_LENGTH
 from mixres_shared.stream_settings import Positive, StreamSettings
 from mixres_shared.wire.control import MAX_STREAMS
 from mixres_shared.wire.signed import DEFAULT_FLEET_NAME, PublicKey
+from mixres_shared.wire.topics import Topic
 
 _MAX_FILE_BYTES = 1_000_000
-_FLAG = re.compile(r"--(rate|time-column|time-unit|label-column|decimal|labels|pattern)\b(?: HZ)?")
+_FLAG = re.compile(r"--(rate|time-column|time-unit|label-column|decimal|timezone|labels|pattern)\b(?: HZ)?")
 ResolutionText = Annotated[str, AfterValidator(lambda text: str(parse_resolution(text)))]
 
 
@@ -50,6 +52,7 @@ class DeviceConfig(BaseModel):
     name: Name
     fleet: Name = DEFAULT_FLEET_NAME
     broker: Annotated[str, AfterValidator(lambda url: str(Broker.parse(url)))] = DEFAULT_BROKER
+    credentials: Credentials = Credentials()
     release_key: PublicKey | None = None
     """Without one, the device runs no models."""
     subject: str | None = Field(default=None, min_length=1, max_length=MAX_TEXT_LENGTH)
@@ -71,6 +74,10 @@ class DeviceConfig(BaseModel):
             raise ValueError(f"the streams {' and '.join(readers)} both read standard input, which can feed only one")
         self._is_from_file = info.context is not None
         return self
+
+    def connection(self) -> Connection:
+        topic = Topic(self.fleet, "down", self.name, "+")
+        return Connection(Broker.parse(self.broker), self.credentials, subscriptions=[str(topic)])
 
     def in_own_words(self, message: str) -> str:
         """Readers name the flag that settles a file. In a config, that is a key of the source."""
@@ -105,7 +112,7 @@ def _hint(error: ValidationError) -> str:
     if location is None:
         return ""
     sources = {each.model_fields["type"].default: each for each in get_args(get_args(AnySource)[0])}
-    table: Any = DeviceConfig if len(location) == 1 else StreamConfig
+    table: Any = DeviceConfig if len(location) == 1 else Credentials if location[0] == "credentials" else StreamConfig
     if len(location) > 3:
         table = sources[location[3]] if location[2] == "source" else ChannelSource
     known = list(table.model_fields)

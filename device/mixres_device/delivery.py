@@ -51,8 +51,9 @@ class Delivery:
         self._probes += 1
         return True
 
-    def on_answer(self) -> None:
+    def on_answer(self, now: float, wait_seconds: float = 0.0) -> None:
         self.is_heard = True
+        self._paused_until = max(self._paused_until, now + wait_seconds)
 
     def due(self, batches: Iterable[Batch], now: float) -> list[Batch]:
         """The batches to send now, of all that the spool holds. The caller reports each through `on_sent`."""

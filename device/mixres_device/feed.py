@@ -9,7 +9,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from mixres_device.ceiling import Ceiling
+from mixres_device.check import no_windows, windowless_seconds
 from mixres_device.config import DeviceConfig
+from mixres_device.forms import Forms
 from mixres_device.inference import Inference
 from mixres_device.releases import Releases
 from mixres_device.spool.spool import Lane, Spool
@@ -57,8 +59,9 @@ class Feed:
         self._stream: Stream | None = None
         self._resolutions: list[Resolution] = []
         """The one to send, then those for a spool that is filling up."""
-        if stream := self.source.stream(self._surroundings):
-            self._begin(stream)
+        self._forms = Forms(self._config, self._surroundings)
+        if self._forms.first:
+            self._begin(self._forms.first)
 
     @property
     def problems(self) -> list[str]:
@@ -82,13 +85,8 @@ class Feed:
             if self._stop.is_set() and not capture.is_live:
                 return
             try:
-                stream = self._stream or self._config.stream_like(capture.recording, self.name)
-            except MixresError as error:
-                self._surroundings.report(error)
-                continue
-            if self._stream is None:  # what fails here is the config, which trying again cannot mend
-                self._begin(stream)
-            try:
+                if (stream := self._forms.of(capture)) != self._stream:
+                    self._begin(stream)
                 self._take(capture, stream)
             except MixresError as error:
                 self._surroundings.report(error)
@@ -96,10 +94,11 @@ class Feed:
 
     def _begin(self, stream: Stream) -> None:
         ceiling = Ceiling(self._device, stream)
-        self._resolutions = [ceiling.choose()]
+        resolutions = [ceiling.choose()]
         for _ in _LOWERS_ABOVE_FULLNESS:
-            coarser = self._resolutions[-1].coarser(stream)
-            self._resolutions.append(coarser if ceiling.allows(coarser) else self._resolutions[-1])
+            coarser = resolutions[-1].coarser(stream)
+            resolutions.append(coarser if ceiling.allows(coarser) else resolutions[-1])
+        self._resolutions = resolutions
         cutting = f"{stream.model_dump_json()} {self._config.hop_seconds}"
         self._key = hashlib.sha256(cutting.encode()).hexdigest()[:12]
         self._releases.add_stream(stream)
@@ -112,12 +111,24 @@ class Feed:
     def _take(self, capture: Capture, stream: Stream) -> None:
         if self._device.subject:
             capture = replace(capture, fields={"subject": self._device.subject, **capture.fields})
-        if capture.is_live:  # what was assumed of it should not wait a month to be said
-            self._warnings.log(capture.recording)
+        if capture.intervals is not None:
+            self._spool.take_edition(Lane("summaries", stream, self._key), capture.identity, capture.intervals.edition)
         counts: Counter[str] = Counter()
+        patience = windowless_seconds(stream, self._config)
+        overdue: float | None = time.monotonic() + patience
         for group in Windowing(stream, self._config).windows(capture, counts):
             self._spool.tally.add(counts)
             counts.clear()
+            if group:
+                self._forms.note(stream)
+                if overdue is None:
+                    self._surroundings.recovered()
+                overdue = time.monotonic() + patience
+            if capture.is_live:
+                self._warnings.log(capture.recording)  # what was assumed of it should not wait a month to be said
+                if overdue is not None and time.monotonic() > overdue:
+                    self._surroundings.report(no_windows(capture))
+                    overdue = None
             for windows in self._when_due(group, stream):
                 self._last_window = time.monotonic()
                 if self._config.send_summaries:
@@ -145,15 +156,19 @@ class Feed:
         """A replay at a pace stands in for a live source, so `device label` applies to it too."""
         hop, labels = self._config.hop_seconds or stream.window_seconds or 1.0, self._labels_played
         for window in windows:
-            labels.append(self._surroundings.label())
+            labels.append(self._label())
             self._play_at += hop / pace
             if self._stop.wait(max(0.0, self._play_at - time.monotonic())):
                 return
             while len(labels) > max(1, math.ceil(stream.window_seconds / hop)):
                 labels.popleft()
-            if (seen := {*labels, self._surroundings.label()}) != {None}:
+            if (seen := {*labels, self._label()}) != {None}:
                 window = replace(window, origin=replace(window.origin, label=seen.pop() if len(seen) == 1 else None))
             yield window
+
+    def _label(self) -> str | None:
+        current = self._surroundings.label()
+        return current and current[0]
 
     def _summarise(self, windows: Sequence[Window], stream: Stream) -> None:
         lane, resolution = Lane("summaries", stream, self._key), self._resolution()

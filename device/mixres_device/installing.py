@@ -1,4 +1,4 @@
-"""`device init`: a commented config, and a systemd unit that runs it."""
+"""`device init`: a commented config, its credentials, and a systemd unit that runs it."""
 
 import getpass
 import json
@@ -8,6 +8,8 @@ from importlib import resources
 from pathlib import Path
 from string import Template
 
+from mixres_device.config import load_config
+from mixres_shared.credentials import Bundle
 from mixres_shared.disk import write_atomically
 from mixres_shared.errors import MixresError
 from mixres_shared.mqtt import Broker
@@ -15,10 +17,18 @@ from mixres_shared.names import check_name
 from mixres_shared.wire.signed import DEFAULT_FLEET_NAME, FleetIdentity
 
 UNIT_FILE = "mixres-device.service"
+_CREDENTIAL_FILES = {"ca": "ca.pem", "certificate": "device.pem"}
 
 
 def write_config(
-    path: Path, *, name: str, broker: str, source: str, private: bool, fleet: FleetIdentity | None
+    path: Path,
+    *,
+    name: str,
+    broker: str,
+    source: str,
+    private: bool,
+    fleet: FleetIdentity | None,
+    has_bundle: bool = False,
 ) -> None:
     sources = dict(re.findall(r"^\[(\w+)\]\n(.*?)\n*(?=^\[|\Z)", _template("sources.toml"), re.MULTILINE | re.DOTALL))
     if source not in sources:
@@ -30,12 +40,35 @@ def write_config(
         broker=json.dumps(str(Broker.parse(broker))),
         fleet=f'fleet = "{fleet.name}"' if fleet else f'# fleet = "{DEFAULT_FLEET_NAME}"',
         release_key=f'release_key = "{fleet.release_key}"' if fleet else '# release_key = "..."',
+        credentials="\n".join(
+            f'{"" if has_bundle else "# "}{key} = "{file}"' for key, file in _CREDENTIAL_FILES.items()
+        ),
         private=json.dumps(private),
         stream="audio" if source in ("microphone", "pcm") else "sensor",
         source=sources[source],
     )
     path.parent.mkdir(parents=True, exist_ok=True)
+    if source == "folder":
+        (path.parent / "inbox").mkdir(exist_ok=True)
     write_atomically(path, text.encode())
+
+
+def take_bundle(bundle: Bundle, path: Path, *, source: str, private: bool) -> bool:
+    """Write a config and its credentials. If the device has a config, renew only those, and return False."""
+    if is_new := not path.exists():
+        fleet = FleetIdentity(name=bundle.fleet, release_key=bundle.release_key)
+        write_config(
+            path, name=bundle.name, broker=bundle.broker, source=source, private=private, fleet=fleet, has_bundle=True
+        )
+    config = load_config(path)
+    files = config.credentials
+    if (config.name, config.fleet, config.release_key) != (bundle.name, bundle.fleet, bundle.release_key) or not (
+        files.ca and files.certificate
+    ):
+        raise MixresError(f"{path} exists, and was not made from a bundle for this device. Move it away first.")
+    write_atomically(files.ca, bundle.ca.encode())
+    write_atomically(files.certificate, (bundle.certificate + bundle.key.get_secret_value()).encode(), secret=True)
+    return is_new
 
 
 def write_unit(config: Path) -> Path:

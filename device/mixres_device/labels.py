@@ -14,7 +14,8 @@ from mixres_shared.wire.message import Message
 
 
 class _Saved(Message):
-    label: str | None = Field(default=None, min_length=1, max_length=MAX_TEXT_LENGTH)
+    label: str = Field(min_length=1, max_length=MAX_TEXT_LENGTH)
+    since: float
     until: float | None = None
     """Seconds since 1970."""
 
@@ -22,21 +23,32 @@ class _Saved(Message):
 class CurrentLabel:
     def __init__(self, state: Path, stream: str) -> None:
         self._path = state / "labels" / f"{stream}.json"
-        self._cached: tuple[tuple[int, int], _Saved] = ((0, 0), _Saved())
+        self._cached: tuple[tuple[int, int], _Saved] | None = None
 
     def set(self, label: str | None, seconds: float | None = None) -> None:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(self._path, _Saved(label=label, until=seconds and time.time() + seconds).encode())
+        if label is None:
+            self._path.unlink(missing_ok=True)
+            return
+        now, current = time.time(), self.get()
+        since = current[1] if current and current[0] == label else now
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(self._path, _Saved(label=label, since=since, until=seconds and now + seconds).encode())
+        except OSError as error:
+            self._path.unlink(missing_ok=True)
+            raise MixresError(f"Cannot write {self._path}: {error.strerror}. The stream is unlabelled now.") from None
 
-    def get(self) -> str | None:
+    def get(self) -> tuple[str, float] | None:
+        """The label, and since when."""
         try:
             found = self._path.stat()
-            if self._cached[0] != (version := (found.st_ino, found.st_mtime_ns)):
+            version = (found.st_ino, found.st_mtime_ns)
+            if self._cached is None or self._cached[0] != version:
                 self._cached = (version, _Saved.decode(self._path.read_bytes()))
         except (OSError, MixresError):  # no label is safer than a wrong one
             return None
         saved = self._cached[1]
-        return saved.label if saved.until is None or time.time() < saved.until else None
+        return (saved.label, saved.since) if saved.until is None or time.time() < saved.until else None
 
 
 def set_label(config: DeviceConfig, text: str | None, *, stream: str | None, seconds: float | None) -> list[str]:

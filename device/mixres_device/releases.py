@@ -35,6 +35,7 @@ class Releases:
         if self._config.release_key is None:
             return
         path = self._folder / f"{stream.name}.release"
+        self.running.pop(stream.name, None)
         try:
             self.running[stream.name] = self._load(*verify(path.read_bytes(), self._config.release_key), stream)
         except FileNotFoundError:

@@ -61,7 +61,7 @@ def read_status(config: DeviceConfig) -> Status:
     never_run = Status(name=config.name, spool_max_bytes=config.spool_max_bytes, streams=streams)
     status, running = _read(config.state) or never_run, is_locked(config.state / LOCK_FILE)
     for name, stream in status.streams.items():
-        stream.label = CurrentLabel(config.state, name).get()
+        stream.label = (CurrentLabel(config.state, name).get() or [None])[0]
     return status.model_copy(update={"running": running, "connected": running and status.connected})
 
 

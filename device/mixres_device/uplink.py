@@ -25,7 +25,7 @@ class Uplink:
         self.sent_bytes: Counter[str] = Counter()
         """Payloads by what they carried, resends included: summaries, predictions or heartbeats."""
         self.last_progress = time.monotonic()
-        """When a batch was last settled, or part of a release came."""
+        """When a batch was last settled, or part of a release came; or when the wait that ingest asked for ends."""
         self.retry_reason: str | None = None
         self._config = config
         self._connection = connection
@@ -88,9 +88,12 @@ class Uplink:
         match self._assembler.add("ingest", kind, payload):
             case ("receipt", receipt):
                 self._on_receipt(Receipt.decode(receipt))
-            case ("answer", answer):
-                self._wanted = Answer.decode(answer).releases
-                self._delivery.on_answer()
+            case ("answer", encoded):
+                answer, now = Answer.decode(encoded), time.monotonic()
+                self._wanted = answer.releases
+                self._delivery.on_answer(now, answer.wait_seconds)
+                if answer.wait_seconds:
+                    self.last_progress = now + answer.wait_seconds
             case ("release", release):
                 self._releases.offer(release)
 

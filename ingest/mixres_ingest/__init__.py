@@ -6,20 +6,24 @@ from mixres_shared.errors import MixresError
 from mixres_shared.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from mixres_ingest.dataset import Dataset, StoredWindow
+    from mixres_ingest.datasets.dataset import Dataset, StoredWindow
+    from mixres_ingest.datasets.export import export
+    from mixres_ingest.datasets.importing import import_recordings
+    from mixres_ingest.datasets.selection import Selection
     from mixres_ingest.fleet import Fleet
-    from mixres_ingest.importing import import_recordings
-    from mixres_ingest.service import serve
+    from mixres_ingest.receiving.service import serve
 
-__all__ = ["Dataset", "Fleet", "MixresError", "StoredWindow", "import_recordings", "serve"]
+__all__ = ["Dataset", "Fleet", "MixresError", "Selection", "StoredWindow", "export", "import_recordings", "serve"]
 
 __getattr__ = lazy_names(
     __name__,
     {
-        "Dataset": "dataset",
-        "StoredWindow": "dataset",
+        "Dataset": "datasets.dataset",
         "Fleet": "fleet",
-        "import_recordings": "importing",
-        "serve": "service",
+        "Selection": "datasets.selection",
+        "StoredWindow": "datasets.dataset",
+        "export": "datasets.export",
+        "import_recordings": "datasets.importing",
+        "serve": "receiving.service",
     },
 )

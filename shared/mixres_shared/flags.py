@@ -1,5 +1,6 @@
 """Flags that mean the same in several commands."""
 
+import csv
 from pathlib import Path
 from typing import Annotated
 
@@ -29,6 +30,9 @@ LabelColumn = Annotated[
 Decimal = Annotated[
     str | None, Option("--decimal", metavar="point|comma", help="The decimal mark, where numbers read both ways.")
 ]
+Timezone = Annotated[
+    str | None, Option("--timezone", metavar="ZONE", help="The zone of dates that have none, like Europe/Berlin.")
+]
 Labels = Annotated[
     str | None,
     Option("--labels", metavar="FILE", help="Labelled intervals. '{stem}.txt' names a file beside each recording."),
@@ -49,3 +53,19 @@ ResolutionText = Annotated[
 FullPick = Annotated[str | None, Option("--full", metavar="FIELD=A,B", help="The recordings held at full resolution.")]
 TestPick = Annotated[str | None, Option("--test", metavar="FIELD=A,B", help="The recordings held out.")]
 Seed = Annotated[int, Option("--seed", min=0, max=2**32 - 1, metavar="N", help="Makes the result repeatable.")]
+
+Version = Annotated[str | None, Option("--version", metavar="V", help="The store's version. [default: the latest]")]
+Devices = Annotated[list[str] | None, Option("--device", metavar="A,B", help="Take only these devices.")]
+Subjects = Annotated[list[str] | None, Option("--subject", metavar="A,B", help="Take only these subjects.")]
+SelectedLabels = Annotated[list[str] | None, Option("--label", metavar="A,B", help="Take only these labels.")]
+Resolutions = Annotated[list[str] | None, Option("--resolution", metavar="R,R", help="Take only these resolutions.")]
+Since = Annotated[str | None, Option("--since", metavar="TIME", help="Like 2024-01-31, or 2024-01-31T10:00+01:00.")]
+Until = Annotated[str | None, Option("--until", metavar="TIME", help="Take only windows that start before this.")]
+
+
+def selection(*given: list[str] | None) -> dict[str, list[str]]:
+    """The values of --device, --subject, --label and --resolution. A value that holds a comma goes in quotes."""
+    lists = (
+        [value.strip() for row in csv.reader(texts or (), skipinitialspace=True) for value in row] for texts in given
+    )
+    return dict(zip(("devices", "subjects", "labels", "resolutions"), lists, strict=True))

@@ -5,12 +5,15 @@ ingest's receipts in any case, and a second layer of resends would only spend by
 """
 
 import queue
+import random
 import secrets
 import socket
+import ssl
+import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 from urllib.parse import urlsplit
@@ -19,40 +22,59 @@ from paho.mqtt.client import Client, MQTTMessage, MQTTMessageInfo
 from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode
 from paho.mqtt.reasoncodes import ReasonCode
 
+from mixres_shared.credentials import Credentials
 from mixres_shared.errors import MixresError
 from mixres_shared.wire.parts import MAX_PAYLOAD_BYTES
 
 DEFAULT_PORT = 1883
+DEFAULT_TLS_PORT = 8883
 DEFAULT_BROKER = f"mqtt://127.0.0.1:{DEFAULT_PORT}"
 
+_INBOX_MESSAGES = 1000
 _MAX_UNSENT_BYTES = 4_000_000
 _PUBLISH_WAIT_SECONDS = 2.0
+_TLS_REFUSED = "it hung up; it may not speak TLS, or this client's certificate may be missing, unknown or revoked"
 
 
 @dataclass(frozen=True)
 class Broker:
     host: str
     port: int
+    is_tls: bool = False
 
     @classmethod
     def parse(cls, url: str) -> Self:
         try:
             parts = urlsplit(url if "://" in url else f"mqtt://{url}")
-            if parts.scheme == "mqtt" and parts.hostname and parts.port != 0 and "@" not in url:
-                return cls(parts.hostname.encode("idna").decode(), parts.port or DEFAULT_PORT)
+            if parts.scheme in ("mqtt", "mqtts") and parts.hostname and parts.port != 0 and "@" not in url:
+                is_tls = parts.scheme == "mqtts"
+                port = parts.port or (DEFAULT_TLS_PORT if is_tls else DEFAULT_PORT)
+                return cls(parts.hostname.encode("idna").decode(), port, is_tls)
         except ValueError:
             pass
-        raise MixresError(f"A broker's URL has the form mqtt://HOST:PORT, as in {DEFAULT_BROKER}.")
+        raise MixresError(
+            "A broker's URL has the form mqtt://HOST:PORT, or mqtts://HOST:PORT for TLS, with no password."
+        )
 
     def __str__(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
-        return f"mqtt://{host}:{self.port}"
+        return f"mqtt{'s' * self.is_tls}://{host}:{self.port}"
 
 
 class Connection:
-    """Connects in the background on entry, and again after every cut, subscribing each time."""
+    """Connects in the background on entry, and again after every cut, subscribing each time.
 
-    def __init__(self, broker: Broker, *, subscriptions: Sequence[str], inbox_size: int = 1000) -> None:
+    Messages go to `deliver`, on the network's thread, or else wait for `receive`.
+    """
+
+    def __init__(
+        self,
+        broker: Broker,
+        credentials: Credentials | None = None,
+        *,
+        subscriptions: Sequence[str],
+        deliver: Callable[[str, bytes], None] | None = None,
+    ) -> None:
         self.broker = broker
         self.ready = threading.Event()
         """Set while connected and subscribed."""
@@ -61,11 +83,14 @@ class Connection:
         self.problem: str | None = None
         """Why the connection is down, once an attempt has failed."""
         self._subscriptions = subscriptions
-        self._inbox: queue.Queue[tuple[str, bytes]] = queue.Queue(inbox_size)
+        self._inbox: queue.Queue[tuple[str, bytes]] = queue.Queue(_INBOX_MESSAGES)
+        self._deliver = deliver or (lambda *message: self._inbox.put_nowait(message))
         self._unsent: deque[tuple[MQTTMessageInfo, int]] = deque()
         self._unsent_bytes = 0
         client = self._client = Client(CallbackAPIVersion.VERSION2, client_id=f"mixres{secrets.token_hex(8)}")
-        client.reconnect_delay_set(1, 15)
+        _give_credentials(client, broker, credentials or Credentials())
+        jitter = random.uniform(0.5, 1.5)  # paho has none, and a fleet loses its broker all at once
+        client.reconnect_delay_set(jitter, 15 * jitter)  # type: ignore[arg-type]
         client.on_socket_open = self._on_socket_open
         client.on_connect = self._on_connect
         client.on_connect_fail = self._on_connect_fail
@@ -141,7 +166,13 @@ class Connection:
             client.subscribe([(topic, 0) for topic in self._subscriptions])
 
     def _on_connect_fail(self, _client: Client, _data: Any) -> None:
-        self.problem = "nothing answers at that address"
+        error = sys.exception()
+        if isinstance(error, ssl.SSLCertVerificationError):
+            self.problem = f"its certificate is not trusted ({error.verify_message.rstrip('.')})"
+        elif isinstance(error, ssl.SSLError | ConnectionResetError):
+            self.problem = _TLS_REFUSED
+        else:
+            self.problem = "nothing answers at that address"
 
     def _on_subscribe(self, _client: Client, _data: Any, _id: int, reasons: list[ReasonCode], _properties: Any) -> None:
         if any(reason.is_failure for reason in reasons):
@@ -151,12 +182,29 @@ class Connection:
             self.ready.set()
 
     def _on_disconnect(self, *_: Any) -> None:
+        was_ready = self.ready.is_set()
         self.ready.clear()
-        self.problem = self.problem or "the connection was cut"
+        if not (self.problem or "").startswith("it refused"):
+            self.problem = _TLS_REFUSED if self.broker.is_tls and not was_ready else "the connection was cut"
 
     def _on_message(self, _client: Client, _data: Any, message: MQTTMessage) -> None:
         try:
             if len(message.payload) <= MAX_PAYLOAD_BYTES:
-                self._inbox.put_nowait((message.topic, bytes(message.payload)))
+                self._deliver(message.topic, bytes(message.payload))
         except (queue.Full, UnicodeDecodeError):
             pass  # whatever matters is sent again
+
+
+def _give_credentials(client: Client, broker: Broker, credentials: Credentials) -> None:
+    if broker.is_tls:
+        client.tls_set_context(credentials.tls())
+    elif credentials.ca or credentials.certificate or credentials.key:
+        raise MixresError(f"Certificates are for TLS. Write the broker's URL as mqtts://{broker.host}.")
+    if (
+        (password := credentials.password())
+        and not broker.is_tls
+        and broker.host not in ("127.0.0.1", "::1", "localhost")
+    ):
+        raise MixresError(f"The password would cross the network in the clear. Use mqtts://{broker.host}.")
+    if credentials.username:
+        client.username_pw_set(credentials.username, password)

@@ -20,7 +20,7 @@ from mixres_shared.signal.resample import resample
 from mixres_shared.stream import MAX_TEXT_LENGTH, MAX_WINDOW_VALUES, Origin, Stream, Window
 from mixres_shared.stream_settings import StreamSettings
 
-_SAME_RATE = 0.05
+SAME_RATE = 0.05
 """A timestamped sensor within this share of the stream's rate is put straight on the stream's grid."""
 _AUDIO_CLIPS_AT = 0.999
 _LATEST_TIME = 253_402_300_800
@@ -78,7 +78,7 @@ class Windowing:
         blocks = recording.blocks()
         if (first := next(blocks, None)) is None:
             return
-        is_near = math.isclose(recording.rate_hz, self.stream.rate_hz, rel_tol=_SAME_RATE)
+        is_near = math.isclose(recording.rate_hz, self.stream.rate_hz, rel_tol=SAME_RATE)
         rate_hz = self.stream.rate_hz if is_near and first.times is not None else recording.rate_hz
         size = max(1, round(self.stream.window_seconds * rate_hz))
         if size * len(self.stream.channels) > 4 * MAX_WINDOW_VALUES:
@@ -96,7 +96,7 @@ class Windowing:
             windows = [self._window(chunk, size, rate_hz, layout, origin, capture) for chunk in group]
             is_labelled = is_labelled or any(window.origin.label for window in windows)
             yield windows
-        if capture.intervals and not is_labelled:
+        if capture.intervals is not None and not is_labelled:
             recording.warnings.append("no labelled interval covers a whole window of it")
 
     def _window(
@@ -127,5 +127,5 @@ class Windowing:
             missing=int(flaws[MISSING]),
             clipped=int(flaws[CLIPPED]),
         )
-        is_slower = size < self.stream.shape[0] * (1 - _SAME_RATE)
+        is_slower = size < self.stream.shape[0] * (1 - SAME_RATE)
         return Window(origin, resample(samples, self.stream.shape), rate_hz if is_slower else None)

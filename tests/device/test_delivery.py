@@ -24,7 +24,7 @@ def send_due(delivery, now, batches=BATCHES):
 @pytest.fixture
 def delivery():
     heard = Delivery(random.Random(0))
-    heard.on_answer()
+    heard.on_answer(0)
     return heard
 
 
@@ -54,14 +54,14 @@ def test_a_missing_receipt_leads_to_a_probe_and_then_a_resend(delivery):
     send_due(delivery, 0, BATCHES[:1])
     assert send_due(delivery, 60, BATCHES[:1]) == []
     assert delivery.should_probe(60)
-    delivery.on_answer()
+    delivery.on_answer(0)
     assert send_due(delivery, 62, BATCHES[:1]) == [0]
 
 
 def test_retries_back_off_with_jitter():
     def times_of_sending(seed):
         delivery, times = Delivery(random.Random(seed)), []
-        delivery.on_answer()
+        delivery.on_answer(0)
         for now in range(2000):
             if send_due(delivery, now, BATCHES[:1]):
                 times.append(now)
@@ -72,3 +72,9 @@ def test_retries_back_off_with_jitter():
     assert times[1] <= 2
     assert 150 <= times[-1] - times[-2] <= 301
     assert times != times_of_sending(1)
+
+
+def test_a_device_waits_for_the_turn_that_ingest_gives_it():
+    delivery = Delivery()
+    delivery.on_answer(100, wait_seconds=7)
+    assert (send_due(delivery, 106, BATCHES[:1]), send_due(delivery, 107, BATCHES[:1])) == ([], [0])

@@ -11,7 +11,7 @@ def arrive(folder, name):
 
 
 def labels(fleet):
-    return [stream["labels"] for stream in fleet.status()["streams"]]
+    return [{label: share["windows"] for label, share in each["labels"].items()} for each in fleet.status()["streams"]]
 
 
 def test_a_file_is_taken_only_once_it_is_complete(tmp_path, configure, agent, fleet):
@@ -53,3 +53,18 @@ def test_a_folder_that_is_not_mounted_yet_is_waited_for_and_labels_come_from_bes
         wait_for(lambda: labels(fleet))
     assert [window.label for window in fleet.dataset().windows] == [None, "walking"]
     assert "unreadable_files" not in status().counts
+
+
+def test_labels_that_come_later_are_applied_and_a_stray_file_does_not_shut_others_out(
+    tmp_path, configure, agent, fleet
+):
+    (tmp_path / "inbox").mkdir()
+    with agent(configure(WATCH | {"pattern": "*", "labels": "{stem}.txt"})):
+        write_csv(tmp_path / "inbox/battery.csv", [[90, 89, 89]], ["percent"])
+        wait_for(lambda: labels(fleet))
+        own = arrive(tmp_path, "a.csv").with_suffix(".txt")
+        wait_for(lambda: fleet.status()["windows"] == 3)
+        for label in ("walking", "running"):
+            own.write_text(f"0\t6\t{label}\n")
+            wait_for(lambda label=label: {label: 2} in labels(fleet))
+    assert fleet.status()["windows"] == 3

@@ -208,5 +208,39 @@ def test_several_streams_each_have_their_own_rate_window_and_hop(tmp_path, fleet
     slow = python_source(tmp_path, code, rate_hz=10, arguments={"count": 100})
     streams = {"fast": {"source": fast}, "slow": {"source": slow, "window_seconds": 4, "hop_seconds": 2}}
     mixres_device.run(write_config(tmp_path, streams, broker=broker))
-    found = {each["name"]: each["resolutions"] for each in fleet.status()["streams"]}
-    assert found == {"fast": {"bands:16x16@step5": 3}, "slow": {"wavelet:db2/2@bits3": 4}}
+    found = {name: [window.resolution for window in fleet.dataset(name).windows] for name in streams}
+    assert found == {"fast": ["bands:16x16@step5"] * 3, "slow": ["wavelet:db2/2@bits3"] * 4}
+
+
+def test_a_greeting_that_counts_down_and_a_garbled_stamp_cost_no_channel_and_no_run(configure, fleet):
+    greeting = "".join(f"Calibrating {percent} %\n" for percent in range(150))
+    rows = lines(np.vstack([np.arange(200) * 20, RAMP]), "{:.0f},{},{},{}\n").replace("\n3000,", "\n3000e77,")
+    config = configure({"type": "stdin", "columns": ["millis", "x", "y", "z"]}, window_seconds=1)
+    run_piped(config, (greeting + rows + "9" * 300_000 + "\n").encode())
+    np.testing.assert_allclose(np.hstack(stored_values(fleet)), RAMP)
+
+
+def test_a_restart_keeps_the_header_and_the_rate_that_the_first_run_found(configure, fleet):
+    config = configure({"type": "stdin"})
+    for header, period in (("millis,x,y,z\n", 20.9), ("", 21.2)):
+        run_piped(config, (header + lines(np.vstack([np.arange(200) * period, RAMP]), "{},{},{},{}\n")).encode())
+    dataset = fleet.dataset()
+    assert (dataset.stream.channels, dataset.stream.rate_hz, len(dataset.windows)) == (("x", "y", "z"), 48, 2)
+
+
+def test_samples_that_waited_in_a_buffer_do_not_take_a_label_that_came_after_them(tmp_path, configure, fleet):
+    code = f"""from pathlib import Path
+from mixres_device.labels import CurrentLabel
+def read():
+    time.sleep(1)
+    CurrentLabel(Path({str(tmp_path)!r}, "state"), "s").set("sitting")
+    time.sleep(0.5)
+    yield np.zeros((75, 1))"""
+    mixres_device.run(configure(python_source(tmp_path, code), window_seconds=0.1))
+    labels = [window.label for window in fleet.dataset().windows]
+    assert (labels[0], labels[-1]) == (None, "sitting")
+
+
+def test_check_waits_for_a_whole_window(tmp_path, configure):
+    config = configure(python_source(tmp_path, "def read():\n    yield [1.0]\n    raise OSError('gone')"))
+    assert "OSError: gone" in refusal("device", "run", "--check", "--config", config)

@@ -6,7 +6,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from making import SENSOR, mean_model, sensor, write_config
 from mixres_device.config import load_config
 from mixres_device.releases import Releases
-from mixres_ingest.keys import ensure_identity, signing_key
+from mixres_ingest.trust.keys import ensure_identity, signing_key
 from mixres_shared.wire.signed import Document, sign
 
 

@@ -40,7 +40,7 @@ def write_sample(target):
     spool.tend(seal_all=True)
     spool.append(lane, summaries(2, first=3, label="journalled"))
 
-    facts = {"stream": "sensor", "store_version": 1, "view": "waveform", "labels": ["low", "high"]}
+    facts = {"stream": "sensor", "store_version": "1.0", "view": "waveform", "labels": ["low", "high"]}
     config = {"model": "cnn", "steps": 1, "seed": 0, "test": None, "full_only": False}
     scores = {"accuracy": 0.5, "accuracy_by_resolution": {"full": 0.5}, "onnx_max_error": 0}
     counts = {"train_windows": {"full": 2}, "test_windows": 2, "test_split": "subject=1"}

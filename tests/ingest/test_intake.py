@@ -1,39 +1,20 @@
 import errno
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from deltalake import DeltaTable
 
-from making import batch
-from mixres_ingest.intake import Intake
-from mixres_ingest.quarantine import Quarantine
-from mixres_ingest.store import Store
-from mixres_shared.wire.message import add_digest, check_digest
-
-
-@pytest.fixture
-def deliver(fleet):
-    """Hands payloads to a freshly started intake, with a commit after each. Gives their receipts."""
-
-    def deliver(*payloads, device="pi"):
-        fleet.folder.mkdir(exist_ok=True)
-        intake = Intake(Store(fleet.folder / "store"), Quarantine(fleet.folder / "quarantine"))
-        return [intake.offer(device, payload) or intake.commit()[0][1] for payload in payloads]
-
-    return deliver
+from making import EPOCH, batch, sensor
+from mixres_ingest import MixresError
+from mixres_ingest.receiving import arrivals
+from mixres_ingest.receiving.arrivals import Arrivals
+from mixres_ingest.store.storage import open_storage
+from mixres_ingest.store.tables import Store
+from mixres_shared.wire.message import check_digest
 
 
 def statuses(receipts):
     return [receipt.status for receipt in receipts]
-
-
-def with_column(name, values, kind=None):
-    def change(rows):
-        column = pa.array([values] * len(rows), kind or rows.schema.field(name).type)
-        return rows.set_column(rows.column_names.index(name), name, column)
-
-    return change
 
 
 def test_a_batch_is_in_a_delta_table_before_its_receipt_exists(fleet, deliver):
@@ -59,45 +40,55 @@ def test_the_same_number_with_other_content_is_stored(fleet, deliver):
     assert fleet.status()["windows"] == 6
 
 
-def test_damage_and_a_newer_format_mean_retry(fleet, deliver):
-    payload = batch()
-    newer = payload.replace(check_digest(payload).encode(), b"0" * 32).replace(b'"format":1', b'"format":2')
-    receipts = deliver(payload[:-9], add_digest(newer))
-    assert statuses(receipts) == ["retry"] * 2
-    assert "format 2" in receipts[1].reason
-    assert fleet.status()["summaries"] == 0
-
-
-@pytest.mark.parametrize(
-    ("change", "reason"),
-    [
-        (lambda rows: rows.drop_columns("recording"), "lacks the column 'recording'"),
-        (lambda rows: rows.append_column("device", pa.array(["other"] * 3)), "unknown column 'device'"),
-        (with_column("recording", "one", pa.string()), "should hold int64"),
-        (with_column("resolution", "mp3"), "Unknown resolution"),
-        (with_column("resolution", "wavelet:db2/2"), "filled-in form"),
-        (with_column("codes", [1, 2]), "number of codes"),
-        (with_column("steps", [float("nan")] * 3), "step is not a positive number"),
-        (with_column("start", -1), "starts before"),
-        (with_column("fields", "[1]"), "JSON object"),
-        (with_column("label", "x" * 300), "1 to 256 characters"),
-    ],
-)
-def test_a_wrong_batch_is_rejected_with_a_reason_and_kept_in_quarantine(fleet, deliver, change, reason):
-    payload = batch(change=change)
-    (receipt,) = deliver(payload)
-    assert receipt.status == "rejected"
-    assert reason in receipt.reason
-    assert [path.read_bytes() for path in fleet.folder.glob("quarantine/*.parquet")] == [payload]
-    assert fleet.status()["summaries"] == 0
-
-
 def test_a_full_disk_means_retry_and_the_resend_is_stored_once(fleet, deliver, monkeypatch):
     def no_room(*_, **__):
         raise OSError(errno.ENOSPC, "No space left on device")
 
+    payload = batch()
     with monkeypatch.context() as full:
-        full.setattr(pq, "write_table", no_room)
-        assert statuses(deliver(batch())) == ["retry"]
+        full.setattr(pq.ParquetWriter, "write_table", no_room)
+        assert statuses(deliver(payload)) == ["retry"]
     assert statuses(deliver(batch(), batch())) == ["stored"] * 2
     assert fleet.status()["summaries"] == 3
+
+
+def test_a_gap_left_by_eviction_holds_nothing_up_and_memory_grows_only_with_gaps(fleet, start_intake):
+    intake = start_intake()
+    for number in (*range(20), *range(30, 50)):
+        intake.offer("pi", batch(number, count=1))
+    assert statuses(receipt for _, receipt in intake.commit()) == ["stored"] * 40
+    arrivals = Arrivals(Store(open_storage(fleet.folder)).summaries)
+    assert {key: each.edges for key, each in arrivals.ranges.items()} == {("pi", EPOCH): [0, 20, 30, 50]}
+
+
+def test_a_reimaged_device_begins_again_at_zero_and_is_stored(fleet, deliver):
+    deliver(batch(0), batch(1), batch(0, epoch="f" * 16, recording=2))
+    assert fleet.status()["summaries"] == 9
+
+
+def test_a_device_restored_from_a_backup_repeats_nothing_however_long_ago(fleet, deliver, monkeypatch):
+    monkeypatch.setattr(arrivals, "RECENT_BATCHES", 2)
+    deliver(*map(batch, range(6)))
+    assert statuses(deliver(batch(0), batch(1), batch(1, recording=2))) == ["stored"] * 3
+    assert fleet.status()["summaries"] == 21
+
+
+def test_a_clone_that_sends_the_same_spool_under_a_new_name_adds_no_window(fleet, deliver):
+    deliver(batch(0))
+    deliver(batch(0), batch(1, recording=2), device="clone")
+    assert len(fleet.dataset().windows) == 6
+
+
+def test_two_workers_that_both_took_a_batch_store_it_once(fleet, start_intake):
+    first, second = start_intake(), start_intake()
+    for intake, numbers in ((first, (0, 1)), (second, (1, 2))):
+        assert [intake.offer("pi", batch(number)) for number in numbers] == [None, None]
+    assert statuses(receipt for _, receipt in first.commit() + second.commit()) == ["stored"] * 4
+    assert fleet.status()["summaries"] == 9
+
+
+def test_a_stream_that_changes_is_kept_apart_from_its_past(fleet, deliver):
+    deliver(batch(0), batch(1, stream=sensor(rate_hz=100)), batch(2, stream=sensor(channels=("a", "b", "c"))))
+    with pytest.raises(MixresError, match=r"several streams.*sensor@.*100 Hz"):
+        fleet.dataset("sensor")
+    assert [len(fleet.dataset(each["name"]).windows) for each in fleet.status()["streams"]] == [3, 3, 3]

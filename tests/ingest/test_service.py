@@ -1,8 +1,11 @@
 import json
 import socket
 import subprocess
+import urllib.error
+import urllib.request
 
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from making import batch
 from mixres_shared.mqtt import Broker, Connection
@@ -20,8 +23,8 @@ def test_the_embedded_broker_listens_on_loopback_alone_and_the_key_is_private(fl
     with started("ingest", "serve", "--port", 0, "--fleet", fleet.folder, "--json", stdout=subprocess.PIPE) as service:
         address = Broker.parse(json.loads(service.stdout.readline())["broker"])
         listening = [each.laddr for each in psutil.Process(service.pid).net_connections() if each.status == "LISTEN"]
-        assert listening == [("127.0.0.1", address.port)]
-        assert "Another `ingest serve`" in refusal("ingest", "serve", "--port", 0, "--fleet", fleet.folder)
+        assert ("127.0.0.1", address.port) in listening
+        assert {each.ip for each in listening} == {"127.0.0.1"}
         service.terminate()
         assert service.wait() == 0
     assert (fleet.folder / "release-key.pem").stat().st_mode & 0o777 == 0o600
@@ -51,3 +54,25 @@ def test_ingest_outlives_junk_and_a_restart_of_its_broker(fleet, mosquitto):
         mosquitto.start()
         wait_for(lambda: (receipt := exchange(pi, batch())) and receipt.status == "stored")
     assert fleet.status()["summaries"] == 3
+
+
+def get(url):
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as response:
+            return response.status, response.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, error.read().decode()
+
+
+def test_metrics_count_receipts_and_health_follows_the_broker(fleet, mosquitto):
+    pi = Connection(Broker.parse(mosquitto.url), subscriptions=["mixres/default/down/pi/receipt"])
+    flags = ["--broker", mosquitto.url, "--fleet", fleet.folder, "--json"]
+    with started("ingest", "serve", *flags, stdout=subprocess.PIPE) as service, pi:
+        http = json.loads(service.stdout.readline())["http"]
+        wait_for(lambda: exchange(pi, batch()))
+        families = text_string_to_metric_families(get(f"{http}/metrics")[1])
+        values = {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
+        assert values["mixres_receipts_total", "stored"] >= values["mixres_healthy",] == 1
+        assert (http.startswith("http://127.0.0.1:"), get(f"{http}/healthz")) == (True, (200, "ok\n"))
+        mosquitto.kill()
+        wait_for(lambda: get(f"{http}/healthz")[0] == 503)

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from mixres_ingest import Fleet
+from mixres_ingest import Fleet, Selection
 from mixres_shared import flags
 from mixres_shared.command_line import new_app, print_json, print_table, printable
 from mixres_shared.errors import MixresError
@@ -46,6 +46,7 @@ def demo(
     time_unit: flags.TimeUnit = None,
     label_column: flags.LabelColumn = None,
     decimal: flags.Decimal = None,
+    timezone: flags.Timezone = None,
     labels: flags.Labels = None,
     broker: Annotated[str | None, Option(metavar="URL", help="Use this broker, not the embedded one.")] = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="A new or empty folder. [default: demo/N]")] = None,
@@ -64,7 +65,7 @@ def demo(
     check_free(out)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
-    options = ReadOptions(rate, time_column, time_unit, label_column, decimal, labels)
+    options = ReadOptions(rate, time_column, time_unit, label_column, decimal, timezone, labels)
     task = Task(Path(data or ""), pattern, options, window, resolution, full, test)
     if data is None:
         if pattern or options != ReadOptions():
@@ -90,6 +91,13 @@ def fit(
     steps: Steps = None,
     seed: flags.Seed = 0,
     stream: flags.StreamName = None,
+    version: flags.Version = None,
+    device: flags.Devices = None,
+    subject: flags.Subjects = None,
+    label: flags.SelectedLabels = None,
+    resolution: flags.Resolutions = None,
+    since: flags.Since = None,
+    until: flags.Until = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="The run's folder. [default: in the fleet's runs]")] = None,
     fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
     as_json: flags.Json = False,
@@ -97,8 +105,18 @@ def fit(
     """Train on the store's mixed resolutions, test, and write an ONNX model."""
     from mixres_trainer import fitting
 
+    selection = Selection(**flags.selection(device, subject, label, resolution), since=since, until=until)
     run = fitting.fit(
-        Fleet(fleet), stream=stream, model=model, test=test, full_only=full_only, steps=steps, seed=seed, out=out
+        Fleet(fleet),
+        stream=stream,
+        version=version,
+        selection=selection,
+        model=model,
+        test=test,
+        full_only=full_only,
+        steps=steps,
+        seed=seed,
+        out=out,
     )
     if as_json:
         print_json({**run.model_dump(mode="json"), "run": str(run.folder), "model": str(run.model)})

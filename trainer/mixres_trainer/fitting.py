@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from mixres_ingest import Dataset, Fleet
+from mixres_ingest import Dataset, Fleet, Selection
 from mixres_shared.errors import MixresError
 from mixres_shared.picks import natural_order
 from mixres_shared.signal.front_end import FrontEnd
@@ -32,6 +32,8 @@ def fit(
     fleet: Fleet,
     *,
     stream: str | None = None,
+    version: str | None = None,
+    selection: Selection | None = None,
     model: str = "cnn",
     test: str | None = None,
     full_only: bool = False,
@@ -42,6 +44,7 @@ def fit(
     """Train on all of a stream's labelled windows but the held-out ones, test, and write a run folder.
 
     `test` picks the held-out windows, as in "subject=7,8". `full_only` leaves the summaries out, as a baseline.
+    A run's `store_version` as `version` repeats it, whatever has arrived since.
     """
     check_model(model)
     steps = DEFAULT_STEPS if steps is None else steps
@@ -49,7 +52,7 @@ def fit(
         raise MixresError(f"A fit needs at least one step, not {steps}.")
     folder = Path(out) if out else new_run_folder(fleet.folder)
     check_free(folder)
-    dataset = fleet.dataset(stream)
+    dataset = fleet.dataset(stream, version=version, selection=selection)
     split = split_windows(dataset.windows, test=test, seed=seed)
     resolutions = [parse_resolution(window.resolution) for window in dataset.windows]
     view = choose_view(dataset.stream, Counter(resolutions[index] for index in split.train))
@@ -90,7 +93,8 @@ def fit(
         created=datetime.now(UTC),
         stream=dataset.stream.name,
         store_version=dataset.version,
-        config={"model": model, "steps": steps, "seed": seed, "test": test, "full_only": full_only},
+        config={"model": model, "steps": steps, "seed": seed, "test": test, "full_only": full_only}
+        | (selection or Selection()).describe(),
         view=view,
         labels=labels,
         train_windows={str(each): len(examples) for each, examples in train_side.stored.items()},

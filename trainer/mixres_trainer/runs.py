@@ -22,7 +22,7 @@ class Run(BaseModel):
     folder: Path = Field(exclude=True)
     created: datetime
     stream: str
-    store_version: int
+    store_version: str
     config: dict[str, Any]
     view: str
     labels: list[str]

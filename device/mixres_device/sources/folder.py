@@ -51,9 +51,13 @@ class Folder(FileSource):
     def captures(self, surroundings: Surroundings) -> Iterator[Capture]:
         first_seen: dict[int, float] = {}
         failed: set[int] = set()  # tried again at the next start, when the config may have been mended
+        is_missing = False
         while True:
             began = time.monotonic()
-            found = {key: entry for entry in self._scan(surroundings.report) if (key := _version(entry.path))}
+            if is_missing and self.path.is_dir():
+                surroundings.recovered()
+            is_missing = not self.path.is_dir()
+            found = {key: entry for entry in self._scan(surroundings.report) if (key := self._version(entry.path))}
             failed &= found.keys()
             new = [key for key in found if key not in failed and not surroundings.is_done(key)]
             first_seen = {key: first_seen.get(key, began) for key in new}
@@ -63,7 +67,7 @@ class Folder(FileSource):
             pause = max(min(1.0, self.settle_seconds / 2), 20 * (time.monotonic() - began))
             for key in settled:
                 path = found[key].path
-                if os.path.realpath(path) in being_written or _version(path) != key or not self._has_labels(path):
+                if os.path.realpath(path) in being_written or self._version(path) != key:
                     continue
                 problems = surroundings.reports
                 yield from self._open([found[key]], surroundings)
@@ -76,9 +80,12 @@ class Folder(FileSource):
             if surroundings.stop.wait(pause):
                 return
 
-    def _has_labels(self, path: Path) -> bool:
-        """False while its file of labels is still being written."""
-        return self.labels is None or not (own := labels_path(self.labels, path)).exists() or self._is_old(own)
+    def _version(self, path: Path) -> int | None:
+        """A number that changes whenever the file or its labels do. None if the file is empty or gone."""
+        if not (state := _state(path)):
+            return None
+        labels = self.labels and _state(labels_path(self.labels, path))
+        return int.from_bytes(hashlib.sha256(os.fsencode(f"{state} {labels}")).digest()[:8], signed=True)
 
     def _listing(self) -> Sequence[Entry]:
         entries = self._scan(_refuse)
@@ -110,12 +117,10 @@ def _refuse(error: MixresError) -> None:
     raise error
 
 
-def _version(path: Path) -> int | None:
-    """A number that changes whenever the file does. None if the file is empty or gone."""
+def _state(path: Path) -> str | None:
     with suppress(OSError):
         if (found := path.stat()).st_size:
-            digest = hashlib.sha256(os.fsencode(f"{path.resolve()} {found.st_size} {found.st_mtime_ns}")).digest()
-            return int.from_bytes(digest[:8], signed=True)
+            return f"{path.absolute()} {found.st_size} {found.st_mtime_ns}"
     return None
 
 

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Generator, Iterable
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from pydantic import PrivateAttr
@@ -13,6 +14,7 @@ from mixres_device.sources.source import Surroundings, TableSource
 from mixres_device.sources.tap import Tap
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings import Recording
+from mixres_shared.recordings.cells import KEYED
 from mixres_shared.recordings.decoding import COLOUR_CODE_OR_BOM, MAX_LINE_CHARS
 from mixres_shared.recordings.formats import blamed, check_options
 from mixres_shared.recordings.layout import HEAD_LINES, Layout, find_layout
@@ -22,7 +24,9 @@ from mixres_shared.recordings.table import Table, open_table
 from mixres_shared.recordings.text import table_columns
 from mixres_shared.stream import Text
 
-_NUMBER = re.compile(r"\d+(?:\.\d+)?(?:e[-+]?\d+)?", re.IGNORECASE)
+_SENTENCE = re.compile(r"^\D*[^\W\d_]{3,}\.* +\d+[^\d,;\t]*$|^\D*\d+ ?%\D*$")
+"""Like `Calibrating 5`, which may be repeated as steadily as a row."""
+_NUMBER = re.compile(r"(?<![\w.])\d+(?:\.\d+)?(?:e[-+]?\d+)?", re.IGNORECASE)
 _ENOUGH_ROWS = 100
 _FEWEST_ROWS = 12
 _HEAD_SECONDS = 2.0
@@ -33,48 +37,59 @@ class LineSource(LiveSource, TableSource):
     columns: tuple[Text, ...] | None = None
     """A name for each cell of a line, for a sensor that sends no header."""
 
-    _last_layout: Layout | None = PrivateAttr(None)
+    _early_lines: list[str] = PrivateAttr([])
+    """What came before a stall and before any rows, as a header does before a sensor calibrates."""
 
     def _recording(self, tap: Tap[bytes], surroundings: Surroundings) -> Recording | None:
-        if not (head := _read_head(tap)):
+        head, rows = _read_head(tap)
+        if tap.is_stalled and rows < _FEWEST_ROWS:
+            self._early_lines = [line for line in self._early_lines + head if not _NUMBER.search(line)][-_ENOUGH_ROWS:]
             return None
+        if not head:
+            return None
+        early, self._early_lines = self._early_lines, []
+        head = early + head
         name, options = Path(self.description), self.read_options(surroundings.settings)
         warnings: list[str] = []
         check_options(options)
         with blame(name):
-            self._last_layout = self._named(find_layout(head, options, warnings))
-            layout, columns = table_columns(self._last_layout, options)
+            layout, columns = table_columns(self._named(find_layout(head, options, warnings), surroundings), options)
             table = Table(
                 columns,
-                lambda: RowParser(layout, warnings, is_live=True).parse(map(_decode, tap)),
+                lambda: RowParser(layout, warnings, is_live=True).parse(chain([early], map(_decode, tap))),
                 layout.preamble,
                 head=lambda: RowParser(layout, [], is_live=True).parse([head]),
             )
             return blamed(open_table(name, table, options, warnings))
 
-    def _named(self, layout: Layout) -> Layout:
+    def _named(self, layout: Layout, surroundings: Surroundings) -> Layout:
         """A header is sent once, so it is remembered. `columns` outranks a line that only looks like one."""
         if self.columns and sorted(self.columns) != sorted(filter(None, layout.names or ())):
             filled = max(index for index, kind in enumerate(layout.kinds, start=1) if kind != "empty")
             if not filled <= len(self.columns) <= len(layout.kinds):
                 raise MixresError(f"its lines have {filled} cells, but `columns` has {len(self.columns)} names")
             return replace(layout, names=[*self.columns, *[""] * (len(layout.kinds) - len(self.columns))])
-        last = self._last_layout
-        if layout.names is None and last and len(last.kinds) == len(layout.kinds):
-            return replace(layout, names=last.names, units=last.units, preamble=last.preamble)
+        if layout.names and layout.separator != KEYED:
+            surroundings.remember("header", [layout.names, layout.units])
+        elif not layout.names and (header := surroundings.recall("header")) and len(header[0]) == len(layout.kinds):
+            return replace(layout, names=header[0], units=header[1])
         return layout
 
 
 def whole_lines(pieces: Iterable[bytes]) -> Generator[bytes, None, None]:
-    """The same bytes, cut only at line ends."""
-    rest = b""
+    """The same bytes, cut only at line ends. A line past the limit is left out."""
+    rest, is_too_long = b"", False
     for piece in pieces:
+        if is_too_long:
+            *skipped, piece = re.split(rb"[\r\n]", piece, maxsplit=1)
+            if is_too_long := not skipped:
+                continue
         rest += piece
         if end := max(rest.rfind(b"\n"), rest.rfind(b"\r")) + 1:
             yield rest[:end]
             rest = rest[end:]
         if len(rest) > MAX_LINE_CHARS:
-            raise MixresError(f"a line is longer than the limit of {MAX_LINE_CHARS:,} characters")
+            rest, is_too_long = b"", True
     if rest:
         yield rest
 
@@ -83,17 +98,17 @@ def _decode(piece: bytes) -> list[str]:
     return COLOUR_CODE_OR_BOM.sub("", piece.decode(errors="replace")).splitlines()
 
 
-def _read_head(tap: Tap[bytes]) -> list[str]:
-    """Lines until enough of them are alike, which a sensor's greeting is not."""
+def _read_head(tap: Tap[bytes]) -> tuple[list[str], int]:
+    """Lines until enough of them are alike, which a sensor's greeting is not, and how many are."""
     head: list[str] = []
     alike: Counter[int] = Counter()
     began, size = None, 0
     for piece in tap.peek():
-        lines = _decode(piece)
+        lines = ["" if _SENTENCE.search(line) else line for line in _decode(piece)]
         head += lines
         alike.update(filter(None, (len(_NUMBER.findall(line)) for line in lines)))
         began, size = began or tap.arrival.monotonic, size + len(piece)
         wanted = _FEWEST_ROWS if tap.arrival.monotonic - began > _HEAD_SECONDS else _ENOUGH_ROWS
         if max(alike.values(), default=0) >= wanted or len(head) >= HEAD_LINES or size > _HEAD_CHARS:
             break
-    return head[:HEAD_LINES]
+    return head[:HEAD_LINES], max(alike.values(), default=0)

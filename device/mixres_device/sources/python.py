@@ -22,7 +22,6 @@ from mixres_shared.recordings import Block, Recording
 from mixres_shared.recordings.time_units import is_epoch
 from mixres_shared.recordings.timeline import Timeline
 from mixres_shared.stream import Text
-from mixres_shared.stream_settings import Positive
 
 
 @dataclass(frozen=True)
@@ -37,8 +36,6 @@ class Python(LiveSource):
     function: str
     """`sensor.py:read`, or `package.module:read`."""
     arguments: dict[str, Any] = Field(default={})
-    rate_hz: Positive | None = None
-    """By default, the stream's."""
     columns: tuple[Text, ...] | None = None
     kind: Literal["sensor", "audio"] = "sensor"
 

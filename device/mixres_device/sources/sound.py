@@ -12,7 +12,6 @@ from mixres_device.sources.source import Surroundings
 from mixres_device.sources.tap import Tap
 from mixres_shared.recordings import Block, Recording
 from mixres_shared.stream import MAX_CHANNELS, Samples
-from mixres_shared.stream_settings import Positive
 
 # The bytes of a sample, and how many of them, from the low end, hold its value.
 WIDTHS = {"U8": (1, 1), "S16_LE": (2, 2), "S24_3LE": (3, 3), "S24_LE": (4, 3), "S32_LE": (4, 4), "FLOAT_LE": (4, 4)}
@@ -46,8 +45,6 @@ class Sound:
 class SoundSource(LiveSource):
     """A live source whose pieces are `Sound`."""
 
-    rate_hz: Positive | None = None
-    """By default, the stream's."""
     channel_count: int = Field(default=1, ge=1, le=MAX_CHANNELS)
 
     def _recording(self, tap: Tap[Sound], surroundings: Surroundings) -> Recording | None:

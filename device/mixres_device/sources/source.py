@@ -5,7 +5,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo
 
@@ -30,7 +30,7 @@ class Stalled(MixresError):
 
 
 class Surroundings:
-    """What a source is lent. These are for a trial, which remembers nothing and ends at the first problem."""
+    """What a source is lent. These are for a trial, which stores nothing and ends at the first problem."""
 
     def __init__(self, device: str, stream_name: str, settings: StreamSettings, stop: threading.Event) -> None:
         self.device = device
@@ -39,6 +39,7 @@ class Surroundings:
         self.stop = stop
         self.reports = 0
         """How many problems were reported, by the source or about its captures."""
+        self._memory: dict[str, Any] = {}
 
     def report(self, error: MixresError) -> None:
         """For a problem that the source can carry on after."""
@@ -50,9 +51,20 @@ class Surroundings:
     def count(self, counts: Mapping[str, int]) -> None:
         pass
 
-    def label(self) -> str | None:
-        """What `device label` says now. Safe to call from any thread."""
+    def gap(self, seconds: float) -> None:
+        """A live source goes on after that long without samples."""
+
+    def label(self) -> tuple[str, float] | None:
+        """What `device label` says now, and since when, in seconds since 1970. Safe to call from any thread."""
         return None
+
+    def recall(self, what: str) -> Any:
+        """What was remembered under that name, also by an earlier run with the same source; else None."""
+        return self._memory.get(what)
+
+    def remember(self, what: str, value: Any) -> None:
+        """Anything small that JSON can hold."""
+        self._memory[what] = value
 
     def is_done(self, key: int) -> bool:
         return False
@@ -92,9 +104,7 @@ class Source(BaseModel, ABC):
 
     def trial(self, surroundings: Surroundings) -> Iterator[Capture]:
         """What `device run --check` reads."""
-        for capture in self.captures(surroundings):
-            yield capture
-            return
+        return self.captures(surroundings)
 
 
 class TableSource(Source):
@@ -106,10 +116,11 @@ class TableSource(Source):
     time_unit: str | None = None
     label_column: str | None = None
     decimal: str | None = None
+    timezone: str | None = None
 
     def read_options(self, settings: StreamSettings) -> ReadOptions:
         rate_hz = self.rate_hz or settings.rate_hz
-        return ReadOptions(rate_hz, self.time_column, self.time_unit, self.label_column, self.decimal)
+        return ReadOptions(rate_hz, self.time_column, self.time_unit, self.label_column, self.decimal, self.timezone)
 
 
 def random_identity() -> int:

@@ -21,7 +21,7 @@ _BOOKKEEPING_BYTES = 400
 class Arrival:
     monotonic: float
     utc: float
-    label: str | None
+    label: tuple[str, float] | None
 
 
 class Tap(Generic[Piece]):
@@ -39,7 +39,7 @@ class Tap(Generic[Piece]):
         self.failure: BaseException | None = None
         self.is_stalled = False
         self._surroundings = surroundings
-        self._stall_seconds = stall_seconds
+        self.stall_seconds = stall_seconds
         self._changed = threading.Condition()
         self._waiting: deque[tuple[Piece, Arrival, int]] = deque()
         self._held_bytes = 0
@@ -73,7 +73,7 @@ class Tap(Generic[Piece]):
         self._closed.set()
 
     def _take(self) -> tuple[Piece, Arrival] | None:
-        deadline = time.monotonic() + self._stall_seconds
+        deadline = time.monotonic() + self.stall_seconds
         with self._changed:
             while not self._waiting or self.is_stalled:
                 if self.is_stalled or self._has_ended or self._surroundings.stop.is_set():

@@ -32,11 +32,13 @@ class Progress:
             saved: tuple[int] = self._database.execute(query, (lane, recording)).fetchone() or (-1,)
         except sqlite3.Error:
             saved = (-1,)
-        return max(saved[0], self._unsaved.get((lane, recording), -1))
+        return self._unsaved.get((lane, recording), saved[0])
 
     def advance(self, lane: str, starts: Mapping[int, int]) -> None:
-        for recording, start in starts.items():
-            self._unsaved[lane, recording] = max(start, self.last_start(lane, recording))
+        self.set(lane, {recording: max(start, self.last_start(lane, recording)) for recording, start in starts.items()})
+
+    def set(self, lane: str, starts: Mapping[int, int]) -> None:
+        self._unsaved |= {(lane, recording): start for recording, start in starts.items()}
         try:
             with self._database as database:
                 rows = [(*key, start) for key, start in self._unsaved.items()]

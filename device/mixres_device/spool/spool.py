@@ -104,6 +104,15 @@ class Spool:
             unsealed = self._journals[lane].last_starts.get(recording, -1) if lane in self._journals else -1
             return max(unsealed, self._progress.last_start(lane.key, recording))
 
+    def take_edition(self, lane: Lane, recording: int, edition: int) -> None:
+        """If a recording's labels are not those that it was spooled with, let it be spooled again."""
+        with self._lock:
+            if self._progress.last_start(f"{lane.key}/edition", recording) != edition:
+                if self.last_start(lane, recording) >= 0:
+                    self.tend(seal_all=True)
+                    self._progress.set(lane.key, {recording: -1})
+                self._progress.set(f"{lane.key}/edition", {recording: edition})
+
     def is_done(self, stream: str, key: int) -> bool:
         with self._lock:
             return self._progress.last_start(f"done/{stream}", key) >= 0

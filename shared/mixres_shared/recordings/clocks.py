@@ -16,6 +16,7 @@ from mixres_shared.recordings.problems import quote
 from mixres_shared.recordings.rate import typical_step
 from mixres_shared.recordings.recording import ReadOptions
 from mixres_shared.recordings.time_units import UNIT_NAMES, epoch_unit, is_epoch, likely_unit, unit_for_rate
+from mixres_shared.recordings.zones import find_zone, utc_readings
 
 _NO_DAYS = (math.nan, math.nan)
 
@@ -74,7 +75,7 @@ def choose_clock(
     clocks: list[Clock] = []
     for column in columns[:1] if options.time_column else columns:
         if column.kind == "moment" and not _only_lends_dates(column, columns, head, options):
-            clocks.append(_moment_clock(column, columns, head))
+            clocks.append(_moment_clock(column, columns, head, options))
         elif column.kind == "number" and (clock := _number_clock(column, head, known_hz, options)):
             clocks.append(clock)
     if not options.time_column and (summed := _summed_clock(columns, clocks, head)):
@@ -120,7 +121,7 @@ def _explain_no_clock(
         raise MixresError(f"{columns[0]} does not hold rising times; choose another with --time-column")
     for column in [column for column in columns if column.kind != "empty"]:
         example = quote(str(head[column.index][0]))
-        warnings.append(f"skipped {column}: its times, like {example}, give no rate")
+        warnings.append(f"skipped {column}: its times, like {example}, give no rate; if it is a channel, rename it")
 
 
 def _number_clock(column: Column, head: Chunk, known_hz: list[float], options: ReadOptions) -> Clock | None:
@@ -135,7 +136,7 @@ def _number_clock(column: Column, head: Chunk, known_hz: list[float], options: R
         or names.stated_time_unit(column.name, column.unit)
         or epoch_unit(first, step)
     )
-    dated = unit is not None and is_epoch(first * unit) and not column.local
+    dated = unit is not None and is_epoch(first * unit)
     unit = unit or unit_for_rate(step, known_hz)
     if unit is None:
         # A column that fits no known rate in any unit counts ticks, or rows.
@@ -149,13 +150,13 @@ def _number_clock(column: Column, head: Chunk, known_hz: list[float], options: R
     return Clock(
         column,
         lambda chunk: (chunk[column.index] - first) * scale,
-        start_time=first * scale if dated else None,
+        start_time=_in_utc(first * scale, not column.local, options) if dated else None,
         wraps_after=2**32 * scale if first < 2**32 and scale < 1 else None,  # A microcontroller's counter.
         assumption=assumption,
     )
 
 
-def _moment_clock(column: Column, columns: list[Column], head: Chunk) -> Clock:
+def _moment_clock(column: Column, columns: list[Column], head: Chunk, options: ReadOptions) -> Clock:
     """A clock from dates and times. A time without a date takes it from a column of dates, if any."""
     firsts = {other: _first_moment(head, other) for other in columns if other.kind == "moment"}
     first = firsts[column]
@@ -179,9 +180,20 @@ def _moment_clock(column: Column, columns: list[Column], head: Chunk) -> Clock:
 
     readings = {day for day in first_days if not math.isnan(day)}
     zoned = first.zoned or re.search(r"(utc|gmt)[\])]?$", column.name, re.IGNORECASE)
-    settled = len(readings) == 1 and zoned
-    start_time = min(readings) * DAY_SECONDS + (first.seconds or 0.0) if settled else None
+    start_time = None
+    if len(readings) == 1:
+        start_time = _in_utc(min(readings) * DAY_SECONDS + (first.seconds or 0.0), bool(zoned), options)
+    elif readings and options.timezone:
+        raise MixresError(f"the dates of {column} may be day first or month first; write them like 2024-01-31")
     return Clock(column, read, start_time, first.wraps_after if first_days is _NO_DAYS else None)
+
+
+def _in_utc(seconds: float, is_zoned: bool, options: ReadOptions) -> float | None:
+    if is_zoned or options.timezone is None:
+        return seconds if is_zoned else None
+    if len(readings := utc_readings(seconds, find_zone(options.timezone))) != 1:
+        raise MixresError("it starts while the clocks are being changed; give --timezone as an offset, like +01:00")
+    return readings[0]
 
 
 def _summed_clock(columns: list[Column], clocks: list[Clock], head: Chunk) -> Clock | None:

@@ -18,6 +18,7 @@ from mixres_shared.recordings.parquet import open_parquet
 from mixres_shared.recordings.problems import blame
 from mixres_shared.recordings.recording import Block, ReadOptions, Recording
 from mixres_shared.recordings.text import open_text
+from mixres_shared.recordings.zones import find_zone
 
 SUFFIXES = frozenset(
     {".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".aifc", ".au", ".caf", ".w64", ".rf64"}
@@ -58,6 +59,8 @@ def check_options(options: ReadOptions) -> None:
         raise MixresError(f"--rate must be a positive number of Hz, not {options.rate_hz:g}")
     if options.time_unit is not None and seconds_per(options.time_unit) is None:
         raise MixresError(f"--time-unit must be s, ms, us, ns, min, h or d, not '{options.time_unit}'")
+    if options.timezone is not None:
+        find_zone(options.timezone)
     if options.decimal is not None and options.decimal not in DECIMAL_MARKS:
         raise MixresError(f"--decimal must be point or comma, not '{options.decimal}'")
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+import zlib
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from mixres_shared.errors import MixresError
 from mixres_shared.recordings import names
 from mixres_shared.recordings.cells import parse_number
 from mixres_shared.recordings.dates import DAY_SECONDS, parse_moment
+from mixres_shared.recordings.headings import find_header
 from mixres_shared.recordings.problems import blame, quote
 from mixres_shared.recordings.recording import Recording
 from mixres_shared.recordings.table import clean_label
@@ -21,12 +23,12 @@ from mixres_shared.recordings.text import read_rows
 from mixres_shared.recordings.time_units import is_epoch
 from mixres_shared.stream import MAX_TEXT_LENGTH
 
-_HEADINGS = {
-    "file": re.compile(r"\b(file ?(name)?|recording|path)\b"),
-    "start": re.compile(r"\b(t?start|begin|onset|from|tmin)"),
-    "end": re.compile(r"\b(t?end|stop|offset|to\b|until|tmax)"),
-    "duration": re.compile(r"\b(duration|length)"),
-    "label": re.compile(r"\b(label|activity|class|event|annotation|behaviou?r|species|text|trial type)"),
+_ROLES = {
+    "file": "file|filename|path|recording|audio file|begin file",
+    "start": "start|starttime|begin|onset|from|tstart|tmin",
+    "end": "end|endtime|stop|offset|to|until|tend|tmax",
+    "duration": "duration|length",
+    "label": "label|activity|class|annotation|behaviou?r|species|trial type|event|text",
 }
 
 
@@ -51,9 +53,8 @@ class Intervals:
         self._labels = [label for label, _, _ in merged]
         self._starts, self._ends = (np.array([each[side] for each in merged]) for side in (1, 2))
         self._slack = slack
-
-    def __len__(self) -> int:
-        return len(self._labels)
+        self.edition = zlib.crc32(repr(merged).encode(errors="replace"))
+        """Changes when they are corrected."""
 
     def label(self, start: float, end: float) -> str | None:
         """The label that covers all of a span, if no other touches it."""
@@ -74,57 +75,71 @@ def is_per_recording(labels: str) -> bool:
     return "{stem}" in labels or "{name}" in labels
 
 
-def intervals_for(recording: Recording, labels: str) -> Intervals:
+def intervals_for(recording: Recording, labels: str) -> Intervals | None:
     if recording.rate_hz is None:
         raise MixresError(f"{recording.path}: an image has no time for --labels; label it with --pattern")
     path = labels_path(labels, recording.path)
     if is_per_recording(labels) and not path.exists():
-        recording.warnings.append("it has no file of labels beside it, so its windows are unlabelled")
-        return Intervals([], 0)
+        recording.warnings.append("it has no file of labels beside it")
+        return None
     with blame(path):
         version = path.stat().st_mtime_ns
-    by_file, parts = _read(path, version), recording.path.parts
-    keys = {"", recording.path.stem, *("/".join(parts[start:]) for start in range(len(parts)))}
+    by_file = _read(path, version)
+    places = (
+        place
+        for each in (recording.path.absolute(), recording.path.resolve())
+        for place in (each, each.with_suffix(""))
+    )
+    keys = {"", *(_file_key("/".join(place.parts[start:])) for place in places for start in range(len(place.parts)))}
     own = [interval for key in keys for interval in by_file.get(key, ())]
     if recording.start_time is None and any(interval.is_dated for interval in own):
         raise MixresError(
             f"{path} gives dates, but {recording.path} does not say when it starts in UTC; "
-            "give the intervals in seconds since its first sample"
+            "give --timezone, or the intervals in seconds since its first sample"
         )
     shifts = [(recording.start_time or 0.0) * interval.is_dated for interval in own]
     spans = ((each.start - shift, each.end - shift, each.label) for each, shift in zip(own, shifts, strict=True))
     return Intervals(spans, slack=0.51 / recording.rate_hz)
 
 
+def _file_key(path: str) -> str:
+    return path.replace("\\", "/").removeprefix("./").lstrip("/").casefold()
+
+
 @lru_cache(maxsize=2)
 def _read(path: Path, _version: int) -> dict[str, list[_Interval]]:
     """The intervals by the file that each names; under "" those that name none."""
-    # Audacity puts a label's frequency range on a line of its own, after a backslash.
-    rows = [row for row in read_rows(path) if not row[0].startswith(("\\", "#"))]
+    rows = read_rows(path)
+    by_file: defaultdict[str, list[_Interval]] = defaultdict(list)
     with blame(path):
-        at = next((index for index, row in enumerate(rows[:20]) if _columns(row)), -1)
-        header = rows[at] if at >= 0 else ["start", "end", "label"]
-        columns = _columns(header)
-        by_file = defaultdict(list)
-        for row in rows[at + 1 :]:
+        at, columns = find_header(
+            rows, _ROLES, lambda found: {"start", "label"} < found and bool(found & {"end", "duration"})
+        )
+        header = rows[at] if columns else ["start", "end", "label"]
+        columns = columns or {role: index for index, role in enumerate(header)}
+        headings = {role: header[index] for role, index in columns.items()}
+        for number, row in enumerate(rows[at + 1 :], start=at + 2):
             cells = {role: row[index] if index < len(row) else "" for role, index in columns.items()}
-            if at < 0 and len(row) > 3 and any(row[3:]):
-                raise MixresError(f"the row {quote(', '.join(row))} has more than start, end and label; add a header")
-            if row != header and (interval := _interval(cells, {role: header[i] for role, i in columns.items()})):
-                by_file[cells.get("file", "").replace("\\", "/").removeprefix("./")].append(interval)
-        return dict(by_file)
-
-
-def _columns(row: list[str]) -> dict[str, int]:
-    """Each role's column, if the row is a header."""
-    columns: dict[str, int] = {}
-    for index, cell in enumerate(row):
-        if role := next((role for role, heading in _HEADINGS.items() if heading.search(names.words(cell))), None):
-            columns.setdefault(role, index)
-    return columns if {"start", "label"} <= columns.keys() and columns.keys() & {"end", "duration"} else {}
+            # Audacity puts a label's frequency range on a line of its own, after a backslash.
+            if not row or row == header or row[0] == "\\" or row[0].startswith("# "):
+                continue
+            try:
+                if not by_file and names.seconds_per(cells["start"].strip("[]()")):  # a row of units
+                    headings = {role: f"{heading} {cells[role]}" for role, heading in headings.items()}
+                elif at < 0 and any(row[3:]):
+                    raise MixresError("it has more than start, end and label; add a header")
+                elif interval := _interval(cells, headings):
+                    by_file[_file_key(cells.get("file", ""))].append(interval)
+            except MixresError as error:
+                raise MixresError(f"line {number}: {error}") from None
+    return dict(by_file)
 
 
 def _interval(cells: dict[str, str], headings: dict[str, str]) -> _Interval | None:
+    if len({names.stated_time_unit(headings[role], "") or 1 for role in ("start", "end") if role in headings}) > 1:
+        raise MixresError(
+            f"the columns '{headings['start']}' and '{headings['end']}' differ in their unit; state one in both"
+        )
     start, is_dated = _seconds(cells["start"], headings["start"])
     if "end" in cells:
         end, ends_dated = _seconds(cells["end"], headings["end"])

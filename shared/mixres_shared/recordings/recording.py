@@ -23,6 +23,8 @@ class ReadOptions:
     """The column that holds each sample's label. By default, one named label, activity or class."""
     decimal: str | None = None
     """The decimal mark, "point" or "comma", for text whose numbers read both ways, like 1,234."""
+    timezone: str | None = None
+    """The zone of dates that have none, like Europe/Berlin. Without it, such a file's windows have no time."""
     labels: str | None = None
     """A file of labelled intervals, or with {stem} or {name} in it, one beside each recording."""
 

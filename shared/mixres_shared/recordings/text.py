@@ -55,7 +55,7 @@ def table_columns(layout: Layout, options: ReadOptions) -> tuple[Layout, list[Co
 
 
 def read_rows(path: Path) -> list[list[str]]:
-    """A small table's cells as strings, in any encoding and separator. A header stays; blank rows go."""
+    """A small table's cells as strings, in any encoding and separator. Row n is line n; a blank one is empty."""
     lines: list[str] = []
     size = 0
     with blame(path):
@@ -63,12 +63,12 @@ def read_rows(path: Path) -> list[list[str]]:
             size += sum(map(len, run)) + len(run)
             if size > MAX_SMALL_TABLE_CHARS:
                 raise MixresError(f"the table is longer than the limit of {MAX_SMALL_TABLE_CHARS:,} characters")
-            lines += [line for line in run if line.strip(PADDING)]
+            lines += run
         if lines and (declared := SEP_LINE.fullmatch(lines[0])):
-            separator, lines = declared[1], lines[1:]
+            separator, lines[0] = declared[1], ""
         else:
-            separator = _usual_separator(lines[:HEAD_LINES])
-        return [cells for line in lines if any(cells := split(line, separator))]
+            separator = _usual_separator([line for line in lines if line.strip(PADDING)][:HEAD_LINES])
+        return [cells if line.strip(PADDING) and any(cells := split(line, separator)) else [] for line in lines]
 
 
 def _usual_separator(lines: list[str]) -> str:

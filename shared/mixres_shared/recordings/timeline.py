@@ -5,6 +5,8 @@ from numpy.typing import NDArray
 
 from mixres_shared.recordings.problems import warn
 
+_LONGEST_SECONDS = 1e10
+
 
 class Timeline:
     """One pass over a time column: carries the clock over midnight, and times rows that have no stamp."""
@@ -24,7 +26,8 @@ class Timeline:
             first = int(known.argmax())
             self._offset = self._last + (first + 1) * self._step - stamps[first]
         times = np.concatenate(([self._last], stamps + (self._offset or 0.0)))
-        known = np.concatenate(([True], known))
+        known = np.abs(times) < _LONGEST_SECONDS  # a garbled stamp may have any size
+        known[0] = True
         if self._wraps_after:
             back = -np.diff(times[known], prepend=self._last)
             times[known] += np.cumsum(np.maximum(np.round(back / self._wraps_after), 0)) * self._wraps_after

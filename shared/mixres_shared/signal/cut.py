@@ -13,7 +13,7 @@ def cut(
 ) -> Iterator[list[Chunk]]:
     """For each chunk, the windows that it completes. Adds the gaps that it meets to `counts`.
 
-    More than `gap` samples in a row that lack every channel are a gap too. With `pad`, a recording too
+    More than `gap` samples in a row that lack every channel drop their window. With `pad`, a recording too
     short for any window gives its longest unbroken run instead.
     """
     held: list[Chunk] = []
@@ -43,7 +43,7 @@ def cut(
             start, is_short = starts[-1] + hop, False
             held[:] = [run.part(start - run.start)] if start < stop else []
         whole = [window for window in windows if not _has_hole(window, gap)]
-        counts["gaps"] += len(windows) - len(whole)
+        counts["dropped_missing"] += len(windows) - len(whole)
         yield whole
     end_run()
     if is_short and longest is not None and not _has_hole(longest, min(gap, len(longest) - 1)):

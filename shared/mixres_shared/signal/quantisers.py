@@ -12,7 +12,7 @@ from mixres_shared.stream import Samples
 
 _CODE_RANGE = 2.0**32 - 1
 _SMALLEST_STEP = 2.0**-120
-_DECIMAL_SCALES = 10.0 ** np.arange(1, 10)
+_DECIMAL_SCALES = (10 ** np.arange(1, 10)).astype(np.float64)
 
 
 class Quantised(NamedTuple):

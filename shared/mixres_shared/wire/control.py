@@ -8,6 +8,7 @@ from mixres_shared.names import Name
 from mixres_shared.wire.message import Digest, Message
 
 MAX_STREAMS = 32
+MAX_WAIT_SECONDS = 1800
 Reason = Annotated[str, Field(max_length=500)]
 
 
@@ -47,3 +48,5 @@ class Heartbeat(Message):
 class Answer(Message):
     releases: dict[Name, int] = Field(default={}, max_length=MAX_STREAMS)
     """For each stream of the heartbeat, the number of the release that the device should run."""
+    wait_seconds: float = Field(default=0, ge=0, le=MAX_WAIT_SECONDS)
+    """How long to hold its batches back, so that a fleet that returns at once does not send at once."""

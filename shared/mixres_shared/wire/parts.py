@@ -1,5 +1,6 @@
 """Payloads that are too large for hosted brokers travel in parts, the same way in both directions."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -38,7 +39,7 @@ class _Unfinished:
 
 
 class Assembler:
-    """Joins parts that come in any order, any number of times. Past its cap it forgets the stalest."""
+    """Joins parts that come in any order, any number of times. Past its cap, whoever holds most loses their stalest."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
@@ -62,5 +63,9 @@ class Assembler:
             self._size -= self._unfinished.pop(key).size
             return part.kind, b"".join(entry.bodies[index] for index in range(part.count))
         while self._size > self._max_bytes:
-            self._size -= self._unfinished.pop(next(iter(self._unfinished))).size
+            held: Counter[str] = Counter()
+            for (owner, *_), each in self._unfinished.items():
+                held[owner] += each.size
+            greediest = held.most_common(1)[0][0]
+            self._size -= self._unfinished.pop(next(each for each in self._unfinished if each[0] == greediest)).size
         return None

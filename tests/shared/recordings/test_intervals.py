@@ -27,10 +27,11 @@ def labelled(tmp_path, fleet):
         "0,000000\t1,500000\tsit, ça\r\n1,500000\t4,000000\trun\r\n",
         'start,end,label\n1.5,2.5,run\n2.5,4,run\n0,1.5,"sit, ça"\n,,\n',
         "My diary\n\nActivity;Begin (ms);Duration (ms)\nsit, ça;0;1500\nrun;1500;2500\n",
-        "file|from|to|class\nwalk 1.csv|0:00:00|0:00:01.5|sit, ça\ndata\\walk 1.csv|1.5|4|run\nother.csv|0|9|no\n",
+        "event_id;recording_date;start;end;class_id;label\n;;ms;ms;;\n1;x;0;1500;7;sit, ça\n2;x;1500;4000;8;run\n",
+        "file|from|to|class\nwalk 1.csv|0:00:00|0:00:01.5|sit, ça\nData\\walk 1.CSV|1.5|4|run\nother.csv|0|9|no\n",
         "start;end;label\n2024-01-31T11:00:00+01:00;2024-01-31T10:00:01.5Z;sit, ça\n1706695201.5;1706695204;run\n",
     ],
-    ids=["audacity", "audacity-commas", "touching", "titled", "by-file", "dated"],
+    ids=["audacity", "audacity-commas", "touching", "titled", "units", "by-file", "dated"],
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 def test_intervals_label_the_windows_that_they_cover_whole(labelled, text, encoding):
@@ -44,7 +45,9 @@ def test_a_window_under_two_labels_has_neither(labelled):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("2,1,run", "does not end after it starts"),
+        ("start,end,true label,guessed label\n0,1,a,b", "could both be the label"),
+        ("start_ms,end,label\n0,1000,a", "differ in their unit"),
+        ("\n2,1,run", "line 2: .* does not end after it starts"),
         ("run,1,2", "'run' is not a time"),
         ("1:30,2:30,run", "may be hours or minutes"),
         ("2024-01-31 10:00:00,2024-01-31 10:00:04,run", "with their zone"),
@@ -58,6 +61,7 @@ def test_intervals_that_are_wrong_or_ambiguous_are_refused(labelled, text, messa
         labelled(text, start=0)
 
 
-def test_intervals_that_label_nothing_earn_a_warning(labelled, caplog):
-    assert labelled("10:00:00,10:00:04,run") == [None] * 5
+@pytest.mark.parametrize("text", ["10:00:00,10:00:04,run", "file,start,end,label\nother/walk 1.csv,0,4,run"])
+def test_intervals_that_label_nothing_earn_a_warning(labelled, caplog, text):
+    assert labelled(text) == [None] * 5
     assert "no labelled interval covers a whole window" in caplog.text

@@ -8,7 +8,7 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from making import EPOCH, batch
-from mixres_ingest.keys import ensure_identity, signing_key
+from mixres_ingest.trust.keys import ensure_identity, signing_key
 from mixres_shared.wire.control import Receipt
 from mixres_shared.wire.message import Damaged, Invalid, NewerFormat, add_digest, check_digest
 from mixres_shared.wire.parts import MAX_PAYLOAD_BYTES, Assembler, split

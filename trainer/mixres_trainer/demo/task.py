@@ -43,6 +43,7 @@ class Task:
             "--time-unit": self.options.time_unit,
             "--label-column": self.options.label_column,
             "--decimal": self.options.decimal,
+            "--timezone": self.options.timezone,
             "--labels": self.options.labels,
             "--window": self.window_seconds,
             "--full": self.full,

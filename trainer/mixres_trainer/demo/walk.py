@@ -37,7 +37,9 @@ def walk(task: Task, out: Path, *, model: str, steps: int | None, seed: int, bro
     _say(f"The demo runs on {task.description}.")
     with Processes() as processes:
         _say("1. Start ingest, and import what is held at full resolution and what is held out.")
-        service = processes.start("ingest", "serve", *(["--broker", broker] if broker else ["--port", 0]), *in_fleet)
+        service = processes.start(
+            "ingest", "serve", *(["--broker", broker] if broker else ["--port", 0]), "--http", 0, *in_fleet
+        )
         emulate = ["emulate", *task.flags(), "--broker", processes.first_line(service)["broker"], *in_fleet]
         processes.run("ingest", "import", *task.flags(), *in_fleet)
 

@@ -1,0 +1,1 @@
+"""What users do with the store: import, label, select, export and erase."""

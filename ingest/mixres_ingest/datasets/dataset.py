@@ -1,0 +1,111 @@
+"""A dataset: a selection of one stream's windows at one version of the store, each once, at its best resolution."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mixres_ingest.datasets.catalogue import Catalogue
+from mixres_ingest.datasets.selection import Selection
+from mixres_shared.errors import MixresError
+from mixres_shared.signal.resolution import parse_resolution
+from mixres_shared.stream import Samples, Stream
+
+_LISTS = ["shape", "steps", "offsets", "codes"]
+
+
+@dataclass(frozen=True, slots=True)
+class StoredWindow:
+    device: str
+    recording: int
+    start: int
+    length: int
+    time: datetime | None
+    subject: str
+    label: str | None
+    fields: dict[str, str]
+    resolution: str
+    held_out: bool
+
+
+class Dataset:
+    """Made by `Fleet.dataset`. What arrives later does not change it."""
+
+    def __init__(self, catalogue: Catalogue, stream: str | None, selection: Selection) -> None:
+        stored = catalogue.choose(stream)
+        self.stream, self.version = stored.stream, catalogue.version
+        self._catalogue = catalogue
+        self._where = {"definition": stored.definitions}
+        rows = catalogue.rows(stored, "fields", "held_out")
+        self._stored = rows.select(["recording", "start"])
+        self._rows = best_copies(selection.apply(merge_copies(rows)), self.stream)
+
+    @cached_property
+    def windows(self) -> list[StoredWindow]:
+        """In an order that does not depend on how they arrived."""
+        rows = self._rows.drop_columns("position").to_pylist()
+        return [StoredWindow(**row | {"fields": json.loads(row["fields"] or "{}")}) for row in rows]
+
+    def values(self) -> Iterator[tuple[int, Samples]]:
+        """Each window's index in `windows` and its decoded values, [channels, ...], in the store's order."""
+        index_at = np.full(len(self._stored), -1)
+        index_at[self._rows["position"].to_numpy()] = np.arange(len(self._rows))
+        table, done = self._catalogue.store.summaries, 0
+        for rows in table.scan(
+            [*self._stored.column_names, *_LISTS], self._where, version=self._catalogue.summaries_version
+        ):
+            if not rows.select(self._stored.column_names).equals(self._stored.slice(done, len(rows))):
+                break
+            indices, done = index_at[done : done + len(rows)], done + len(rows)
+            if len(rows := rows.filter(indices >= 0)):
+                columns = (_split(rows[name].combine_chunks()) for name in _LISTS)
+                for index, shape, steps, offsets, codes in zip(indices[indices >= 0].tolist(), *columns, strict=True):
+                    yield index, ((codes.reshape(len(steps), -1) + offsets[:, None]) * steps[:, None]).reshape(shape)
+        if done < len(self._stored):
+            raise MixresError("Someone was erased from the store while it was being read. Run this again.")
+
+
+def merge_copies(rows: pa.Table) -> pa.Table:
+    """Gives each row its `position`, and all copies of a window one label and one `held_out`.
+
+    The latest copy that has a label gives it. One held-out copy makes the window held out.
+    """
+    rows = rows.append_column("position", pa.array(np.arange(len(rows))))
+    rows = rows.sort_by([(name, "ascending") for name in ("recording", "start", "position")])
+    is_first = _is_first_copy(rows)
+    if is_first.all():
+        return rows
+    firsts, window = np.flatnonzero(is_first), is_first.cumsum() - 1
+    labelled = np.where(pc.is_valid(rows["label"]).to_numpy(), np.arange(len(rows)), firsts[window])
+    merged = {
+        "label": rows["label"].take(np.maximum.reduceat(labelled, firsts)[window]),
+        "held_out": pa.array(np.logical_or.reduceat(rows["held_out"].to_numpy(), firsts)[window]),
+    }
+    return pa.table({name: merged.get(name, rows[name]) for name in rows.column_names})
+
+
+def best_copies(rows: pa.Table, stream: Stream) -> pa.Table:
+    """Each window once: at its finest resolution, and of those, as it was stored last."""
+    texts = rows["resolution"].unique().to_pylist()
+    texts.sort(key=lambda text: (parse_resolution(text).fineness(stream), text))
+    ranked = rows.append_column("rank", pc.index_in(rows["resolution"], pa.array(texts, pa.string())))
+    order = [("recording", "ascending"), ("start", "ascending"), ("rank", "descending"), ("position", "descending")]
+    rows = ranked.sort_by(order).drop_columns("rank")
+    return rows.filter(_is_first_copy(rows))
+
+
+def _is_first_copy(rows: pa.Table) -> np.typing.NDArray[np.bool_]:
+    recordings, starts = rows["recording"].to_numpy(), rows["start"].to_numpy()
+    is_first = np.ones(len(rows), bool)
+    is_first[1:] = (recordings[1:] != recordings[:-1]) | (starts[1:] != starts[:-1])
+    return is_first
+
+
+def _split(column: pa.ListArray) -> list[np.typing.NDArray[Any]]:
+    return np.split(column.flatten().to_numpy(), np.cumsum(column.value_lengths().to_numpy())[:-1])

@@ -1,0 +1,202 @@
+"""Reading a diary, from CSV or XLSX: who did what from when to when, or who had which device."""
+
+import math
+import re
+import warnings
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, time, timedelta, tzinfo
+from pathlib import Path
+from typing import Any
+from zipfile import ZipFile
+
+from mixres_shared.errors import MixresError
+from mixres_shared.recordings import names
+from mixres_shared.recordings.cells import PADDING
+from mixres_shared.recordings.dates import DAY_SECONDS, parse_moment
+from mixres_shared.recordings.headings import find_header
+from mixres_shared.recordings.problems import blame, quote
+from mixres_shared.recordings.table import clean_label
+from mixres_shared.recordings.text import read_rows
+from mixres_shared.recordings.time_units import is_epoch
+from mixres_shared.recordings.zones import find_zone, utc_readings
+from mixres_shared.stream import MAX_TEXT_LENGTH
+
+MAX_ROWS = 200_000
+NO_LABEL = "(unlabelled)"
+_MAX_WORKBOOK_BYTES = 200 * 2**20
+_ROLES = {
+    "subject": "subject|participant|person|patient|user|wearer|site|id",
+    "device": "device|sensor",
+    "zone": "time ?zone|zone|tz",
+    "start_date": "start ?date|begin date|from date|start day",
+    "end_date": "end ?date|stop date|to date|end day",
+    "start": "start|starttime|begin|onset|from",
+    "end": "end|endtime|stop|finish|until|to",
+    "date": "date|day",
+    "label": "label|activity|class|event|behaviou?r",
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    row: int
+    subject: str
+    device: str | None
+    start: datetime
+    end: datetime
+    label: str | None
+
+
+@dataclass(frozen=True)
+class Diary:
+    assigns_devices: bool
+    entries: list[Entry]
+    without_label: list[int]
+    """The rows that are passed over for that."""
+
+
+def read_diary(path: Path, timezone: str | None, dates: str | None) -> Diary:
+    if dates not in (None, "day-first", "month-first"):
+        raise MixresError(f"--dates takes day-first or month-first, not {dates!r}.")
+    zone, rows = find_zone(timezone) if timezone else None, _cells(path)
+    with blame(path):
+        # Alone, `start date` is the start.
+        at, columns = find_header(
+            rows, _ROLES, lambda found: {"subject"} < found and bool(found & {"start", "start_date"})
+        )
+        for role in ("start", "end"):
+            if role not in columns and f"{role}_date" in columns:
+                columns[role] = columns.pop(f"{role}_date")
+        if "end" not in columns or not columns.keys() & {"label", "device"}:
+            raise MixresError("its header should name subject, start, end and label; or subject, start, end and device")
+        header = rows[at]
+        numbered = {
+            number: {role: row[index] if index < len(row) else "" for role, index in columns.items()}
+            for number, row in enumerate(rows, start=1)
+            if number > at + 1 and row != header
+        }
+        numbered = {number: cells for number, cells in numbered.items() if any(cells.values())}
+        if not 0 < len(numbered) <= MAX_ROWS:
+            raise MixresError(f"a diary has 1 to {MAX_ROWS:,} rows")
+        if zone is None and "utc" in names.words(header[columns["start"]]).split():
+            zone = UTC
+        order = _date_order(list(numbered.values()), dates)
+        diary = Diary("label" not in columns, [], [])
+        for number, cells in numbered.items():
+            try:
+                if diary.assigns_devices or cells["label"] == NO_LABEL or clean_label(cells["label"]):
+                    diary.entries.append(_entry(number, cells, order, zone))
+                else:
+                    diary.without_label.append(number)
+            except MixresError as error:
+                raise MixresError(f"row {number}: {error}") from None
+    return diary
+
+
+def _entry(number: int, cells: dict[str, str], order: int | None, zone: tzinfo | None) -> Entry:
+    texts = {role: clean_label(cells[role]) for role in ("subject", "label" if "label" in cells else "device")}
+    if empty := [role for role, text in texts.items() if not 0 < len(text or "") <= MAX_TEXT_LENGTH]:
+        raise MixresError(f"its {empty[0]} is missing, or over {MAX_TEXT_LENGTH} characters long")
+    zone = find_zone(cells["zone"]) if cells.get("zone") else zone
+    day = cells.get("start_date") or cells.get("date", "")
+    start, start_day = _moment(cells["start"], _day(day, order), order, zone)
+    if not cells["end"] and "device" in texts:  # they have it still
+        end = datetime(9999, 1, 1, tzinfo=UTC)
+    else:
+        end_day = _day(cells.get("end_date", ""), order)
+        end = _moment(cells["end"], start_day if end_day is None else end_day, order, zone, is_end=True)[0]
+        if end < start and end_day is None:  # a time of day alone may be past midnight
+            end = _moment(cells["end"], start_day + 1, order, zone, is_end=True)[0]
+    if end <= start:
+        raise MixresError("it does not end after it starts")
+    label = None if cells.get("label") == NO_LABEL else texts.get("label")
+    return Entry(number, texts["subject"] or "", texts.get("device"), start, end, label)
+
+
+def _moment(
+    cell: str, day: float | None, order: int | None, zone: tzinfo | None, *, is_end: bool = False
+) -> tuple[datetime, float]:
+    """A time, and its day as it was written, in days since 1970. A date alone is that whole day."""
+    if re.fullmatch(r"\d{9,10}(\.\d+)?", cell) and is_epoch(float(cell)):
+        return datetime.fromtimestamp(float(cell), UTC), float(cell) // DAY_SECONDS
+    moment = parse_moment(cell)
+    own_day = _day(cell, order) if moment and moment.days else day
+    if moment is None or own_day is None or moment.wraps_after != DAY_SECONDS or not 0 < own_day < 100_000:
+        raise MixresError(f"{quote(cell)} is not a date and time, like 2024-01-31 10:00")
+    seconds = own_day * DAY_SECONDS + (is_end * DAY_SECONDS if moment.seconds is None else moment.seconds)
+    if not moment.zoned:
+        if zone is None:
+            raise MixresError(f"{quote(cell)} has no time zone; give one, as in --timezone Europe/Berlin")
+        if len(readings := utc_readings(seconds, zone)) != 1:
+            raise MixresError(f"the clocks of {zone} change at {quote(cell)}; write it with its offset, like +01:00")
+        (seconds,) = readings
+    return datetime.fromtimestamp(seconds, UTC), own_day
+
+
+def _day(cell: str, order: int | None) -> float | None:
+    if not cell:
+        return None
+    moment = parse_moment(cell)
+    days = {day for day in (moment and moment.days) or () if not math.isnan(day)}
+    if moment and moment.days and len(days) > 1:
+        if order is None:
+            raise MixresError(f"{quote(cell)} may be day first or month first; give --dates day-first or month-first")
+        return moment.days[order]
+    if not days:
+        raise MixresError(f"{quote(cell)} is not a date")
+    return days.pop()
+
+
+def _date_order(rows: list[dict[str, str]], given: str | None) -> int | None:
+    """0 for day first, 1 for month first. A date like 13/02/2024 settles it for the whole diary."""
+    cells = {cell for row in rows for role, cell in row.items() if role.startswith(("start", "end", "date"))}
+    readings = [moment.days for cell in cells if (moment := parse_moment(cell)) and moment.days]
+    possible = [
+        order
+        for order, name in enumerate(("day-first", "month-first"))
+        if given in (None, name) and not any(math.isnan(days[order]) for days in readings)
+    ]
+    if not possible:
+        raise MixresError(f"its dates are not all {given or 'written in one order'}")
+    return possible[0] if len(possible) == 1 else None
+
+
+def _cells(path: Path) -> list[list[str]]:
+    with blame(path), path.open("rb") as file:
+        start = file.read(4)
+        if start == b"\xd0\xcf\x11\xe0":
+            raise MixresError("this is an old or a locked workbook; save it as XLSX or CSV")
+        if start == b"PK\x03\x04":
+            return _sheet(file)
+    return read_rows(path)
+
+
+def _sheet(file: Any) -> list[list[str]]:
+    """The one sheet that holds anything, or the first of several."""
+    import openpyxl
+
+    if sum(each.file_size for each in ZipFile(file).infolist()) > _MAX_WORKBOOK_BYTES:
+        raise MixresError(f"the workbook unpacks to over {_MAX_WORKBOOK_BYTES:,} bytes")
+    with warnings.catch_warnings(action="ignore"):
+        workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
+        sheets = {}
+        for sheet in workbook.worksheets:
+            sheet.reset_dimensions()  # some programs state them wrongly
+            rows = [list(map(_text, row)) for row in sheet.iter_rows(max_row=None, max_col=64, values_only=True)]
+            if any(_is_heading(cell) for row in rows[:30] for cell in row):
+                sheets[sheet.title] = rows
+    if len(sheets) > 1:
+        raise MixresError(f"the sheets {', '.join(sheets)} all look like diaries; save each as a file of its own")
+    return next(iter(sheets.values()), [])
+
+
+def _is_heading(cell: str) -> bool:
+    return bool(re.match(rf"({_ROLES['start']})\b", names.words(cell)))
+
+
+def _text(value: object) -> str:
+    if isinstance(value, datetime):
+        return value.isoformat(" ")
+    if isinstance(value, timedelta):
+        value = (datetime.min + value % timedelta(days=1)).time()
+    return "" if value is None else value.isoformat() if isinstance(value, date | time) else str(value).strip(PADDING)

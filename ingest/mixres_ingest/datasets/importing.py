@@ -1,0 +1,152 @@
+"""`ingest import`: recordings that the user already holds, straight into the store."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pyarrow as pa
+
+from mixres_ingest.fleet import Fleet
+from mixres_ingest.store.erasures import Erasures
+from mixres_ingest.store.storage import open_storage
+from mixres_ingest.store.tables import IMPORTED, Sender, Store, stored_rows
+from mixres_shared.disk import locked
+from mixres_shared.errors import MixresError
+from mixres_shared.progress import track
+from mixres_shared.recordings import ReadOptions
+from mixres_shared.recordings.collection import Entry, find_recordings, split_recordings
+from mixres_shared.replay import WarningLog, infer_stream, open_capture
+from mixres_shared.signal.resolution import Resolution, Summary, parse_resolution
+from mixres_shared.stream import Stream
+from mixres_shared.stream_settings import StreamSettings
+from mixres_shared.windows import Windowing
+from mixres_shared.wire.rows import summary_rows
+
+_COMMIT_VALUES = 8_000_000
+
+
+@dataclass
+class ImportResult:
+    stream: str
+    recordings: int = 0
+    windows: int = 0
+    already_stored: int = 0
+    """Windows that an earlier import had added."""
+    erased: int = 0
+    """Windows that were left out, as their subject was erased."""
+    problems: list[str] = field(default_factory=list)
+    """One message for each file that could not be read to its end."""
+
+
+def import_recordings(
+    fleet: Fleet,
+    data: str | os.PathLike[str],
+    *,
+    pattern: str | None = None,
+    stream: str | None = None,
+    rate_hz: float | None = None,
+    window_seconds: float | None = None,
+    resolution: str = "full",
+    full: str | None = None,
+    test: str | None = None,
+    time_column: str | None = None,
+    time_unit: str | None = None,
+    label_column: str | None = None,
+    decimal: str | None = None,
+    timezone: str | None = None,
+    labels: str | None = None,
+) -> ImportResult:
+    """Add a file or a folder. Importing again adds only what is new, so a run that was cut short can be repeated.
+
+    `test` marks recordings as held out, so that no fit trains on them. With `full`, only the recordings that
+    it or `test` picks are taken.
+    """
+    reduce_to = parse_resolution(resolution)
+    entries = find_recordings(Path(data), pattern, labels)
+    split = split_recordings(entries, full=full, test=test)
+    options = ReadOptions(rate_hz, time_column, time_unit, label_column, decimal, timezone, labels)
+    store = Store(open_storage(fleet.folder))
+    settings = StreamSettings.from_flags(window_seconds=window_seconds)
+    suggested = infer_stream(entries, options, settings, stream)
+    definition = _continue_stream(store, suggested, window_given=window_seconds is not None)
+    reduce_to.shape(definition)
+    with locked(fleet.folder / "import.lock"):
+        importer = _Importer(store, Windowing(definition, settings), options, reduce_to)
+        importer.add(split.full if full else split.rest, held_out=False)
+        importer.add(split.test, held_out=True)
+    return importer.result
+
+
+def _continue_stream(store: Store, suggested: Stream, *, window_given: bool) -> Stream:
+    """The stream of that name in the store, if there is one: new recordings are fitted to it."""
+    known = [stream for stream in store.definitions().values() if stream.name == suggested.name]
+    if not known:
+        return suggested
+    for stream in sorted(known, key=lambda each: not each.matches(suggested)):
+        if not window_given or abs(stream.window_seconds - suggested.window_seconds) <= 0.02 * stream.window_seconds:
+            return stream
+    raise MixresError(
+        f"The store's stream '{suggested.name}' has {known[0]}. Leave out --window, or name a new --stream."
+    )
+
+
+class _Importer:
+    def __init__(self, store: Store, windowing: Windowing, options: ReadOptions, resolution: Resolution) -> None:
+        self._store = store
+        self._windowing = windowing
+        self._options = options
+        self._warnings = WarningLog()
+        self._resolution = resolution
+        self._stream = windowing.stream
+        self.result = ImportResult(self._stream.name)
+        self._erasures = Erasures(store)
+        ours = {"device": [IMPORTED], "definition": [self._stream.model_dump_json()]}
+        rows = store.summaries.read(["recording", "start", "resolution", "label", "time", "held_out"], ours)
+        self._stored: dict[tuple[int, int, str], tuple[str | None, bool, bool]] = {}
+        """For each summary, its latest label, whether it has a time, and whether it is held out."""
+        for recording, start, text, label, time, held_out in zip(*rows.to_pydict().values(), strict=True):
+            self._stored[recording, start, text] = (label, time is not None, held_out)
+
+    def add(self, entries: list[Entry], *, held_out: bool) -> None:
+        waiting: list[Summary] = []
+        values = 0
+        for summary in self._summaries(entries):
+            key = (summary.origin.recording, summary.origin.start, str(summary.resolution))
+            # A window is stored again only to add something: another label, a time, or the mark of being held out.
+            news = (summary.origin.label, summary.origin.time_us is not None, held_out)
+            if (known := self._stored.get(key)) and all(
+                not new or new == old for new, old in zip(news, known, strict=True)
+            ):
+                self.result.already_stored += 1
+                continue
+            self._stored[key] = news
+            waiting.append(summary)
+            values += summary.quantised.codes.size + 100
+            if values > _COMMIT_VALUES:
+                self._commit(waiting, held_out)
+                waiting, values = [], 0
+        if waiting:
+            self._commit(waiting, held_out)
+
+    def _summaries(self, entries: list[Entry]) -> Iterator[Summary]:
+        for entry in track(entries, "Importing"):
+            try:
+                capture = open_capture(entry, self._options)
+                for windows in self._windowing.windows(capture):
+                    yield from self._resolution.summarise(windows, self._stream)
+                self._warnings.log(capture.recording)
+                self.result.recordings += 1
+            except MixresError as error:
+                self.result.problems.append(str(error))
+
+    def _commit(self, summaries: list[Summary], held_out: bool) -> None:
+        def without_erased(rows: pa.Table) -> pa.Table:
+            self._erasures.refresh()
+            return self._erasures.without(rows)
+
+        senders = [Sender(IMPORTED, len(summaries))]
+        rows = stored_rows("summaries", pa.table(summary_rows(summaries)), self._stream, senders, held_out=held_out)
+        added = len(self._store.summaries.append(rows, without_erased))
+        self.result.windows += added
+        self.result.erased += len(summaries) - added

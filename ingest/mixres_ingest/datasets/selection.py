@@ -1,0 +1,77 @@
+"""Which of a stream's summaries a dataset takes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from datetime import UTC, datetime
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mixres_shared.errors import MixresError
+from mixres_shared.picks import Pick
+from mixres_shared.signal.resolution import parse_resolution
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    """What is left out takes all. Windows without a time lie outside any span of time."""
+
+    devices: Sequence[str] = ()
+    subjects: Sequence[str] = ()
+    labels: Sequence[str] = ()
+    resolutions: Sequence[str] = ()
+    """One without a quantiser takes that method and size with any."""
+    since: datetime | str | None = None
+    until: datetime | str | None = None
+    """Windows that start at this time are not taken."""
+
+    def apply(self, rows: pa.Table) -> pa.Table:
+        wanted = {
+            "device": self.devices,
+            "subject": self.subjects,
+            "label": self.labels,
+            "resolution": self.resolutions,
+        }
+        kept = pc.scalar(True)
+        for column, given in wanted.items():
+            if values := [given] if isinstance(given, str) else list(given):
+                known = rows[column].unique().drop_null().to_pylist()
+                if column == "resolution":
+                    values = [each for text in values for each in _matching(text, known)]
+                Pick(column, tuple(values)).check({column: each} for each in known or [None])
+                kept &= pc.field(column).isin(values)
+        if self.since:
+            kept &= pc.field("time") >= _moment(self.since)
+        if self.until:
+            kept &= pc.field("time") < _moment(self.until)
+        if not len(rows := rows.filter(kept)):
+            raise MixresError(
+                f"No window fits the whole selection: {self.describe()}. `ingest status` shows what is there."
+            )
+        return rows
+
+    def describe(self) -> dict[str, object]:
+        """As JSON can hold it."""
+        given = {each.name: value for each in fields(self) if (value := getattr(self, each.name))}
+        return {name: str(value) if isinstance(value, str | datetime) else list(value) for name, value in given.items()}
+
+
+def _matching(text: str, known: list[str]) -> list[str]:
+    wanted = parse_resolution(text)
+    if "@" in text or text == "full":
+        return [str(wanted)]
+    return [each for each in known if parse_resolution(each).method == wanted.method] or [str(wanted.method)]
+
+
+def _moment(given: datetime | str) -> pa.Scalar:
+    try:
+        moment = datetime.fromisoformat(given) if isinstance(given, str) else given
+    except ValueError:
+        moment = None
+    if moment and isinstance(given, str) and len(given) <= len("2024-01-31"):
+        moment = moment.replace(tzinfo=UTC)
+    if moment is None or moment.tzinfo is None:
+        raise MixresError(
+            f"Write {str(given)!r} as a day in UTC, like 2024-01-31, or with its zone, like 2024-01-31T10:00+01:00."
+        )
+    return pa.scalar(moment, pa.timestamp("us", "UTC"))

@@ -1,0 +1,1 @@
+"""`ingest serve`: from the broker to the store, and back with receipts and releases."""

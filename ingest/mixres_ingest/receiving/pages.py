@@ -1,0 +1,78 @@
+"""How far a Parquet file would expand, from its pages' own headers.
+
+A reader allocates what each page's header asks for, whatever the footer says, and pyarrow neither shows those
+headers nor limits them. They are Thrift structs in its compact encoding.
+"""
+
+from typing import Any
+
+import pyarrow.parquet as pq
+
+from mixres_shared.wire.batch import MAX_BATCH_VALUES
+from mixres_shared.wire.message import Invalid
+
+MAX_EXPANDED_BYTES = 64 * 2**20
+_MAX_PAGES = 10_000
+_DICTIONARY_PAGE, _DELTA_BYTE_ARRAY = 2, 7
+_TYPE, _EXPANDED, _STORED, _DATA, _DICTIONARY, _DATA_V2 = 1, 2, 3, 5, 7, 8
+_TRUE, _FALSE, _I16, _I64, _BINARY, _STRUCT = 1, 2, 4, 6, 8, 12
+
+
+def check_expansion(payload: bytes, metadata: pq.FileMetaData) -> list[int]:
+    """Raises Invalid past the limits. Returns the text columns that have a dictionary, which can expand further."""
+    values = size = pages = 0
+    with_dictionary = set()
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        for index in range(metadata.num_columns):
+            column = group.column(index)
+            at, left = column.data_page_offset, column.num_values
+            if 0 < (column.dictionary_page_offset or 0) < at:
+                at = column.dictionary_page_offset
+            while left > 0:
+                header, at = _read_struct(payload, at)
+                inner = header[
+                    _DICTIONARY if header[_TYPE] == _DICTIONARY_PAGE else _DATA_V2 if header[_TYPE] else _DATA
+                ]
+                if min(header[_EXPANDED], header[_STORED], inner[1]) < 0:
+                    raise ValueError("a negative size")
+                at, size, values, pages = at + header[_STORED], size + header[_EXPANDED], values + inner[1], pages + 1
+                if values > MAX_BATCH_VALUES or size > MAX_EXPANDED_BYTES or pages > _MAX_PAGES:
+                    raise Invalid(
+                        f"it expands past {MAX_BATCH_VALUES:,} values, {MAX_EXPANDED_BYTES:,} bytes "
+                        f"or {_MAX_PAGES:,} pages"
+                    )
+                if header[_TYPE] != _DICTIONARY_PAGE:
+                    left -= inner[1]
+                    if inner[4 if header[_TYPE] else 2] == _DELTA_BYTE_ARRAY:
+                        raise Invalid(
+                            "it uses the encoding DELTA_BYTE_ARRAY, whose expansion cannot be told beforehand"
+                        )
+                elif column.physical_type == "BYTE_ARRAY":
+                    with_dictionary.add(index)
+    return sorted(with_dictionary)
+
+
+def _read_struct(data: bytes, at: int, depth: int = 0) -> tuple[dict[int, Any], int]:
+    """Its integers and structs by their field's number, and where it ends. Raises ValueError or IndexError."""
+    fields: dict[int, Any] = {}
+    number = 0
+    while tag := data[at]:
+        at, kind, number = at + 1, tag & 15, number + (tag >> 4)
+        if tag < 16 or number > 16:
+            raise ValueError("a field that no page header has")
+        if _I16 <= kind <= _I64 or kind == _BINARY:
+            value = shift = 0
+            while (byte := data[at]) & 128 and shift < 28:
+                value, shift, at = value | (byte & 127) << shift, shift + 7, at + 1
+            if byte & 128:
+                raise ValueError("an integer over 35 bits")
+            value, at = value | byte << shift, at + 1
+            if kind == _BINARY:
+                at += value
+            else:
+                fields[number] = value >> 1 ^ -(value & 1)
+        elif kind == _STRUCT and depth < 2:
+            fields[number], at = _read_struct(data, at, depth + 1)
+        elif kind not in (_TRUE, _FALSE):
+            raise ValueError("a type that no page header has")
+    return fields, at + 1

@@ -1,0 +1,171 @@
+"""A table's Delta log: which files count, and commits that are on the disk when they return."""
+
+import json
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+from deltalake import CommitProperties, DeltaTable, PostCommitHookProperties
+from deltalake.exceptions import CommitFailedError, DeltaError
+from deltalake.transaction import AddAction, RemoveAction
+
+from mixres_ingest.store.recovery import ACTIONS_KEY, recover
+from mixres_ingest.store.storage import Storage
+from mixres_shared.errors import MixresError
+
+FORMAT = 1
+KEEP_SECONDS = 600
+"""How long old log entries and replaced files stay, for readers and writers that are a little behind."""
+
+_DESCRIPTION = "mixres store, format "
+_CONFIGURATION = dict.fromkeys(
+    ("delta.logRetentionDuration", "delta.deletedFileRetentionDuration"), f"interval {KEEP_SECONDS} seconds"
+)
+_NO_HOOKS = PostCommitHookProperties(create_checkpoint=False, cleanup_expired_logs=False)
+
+
+@dataclass(frozen=True, order=True)
+class DataFile:
+    """It holds the rows of the versions from `first` to `last`. No other file holds any of those."""
+
+    first: int
+    last: int
+    name: str
+    size: int
+    rows: int
+
+
+class Log:
+    """Use from one thread. A table that does not exist yet is at version 0, and empty."""
+
+    def __init__(self, storage: Storage, name: str, schema: pa.Schema) -> None:
+        self.version = 0
+        self._storage = storage
+        self._name = name
+        self._folder = f"{name}/_delta_log"
+        self._schema = schema
+        self._delta: DeltaTable | None = None
+        self._files: tuple[int, list[DataFile]] = (0, [])
+        self._synced = -1
+
+    def refresh(self) -> int:
+        """The latest version, others' commits included."""
+        with self.explained():
+            if self._delta is not None:
+                self._delta.update_incremental()
+            elif self._exists():
+                self._delta = self._open()
+            self.version = 0 if self._delta is None else self._delta.version()
+        return self.version
+
+    def files(self) -> list[DataFile]:
+        """As of the last refresh, oldest first."""
+        if self._delta is not None and self._files[0] != self.version:
+            with self.explained():
+                found = pa.table(self._delta.get_add_actions(flatten=True)) if self._delta.file_uris() else None
+            keys = ("min.version", "max.version", "path", "size_bytes", "num_records")
+            if found and any(key not in found.column_names or found[key].null_count for key in keys):
+                raise MixresError(f"Another program has written to {self}, so mixres cannot tell its rows' versions.")
+            rows = zip(*(found[key].to_pylist() for key in keys), strict=True) if found else ()
+            self._files = (self.version, sorted(DataFile(*row) for row in rows))
+        return self._files[1]
+
+    def create(self) -> None:
+        if self._delta is None:
+            self.refresh()
+        if self._delta is None:
+            self._storage.make_folder(self._name)
+            with self._storage.lock(self._name), self.explained(), suppress(CommitFailedError):
+                DeltaTable.create(
+                    f"{self._storage.url}/{self._name}",
+                    self._schema,
+                    mode="ignore",
+                    description=f"{_DESCRIPTION}{FORMAT}",
+                    configuration=_CONFIGURATION,
+                    storage_options=self._storage.delta_options,
+                    commit_properties=CommitProperties({ACTIONS_KEY: 2}, max_commit_retries=0),
+                )
+                self._storage.sync(f"{self._folder}/{0:020}.json", self._folder, self._name)
+            self.refresh()
+
+    def commit(self, added: DataFile | None, removed: Sequence[DataFile] = (), *, is_new: bool = True) -> bool:
+        """False if another writer has committed since the last refresh. New rows take this commit's version."""
+        assert self._delta is not None
+        now, began = int(time.time() * 1000), time.monotonic()
+        changes_data = is_new or sum(each.rows for each in removed) != (added.rows if added else 0)
+        actions: list[AddAction | RemoveAction] = [RemoveAction(each.name, changes_data, now) for each in removed]
+        if added:
+            added = replace(added, first=self.version + 1, last=self.version + 1) if is_new else added
+            stats = {
+                "numRecords": added.rows,
+                "minValues": {"version": added.first},
+                "maxValues": {"version": added.last},
+            }
+            actions.append(AddAction(added.name, added.size, {}, now, changes_data, json.dumps(stats)))
+        self.sync()
+        properties = CommitProperties({ACTIONS_KEY: len(actions)}, max_commit_retries=0)
+        with self.explained():
+            try:
+                self._delta.create_write_transaction(
+                    actions, "append", self._schema, commit_properties=properties, post_commithook_properties=_NO_HOOKS
+                )
+            except CommitFailedError:
+                before = self.version
+                if self.refresh() == before:
+                    raise
+                return False
+        if time.monotonic() - began > KEEP_SECONDS / 2:  # its entry may have taken the place of one that was cleaned up
+            self._delta = None
+            raise MixresError(f"A commit to {self} took minutes, and may not count.")
+        self.refresh()
+        self.sync()
+        return True
+
+    def sync(self) -> None:
+        """Make all commits that were seen survive a power cut, also those of a writer that died before it could."""
+        if self._delta is None or self._synced >= self.version or self._storage.folder is None:
+            return
+        names = [f"{self._folder}/{version:020}.json" for version in range(self._synced + 1, self.version + 1)[-2:]]
+        for name in (*names, self._folder):
+            with suppress(FileNotFoundError):
+                self._storage.sync(name)
+        self._synced = self.version
+
+    def shorten(self) -> None:
+        """Write a checkpoint, and drop the old entries that it stands for."""
+        with self._storage.lock(self._name), self.explained():
+            self.refresh()
+            self.sync()
+            assert self._delta is not None
+            self._delta.create_checkpoint()
+            names = (f"{self.version:020}.checkpoint.parquet", "_last_checkpoint", "")
+            self._storage.sync(*(f"{self._folder}/{name}" for name in names))
+            self._delta.cleanup_metadata()
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (DeltaError, pa.ArrowInvalid) as error:
+            raise MixresError(f"Cannot use the table {self}: {' '.join(str(error).split())}") from error
+
+    def __str__(self) -> str:
+        return f"{self._storage}/{self._name}"
+
+    def _exists(self) -> bool:
+        if self._storage.folder and os.access(log := self._storage.folder / self._folder, os.W_OK):
+            with self._storage.lock(self._name):
+                recover(log)
+        return any(each.extension == "json" for each in self._storage.listing(self._folder))
+
+    def _open(self) -> DeltaTable:
+        delta = DeltaTable(f"{self._storage.url}/{self._name}", storage_options=self._storage.delta_options)
+        found = (delta.metadata().description or "").removeprefix(_DESCRIPTION)
+        if not found.isdecimal():
+            raise MixresError(f"{self} is a Delta table, but not one of mixres. Use another --fleet.")
+        if int(found) > FORMAT:
+            raise MixresError(f"{self} has format {found}, and this mixres reads {FORMAT}. Upgrade it.")
+        return delta

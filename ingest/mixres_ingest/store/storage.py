@@ -1,0 +1,175 @@
+"""Where a store lies: a local folder, which must be synced and can be locked, or a prefix on S3."""
+
+import os
+import re
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
+from typing import Literal
+from urllib.parse import urlsplit
+
+from pyarrow import fs
+from pydantic import BaseModel, ValidationError
+
+from mixres_shared.disk import locked, sync, write_atomically
+from mixres_shared.errors import MixresError, explain
+
+_SETTINGS_FILE = "store.json"
+_S3_URL = re.compile(r"s3://[a-z0-9][a-z0-9.-]+(/(?!\.\.?(/|$))[\w.=-]+)*/?", re.ASCII)
+
+
+class Storage:
+    """Names are relative to the store, with `/` between their parts."""
+
+    folder: Path | None = None
+    """Set if it is local."""
+
+    def __init__(self, files: fs.FileSystem, root: str, url: str, delta_options: dict[str, str]) -> None:
+        self.files = files
+        self.url = url
+        self.delta_options = delta_options
+        self._root = root
+
+    def __str__(self) -> str:
+        return self.url
+
+    def path(self, name: str) -> str:
+        """As `files` knows it."""
+        return f"{self._root}/{name}"
+
+    def listing(self, folder: str) -> list[fs.FileInfo]:
+        found = self.files.get_file_info(fs.FileSelector(self.path(folder), allow_not_found=True))
+        return [each for each in found if each.is_file]
+
+    def read(self, name: str) -> bytes:
+        with self.files.open_input_file(self.path(name)) as file:
+            content: bytes = file.read()
+            return content
+
+    def write(self, name: str, content: bytes, *, durable: bool = True) -> None:
+        """All or nothing."""
+        with self.files.open_output_stream(self.path(name), compression=None) as file:
+            file.write(content)
+
+    def delete(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self.files.delete_file(self.path(name))
+
+    def make_folder(self, name: str) -> None:
+        pass
+
+    def sync(self, *names: str) -> None:
+        """Make files, or folders' lists of names, survive a power cut."""
+
+    def lock(self, name: str) -> AbstractContextManager[None]:
+        """Only spares writers from racing: each commit is conditional, with or without it."""
+        return nullcontext()
+
+
+class LocalStorage(Storage):
+    folder: Path
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, root = folder, folder.resolve()
+        if escape := re.search(r"%[0-9A-Fa-f]{2}", str(root)):  # deltalake decodes a path twice
+            raise MixresError(f"A store's path cannot hold '{escape[0]}'. Choose another --fleet folder.")
+        super().__init__(fs.LocalFileSystem(), str(root), root.as_uri(), {})
+
+    def __str__(self) -> str:
+        return str(self.folder)
+
+    def write(self, name: str, content: bytes, *, durable: bool = True) -> None:
+        self.make_folder(name.rpartition("/")[0])
+        write_atomically(Path(self.path(name)), content, durable=durable)
+
+    def make_folder(self, name: str) -> None:
+        if not (folder := Path(self.path(name))).is_dir():
+            folder.mkdir(parents=True, exist_ok=True)
+            for parent in folder.parents[:3]:
+                with suppress(PermissionError):
+                    sync(parent)
+
+    def sync(self, *names: str) -> None:
+        for name in names:
+            sync(Path(self.path(name)))
+
+    def lock(self, name: str) -> AbstractContextManager[None]:
+        return locked(Path(self.path(f"{name}.lock")))
+
+
+class _Settings(BaseModel):
+    format: Literal[1] = 1
+    url: str
+    instance_credentials: bool = False
+
+
+def open_storage(fleet_folder: Path) -> Storage:
+    if str(fleet_folder).startswith("s3:"):
+        raise MixresError(
+            "--fleet is a local folder. Put its store on S3 with `ingest init --store s3://BUCKET/PREFIX`."
+        )
+    settings = _read_settings(fleet_folder)
+    return _open_s3(settings) if settings else LocalStorage(fleet_folder / "store")
+
+
+def use_s3(fleet_folder: Path, url: str, *, instance_credentials: bool) -> None:
+    """Keep the fleet's store there from now on, if the bucket can be written."""
+    if not _S3_URL.fullmatch(url):
+        raise MixresError("--store has the form s3://BUCKET/PREFIX, with letters, digits, '.', '_', '=' and '-'.")
+    settings, before = (
+        _Settings(url=url.rstrip("/"), instance_credentials=instance_credentials),
+        _read_settings(fleet_folder),
+    )
+    if any(fleet_folder.glob("store/*/_delta_log")) or (before and before.url != settings.url):
+        raise MixresError(
+            f"{fleet_folder} has a store already, which would be left behind. Use another --fleet folder."
+        )
+    storage = _open_s3(settings)
+    try:
+        storage.write("probe", b"")
+        storage.delete("probe")
+    except OSError as error:
+        raise MixresError(f"Cannot write to {url}. Check that the bucket exists, and the keys: {error}") from None
+    fleet_folder.mkdir(parents=True, exist_ok=True)
+    write_atomically(fleet_folder / _SETTINGS_FILE, f"{settings.model_dump_json(indent=2)}\n".encode())
+
+
+def _read_settings(fleet_folder: Path) -> _Settings | None:
+    try:
+        return _Settings.model_validate_json((fleet_folder / _SETTINGS_FILE).read_bytes())
+    except FileNotFoundError:
+        return None
+    except ValidationError as error:
+        raise MixresError(
+            f"{fleet_folder / _SETTINGS_FILE} is damaged, or from a newer mixres: {explain(error)}."
+        ) from None
+
+
+def _open_s3(settings: _Settings) -> Storage:
+    """Both S3 clients ask the cloud's metadata address for whatever they are not told, so they are told all."""
+    key, secret, token, endpoint = (
+        os.environ.get(f"AWS_{name}") or None
+        for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN", "ENDPOINT_URL")
+    )
+    region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1"
+    if not settings.instance_credentials:
+        if not (key and secret):
+            raise MixresError(
+                f"The store {settings.url} needs AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY in the environment. For "
+                f"this machine's own role, run `ingest init --store {settings.url} --instance-credentials`."
+            )
+        os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
+    is_plain = urlsplit(endpoint or "").scheme == "http"
+    files = fs.S3FileSystem(
+        access_key=key, secret_key=secret, session_token=token, region=region, endpoint_override=endpoint
+    )
+    options = {
+        "aws_access_key_id": key,
+        "aws_secret_access_key": secret,
+        "aws_session_token": token,
+        "aws_region": region,
+        "aws_endpoint_url": endpoint,
+        "aws_allow_http": str(is_plain).lower(),
+        "conditional_put": "etag",
+    }
+    given = {name: value for name, value in options.items() if value}
+    return Storage(files, settings.url.removeprefix("s3://"), settings.url, given)

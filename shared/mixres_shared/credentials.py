@@ -1,0 +1,100 @@
+"""What proves a client to a broker, and the broker to it. Secrets are read from files, and never printed."""
+
+import json
+import logging
+import os
+import ssl
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationInfo, field_validator
+
+from mixres_shared.errors import MixresError
+from mixres_shared.names import Name
+from mixres_shared.wire.signed import PublicKey
+
+_log = logging.getLogger(__name__)
+
+PASSWORD_VARIABLE = "MIXRES_BROKER_PASSWORD"
+_MAX_BUNDLE_BYTES = 100_000
+
+
+class Credentials(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    ca: Path | None = None
+    """Who vouches for the broker. By default, the system's authorities."""
+    certificate: Path | None = None
+    key: Path | None = None
+    """By default, it is in the certificate's file."""
+    username: str | None = Field(default=None, min_length=1, max_length=1000)
+    password_file: Path | None = None
+
+    @field_validator("ca", "certificate", "key", "password_file")
+    @classmethod
+    def _from_config_folder(cls, path: Path | None, info: ValidationInfo) -> Path | None:
+        folder: Path = (info.context or {}).get("folder", Path())
+        return path and folder / path.expanduser()
+
+    @property
+    def is_given(self) -> bool:
+        return any(self.model_dump().values())
+
+    def password(self) -> str | None:
+        if self.password_file is None:
+            return os.environ.get(PASSWORD_VARIABLE) if self.username else None
+        if self.username is None:
+            raise MixresError("A password needs a user name.")
+        try:
+            return _secret(self.password_file).read_text("utf-8-sig").strip("\r\n")
+        except UnicodeDecodeError:
+            raise MixresError(f"{self.password_file} is not UTF-8 text. Save it as UTF-8.") from None
+
+    def tls(self) -> ssl.SSLContext:
+        """It checks the broker's certificate, and its name."""
+        if self.key and not self.certificate:
+            raise MixresError("A client's key needs its certificate.")
+        try:
+            context = ssl.create_default_context(cafile=self.ca)
+        except OSError:
+            raise MixresError(f"{self.ca} is missing, or holds no certificate in PEM form.") from None
+        if self.certificate:
+            try:
+                key = _secret(self.key or self.certificate)
+                context.load_cert_chain(self.certificate, key, password=b"")  # else OpenSSL would prompt for one
+            except OSError:
+                raise MixresError(
+                    f"Cannot use {self.certificate}: it needs a certificate and its unencrypted key, in PEM form."
+                ) from None
+        return context
+
+
+def _secret(path: Path) -> Path:
+    if path.stat().st_mode & 0o077:
+        _log.warning("other users can read %s; run: chmod 600 %s", path, path)
+    return path
+
+
+class Bundle(BaseModel):
+    """What `ingest enroll` writes and `device init` takes: all that one device needs to join its fleet."""
+
+    format: Literal[1] = 1
+    name: Name
+    fleet: Name
+    release_key: PublicKey
+    broker: str
+    ca: str
+    certificate: str
+    key: SecretStr
+
+    def encode(self) -> bytes:
+        return json.dumps(self.model_dump() | {"key": self.key.get_secret_value()}, indent=2).encode() + b"\n"
+
+    @classmethod
+    def read(cls, path: Path) -> "Bundle":
+        with path.open("rb") as file:
+            content = file.read(_MAX_BUNDLE_BYTES)
+        try:
+            return cls.model_validate(json.loads(content))
+        except (ValueError, RecursionError):
+            raise MixresError(f"{path} is damaged, from a newer mixres, or no bundle of `ingest enroll`.") from None

@@ -1,0 +1,176 @@
+import os
+import re
+import shlex
+import subprocess
+from contextlib import ExitStack
+
+import pytest
+
+import mixres_device
+from making import batch, write_config
+from mixres_device.check import broker_problem
+from mixres_device.config import load_config
+from mixres_device.installing import take_bundle
+from mixres_ingest import Fleet, MixresError
+from mixres_ingest.trust import certificates
+from mixres_ingest.trust.enrolment import set_up_broker
+from mixres_shared.credentials import Bundle, Credentials
+from mixres_shared.mqtt import Broker, Connection
+from running import ROOT, Mosquitto, free_port, program, refusal, run, serving, started, wait_for
+
+
+def test_the_guide_gets_a_device_sending_over_tls_in_five_commands(tmp_path):
+    program("mosquitto")
+    guide = re.search(r"```sh\n(.*?)```", (ROOT / "docs/security.md").read_text(), re.DOTALL)[1]
+    commands = [words for line in guide.splitlines() if (words := shlex.split(line, comments=True))]
+    assert len(commands) <= 5
+    (server := tmp_path / "the server").mkdir()
+    (pi := tmp_path / "pi").mkdir()
+    with ExitStack() as stack, (tmp_path / "log").open("w") as log:
+        running = []
+        for words in commands:
+            words = [word.replace("hub.example.org", "localhost") for word in words]
+            options = {"cwd": server if words[0] == "ingest" else pi, "stdout": log, "stderr": log}
+            words += ["--port", free_port()] if words[:2] == ["ingest", "init"] else []
+            if words[:2] == ["device", "init"]:
+                (server / words[2]).rename(pi / words[2])
+            running.append(stack.enter_context(started(*words, **options)))
+            if words[1] == "serve":
+                stack.callback(lambda service=running[-1]: (service.terminate(), service.wait()))
+                wait_for(lambda: "Serving" in (tmp_path / "log").read_text())
+            elif words[1] != "run":
+                assert running[-1].wait() == 0
+        wait_for(lambda: list(pi.glob("state/spool/*.journal")))
+        running[-1].terminate()
+        assert running[-1].wait() == 0
+    assert Fleet(server / "fleet").status()["devices"][0]["windows"] > 0
+    assert load_config(pi / "device.toml").broker.startswith("mqtts://")
+
+    secrets = [path for path in tmp_path.rglob("*") if path.is_file() and b"PRIVATE KEY" in path.read_bytes()]
+    assert len(secrets) == 6
+    assert {path.stat().st_mode & 0o777 for path in secrets} == {0o600}
+
+
+@pytest.fixture
+def own(fleet):
+    program("mosquitto")
+    return set_up_broker(fleet.folder, "localhost", free_port())
+
+
+@pytest.fixture
+def enroll(tmp_path, fleet, own):
+    def enroll(name, folder=None):
+        fleet.enroll(name, bundle := tmp_path / f"{folder or name}.bundle")
+        take_bundle(
+            Bundle.read(bundle),
+            config := tmp_path / (folder or name) / "device.toml",
+            source="synthetic",
+            private=False,
+        )
+        return load_config(config)
+
+    return enroll
+
+
+def listen(config, *topics):
+    return Connection(Broker.parse(config.broker), config.credentials, subscriptions=topics)
+
+
+def heard(connection, seconds=0.5):
+    return [topic for topic, _ in iter(lambda: connection.receive(seconds), None)]
+
+
+def is_stored(connection, device, number):
+    connection.publish(f"mixres/default/up/{device}/batch", batch(number))
+    return bool(connection.receive(1))
+
+
+def test_a_device_cannot_write_as_another_read_its_topics_or_forge_what_ingest_sends(fleet, enroll):
+    with (
+        serving(fleet, port=None),
+        enroll("good").connection() as good,
+        listen(enroll("evil"), "#", "$share/mixres/#") as evil,
+    ):
+        assert good.wait_until_ready(10)
+        assert evil.wait_until_ready(10)
+        evil.publish("mixres/default/up/good/batch", batch(0))
+        for device in ("good", "evil"):
+            for kind in ("receipt", "release", "answer", "part"):
+                evil.publish(f"mixres/default/down/{device}/{kind}", b"forged")
+        evil.publish("mixres/default/up/evil/batch", batch(1))
+        assert evil.receive(30)[0] == "mixres/default/down/evil/receipt"
+        assert heard(good) == []
+        for number in (2, 3, 4, 5):
+            good.publish("mixres/default/up/good/batch", batch(number))
+        assert [good.receive(30)[0] for _ in range(4)] == ["mixres/default/down/good/receipt"] * 4
+        assert heard(evil) == []
+    assert {each["name"]: each["windows"] for each in fleet.status()["devices"]} == {"evil": 3, "good": 12}
+
+
+def test_revoking_ends_an_open_connection_and_the_old_bundle_stays_dead_when_the_name_returns(fleet, enroll):
+    old = enroll("pi")
+    with serving(fleet, port=None), old.connection() as connection:
+        wait_for(lambda: is_stored(connection, "pi", 0))
+        with pytest.raises(MixresError, match="enrolled already"):
+            enroll("pi")
+        assert run("ingest", "revoke", "pi", "--fleet", fleet.folder).stdout == "Revoked pi.\n"
+        wait_for(lambda: broker_problem(old))
+        assert "revoked" in broker_problem(old)
+        with enroll("pi", "again").connection() as renewed:
+            wait_for(lambda: is_stored(renewed, "pi", 1))
+        heard(connection)
+        assert not is_stored(connection, "pi", 2)
+    assert fleet.status()["windows"] == 6
+
+
+def test_strangers_are_refused_and_a_device_refuses_a_strange_broker(tmp_path, own, enroll):
+    config, strangers = enroll("pi"), certificates.new_authority("mixres fleet")
+    (tmp_path / "their-ca.pem").write_bytes(strangers.certificate_pem)
+    (tmp_path / "theirs.pem").write_bytes(certificates.for_client(strangers, "mixres.ingest").pem)
+
+    def problem(broker=config.broker, **changes):
+        return broker_problem(
+            config.model_copy(update={"broker": broker, "credentials": config.credentials.model_copy(update=changes)})
+        )
+
+    with own.running():
+        assert problem() is None
+        assert "hung up" in problem(certificate=None)
+        assert "hung up" in problem(certificate=tmp_path / "theirs.pem")
+        assert "not trusted" in problem(ca=tmp_path / "their-ca.pem")
+        assert problem(f"mqtt://127.0.0.1:{own.port}", ca=None, certificate=None)
+
+
+@pytest.mark.parametrize("proof", ["password", "certificate"])
+def test_a_hosted_broker_works_by_password_or_by_certificate(tmp_path, fleet, proof, caplog):
+    authority = certificates.new_authority("host")
+    client = certificates.for_client(authority, "anyone")
+    files = {"ca": authority.certificate_pem, "server": certificates.for_broker(authority, ["127.0.0.1"]).pem}
+    files |= {"certificate": client.certificate_pem, "key": client.key_pem, "password_file": b"s3cret \xc3\xa9\r\n"}
+    for name, content in (files | {"users": b"study:s3cret \xc3\xa9\n"}).items():
+        (tmp_path / name).write_bytes(content)
+        (tmp_path / name).chmod(0o600)
+    subprocess.run([program("mosquitto_passwd"), "-U", tmp_path / "users"], check=True)
+    lines = f"user root\ncafile {tmp_path}/ca\ncertfile {tmp_path}/server\nkeyfile {tmp_path}/server\n"
+    if proof == "password":
+        lines, names = f"{lines}password_file {tmp_path}/users", ["ca", "password_file"]
+    else:
+        lines, names = f"{lines}require_certificate true\nuse_identity_as_username true", ["ca", "certificate", "key"]
+    credentials = {name: tmp_path / name for name in names} | ({"username": "study"} if proof == "password" else {})
+
+    with Mosquitto(tmp_path, lines) as hosted:
+        url, streams = f"mqtts://127.0.0.1:{hosted.port}", {"s": {"source": {"type": "synthetic", "seconds": 10}}}
+        with serving(fleet, broker=url, **credentials):
+            mixres_device.run(write_config(tmp_path, streams, broker=url, credentials=credentials))
+        flags = ["--broker", url, "--ca", tmp_path / "ca", "--username", "study", "--fleet", fleet.folder]
+        message = refusal("ingest", "serve", *flags, env=os.environ | {"MIXRES_BROKER_PASSWORD": "wr0ng"})
+    assert fleet.status()["windows"] == 3
+    assert re.search("refused the connection|hung up", message)
+    assert not re.search("s3cret|wr0ng", caplog.text + message)
+
+
+def test_a_password_is_neither_sent_in_the_clear_nor_repeated(monkeypatch):
+    monkeypatch.setenv("MIXRES_BROKER_PASSWORD", "s3cret")
+    with pytest.raises(MixresError, match="in the clear"):
+        Connection(Broker("broker.invalid", 1883), Credentials(username="pi"), subscriptions=[])
+    assert "s3cret" not in refusal("device", "emulate", "--broker", "mqtts://pi:s3cret@127.0.0.1")

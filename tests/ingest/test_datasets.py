@@ -1,0 +1,115 @@
+import duckdb
+import numpy as np
+import pytest
+from deltalake import DeltaTable
+
+from making import batch, sensor, stored_values
+from mixres_ingest import MixresError, Selection
+from mixres_ingest.store import upkeep
+from mixres_ingest.store.log import DataFile
+from mixres_ingest.store.upkeep import Upkeep, files_to_merge
+from running import refusal, run_json, serving, wait_for
+
+NOON = 1706702400  # 2024-01-31 12:00 UTC
+
+
+@pytest.fixture
+def filled(deliver):
+    deliver(batch(0, subject="ann", label="walk", at=NOON), batch(1, subject="ann", label="sit", at=NOON))
+    deliver(batch(2, first=0, subject="ann", resolution="full", at=NOON, count=1))
+    deliver(batch(0, recording=2, subject="bo", label="walk", resolution="pool:mean/8"), device="other")
+
+
+@pytest.mark.parametrize(
+    ("selection", "expected"),
+    [
+        ({}, "fwwwwwppp"),
+        ({"devices": ["other"]}, "ppp"),
+        ({"subjects": ["ann"], "labels": ["walk"]}, "fww"),
+        ({"resolutions": ["wavelet:db2/2"]}, "wwwwww"),
+        ({"since": "2024-01-31T13:00:01+01:00", "until": "2024-01-31T12:00:06Z"}, "ww"),
+    ],
+)
+def test_a_selection_takes_each_window_once_at_its_best(fleet, filled, selection, expected):
+    dataset = fleet.dataset(selection=Selection(**selection))
+    assert "".join(window.resolution[0] for window in dataset.windows) == expected
+    assert sorted(index for index, _ in dataset.values()) == list(range(len(expected)))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"selection": Selection(subjects=["anne"])}, "There are ann, bo"),
+        ({"selection": Selection(subjects=["bo"], labels=["sit"])}, "No window fits"),
+        ({"selection": Selection(since="2024-01-31 12:00")}, "with its zone"),
+        ({"version": "99.0"}, "Its latest is 4.0"),
+    ],
+)
+def test_a_selection_that_takes_nothing_says_why(fleet, filled, options, message):
+    with pytest.raises(MixresError, match=message):
+        fleet.dataset(**options)
+
+
+def test_status_shows_windows_and_bytes_by_label_resolution_and_device(fleet, filled):
+    report = run_json("ingest", "status", "--fleet", fleet.folder)
+    (stream,) = report["streams"]
+    assert {label: share["windows"] for label, share in stream["labels"].items()} == {"sit": 3, "walk": 6}
+    for shares in (stream["labels"].values(), stream["resolutions"].values(), report["devices"]):
+        assert sum(share["wire_bytes"] for share in shares) == report["wire_bytes"]
+    assert report["raw_bytes"] == 9 * 128 * 3 * 2
+    assert report["stored_bytes"] == sum(path.stat().st_size for path in fleet.folder.glob("store/summaries/part-*"))
+
+
+def test_duckdb_reads_an_export_with_no_code_of_ours(tmp_path, fleet, deliver):
+    deliver(batch(0, stream=sensor(channels=("x", "Time")), label="walk", at=NOON, fields={"take": "7"}))
+    out = tmp_path / "out.parquet"
+    assert run_json("ingest", "export", out, "--label", "walk", "--fleet", fleet.folder)["windows"] == 3
+    query = "SELECT label, epoch(time), fields ->> 'take', x, channel_Time FROM read_parquet(?) ORDER BY start"
+    rows = duckdb.connect(config={"autoinstall_known_extensions": False}).execute(query, [str(out)]).fetchall()
+    assert rows[1][:3] == ("walk", pytest.approx(NOON + 2.56), "7")
+    assert np.array_equal([row[3:] for row in rows], stored_values(fleet))
+    assert "exists" in refusal("ingest", "export", out, "--fleet", fleet.folder)
+
+
+def test_merging_and_clean_up_keep_every_version_and_do_not_break_a_reader(fleet, deliver, open_store, monkeypatch):
+    monkeypatch.setattr(upkeep, "MERGE_FILES", 4)
+    monkeypatch.setattr(upkeep, "KEEP_SECONDS", 0)
+    deliver(*map(batch, range(3)))
+    pinned, expected = fleet.dataset(), stored_values(fleet)
+    reading = pinned.values()
+    first = next(reading)
+    deliver(*map(batch, range(3, 6)))
+
+    job = Upkeep(open_store().summaries)
+    assert [job.run(), job.run()] == [True, False]
+    assert len(list(fleet.folder.glob("store/summaries/part-*"))) == 1
+    for found in ([first, *reading], fleet.dataset(version=pinned.version).values()):
+        assert np.array_equal([values for _, values in found], expected)
+    assert DeltaTable(fleet.folder / "store/summaries").to_pyarrow_dataset().count_rows() == 18
+    assert [receipt.status for receipt in deliver(batch(1))] == ["stored"]
+    assert fleet.status()["summaries"] == 18
+
+
+def test_serve_merges_small_files(fleet, deliver, open_store, monkeypatch):
+    monkeypatch.setattr(upkeep, "MERGE_FILES", 4)
+    deliver(*map(batch, range(5)))
+    log = open_store().summaries.log
+    with serving(fleet):
+        wait_for(lambda: log.refresh() and len(log.files()) == 1)
+    assert fleet.status()["summaries"] == 15
+
+
+@pytest.mark.parametrize("size", [7_000, 300_000, 3_000_000])
+def test_files_stay_few_and_a_row_is_rewritten_only_a_few_times(size):
+    files, rewritten = [], 0
+    for version in range(3000):
+        files.append(DataFile(version, version, "", size, 1))
+        if run := files_to_merge(files):
+            at, merged = (
+                files.index(run[0]),
+                DataFile(run[0].first, run[-1].last, "", sum(each.size for each in run), 1),
+            )
+            files[at : at + len(run)] = [merged]
+            rewritten += merged.size
+    assert len(files) < 2 * upkeep.MERGE_FILES + 3000 * size / 8e6
+    assert rewritten < 7 * 3000 * size

@@ -1,0 +1,85 @@
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from making import WEARERS_PATTERN, batch, write_wearers
+from mixres_ingest import MixresError, import_recordings
+from mixres_ingest.store.roster import Roster
+from mixres_shared.wire.control import Heartbeat
+from running import refusal, run_json
+
+NOON = 1706702400
+
+
+def broken(rows):
+    return rows.set_column(1, "start", pa.array([-1] * len(rows)))
+
+
+def traces(fleet, name):
+    """The files that hold a name, in any form, whether the log counts them or not."""
+    found = []
+    for path in filter(lambda each: each.is_file(), fleet.folder.rglob("*")):
+        content = path.read_bytes()
+        text = str(pq.read_table(path).to_pylist()) if content.startswith(b"PAR1") else repr(content)
+        found += [path] if name in text or name in path.name else []
+    return found
+
+
+def test_a_subject_is_gone_from_every_file_and_version_and_does_not_come_back(tmp_path, fleet, deliver, open_store):
+    theirs = batch(0, subject="annabel", at=NOON)
+    deliver(theirs, batch(1, subject="bo"), batch(2, subject="annabel", change=broken))
+    (tmp_path / "diary.csv").write_text("subject,start,end,label\nannabel,2024-01-31,2024-01-31,walk\n")
+    fleet.label(tmp_path / "diary.csv", timezone="UTC")
+    before, table = fleet.dataset().version, open_store().summaries
+    table.log.refresh()
+    table.rewrite(table.log.files())
+    assert len(traces(fleet, "annabel")) == 4
+
+    expected = {"summaries": 3, "predictions": 0, "diary_rows": 1, "quarantined": 1}
+    assert run_json("ingest", "erase", "--subject", "annabel", "--dry-run", "--fleet", fleet.folder) == expected
+    assert run_json("ingest", "erase", "--subject", "annabel", "--yes", "--fleet", fleet.folder) == expected
+    receipts = deliver(theirs, batch(3, subject="annabel"), batch(4, subject="annabel", change=broken))
+    assert [receipt.status for receipt in receipts] == ["rejected"] * 3
+    assert traces(fleet, "annabel") == []
+    for version in (None, before):
+        assert [window.subject for window in fleet.dataset(version=version).windows] == ["bo"] * 3
+    with pytest.raises(MixresError, match="has been erased"):
+        fleet.label(tmp_path / "diary.csv", timezone="UTC")
+
+
+def test_a_device_is_gone_from_the_roster_too_and_a_batch_on_its_way_in_is_not_stored(
+    fleet, deliver, start_intake, open_store
+):
+    deliver(batch(0), device="wrist-9")
+    deliver(batch(0, recording=2))
+    roster = Roster(open_store().storage, "worker")
+    roster.note("wrist-9", Heartbeat())
+    roster.save()
+    intake = start_intake()
+    intake.offer("wrist-9", batch(1))
+    fleet.erase(device="wrist-9")
+    assert intake.commit()[0][1].status == "rejected"
+    assert traces(fleet, "wrist-9") == []
+    assert [(each["name"], each["windows"]) for each in fleet.status()["devices"]] == [("pi", 3)]
+
+
+def test_a_subject_who_was_assigned_a_device_is_erased_for_that_time_alone(tmp_path, fleet, deliver):
+    (tmp_path / "who.csv").write_text(f"device,subject,start,end\npi,annabel,{NOON + 5},{NOON + 10}\n")
+    deliver(batch(0, at=NOON))
+    fleet.label(tmp_path / "who.csv")
+    assert fleet.erase(subject="annabel").summaries == 1
+    assert deliver(batch(1, at=NOON))[0].status == "stored"
+    assert [window.start // 128 for window in fleet.dataset().windows] == [0, 1, 4, 5]
+    assert traces(fleet, "annabel") == []
+
+
+def test_importing_again_leaves_them_out_and_a_reader_is_told_rather_than_misled(tmp_path, fleet):
+    options = {"pattern": WEARERS_PATTERN, "rate_hz": 50}
+    import_recordings(fleet, write_wearers(tmp_path / "data", wearers=2, bouts=1), **options)
+    dataset = fleet.dataset()
+    fleet.erase(subject="1")
+    with pytest.raises(MixresError, match="erased"):
+        list(dataset.values())
+    assert import_recordings(fleet, tmp_path / "data", **options).erased == 12
+    assert fleet.status()["windows"] == 12
+    assert "has no subject '3'" in refusal("ingest", "erase", "--subject", "3", "--yes", "--fleet", fleet.folder)

@@ -1,0 +1,40 @@
+from mixres_ingest.receiving import inbox
+from mixres_ingest.receiving.answering import ADMITTED_PER_SECOND, Answering
+from mixres_ingest.receiving.inbox import Inbox
+from mixres_ingest.store.releases import Releases
+from mixres_ingest.store.roster import Roster
+from mixres_shared.wire.control import Answer, Heartbeat, Receipt
+from mixres_shared.wire.parts import Assembler, split
+
+
+def test_a_device_waits_behind_one_message_of_a_flood_and_the_inbox_is_bounded():
+    box = Inbox()
+    for _ in range(5000):
+        box.put("mixres/f/up/flood/batch", bytes(100_000))
+    box.put("mixres/f/up/quiet/batch", b"")
+    assert box.dropped == 5000 - inbox.MAX_DEVICE_MESSAGES
+    assert [box.take(0)[0].device for _ in range(3)] == ["flood", "quiet", "flood"]
+
+
+def test_a_flood_of_parts_that_never_finish_does_not_push_out_anothers():
+    assembler = Assembler(max_bytes=10**6)
+    first, last = split("batch", whole := Receipt(status="stored").encode(bytes(150_000)))
+    assembler.add("quiet", *first)
+    for size in range(150_001, 150_050):
+        assembler.add("flood", *next(split("batch", Receipt(status="stored").encode(bytes(size)))))
+    assert assembler.add("quiet", *last) == ("batch", whole)
+
+
+def test_a_fleet_that_returns_at_once_is_given_turns(open_store, monkeypatch):
+    store = open_store()
+    answering = Answering(Releases(store.control), Roster(store.storage, "worker"))
+    monkeypatch.setattr("time.monotonic", lambda: 1000.0)
+
+    def wait(device, spooled=5):
+        ((_, _, payload),) = answering.on_heartbeat(device, Heartbeat(probe=True, spooled=spooled))
+        return Answer.decode(payload).wait_seconds
+
+    assert {wait("impatient") for _ in range(500)} == {0}
+    waits = [wait(f"pi-{number}") for number in range(1, 10 * ADMITTED_PER_SECOND)]
+    assert (waits.count(0), waits[-1]) == (ADMITTED_PER_SECOND - 1, 9)
+    assert wait("idle", spooled=0) == 0
