@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BENCHMARKS := bench-device bench-ingest bench-faults
 
-.PHONY: install demo test lint bench-device
+.PHONY: install demo test lint $(BENCHMARKS)
 
 install: .venv/.installed
 
@@ -24,5 +25,5 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench-device: install
-	OPENBLAS_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python tests/benchmarks/bench_device.py
+$(BENCHMARKS): bench-%: install
+	OPENBLAS_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python tests/benchmarks/bench_$*.py $(ARGS)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from itertools import groupby
 
 from mixres_ingest.store.log import KEEP_SECONDS, DataFile
 from mixres_ingest.store.table import Table
@@ -51,14 +52,14 @@ def stray_files(table: Table) -> list[str]:
 
 def files_to_merge(files: Sequence[DataFile]) -> list[DataFile]:
     """Adjacent small files, the first no larger than the others together, so that a row is seldom rewritten."""
-    run: list[DataFile] = []
-    for file in [*files, None]:
-        if file and file.size < _LARGE_BYTES and sum(each.size for each in run) < _MOST_MERGED_BYTES:
+    for is_small, group in groupby(files, lambda file: file.size < _LARGE_BYTES):
+        run, size = list[DataFile](), 0
+        for file in group if is_small else ():
             run.append(file)
-            continue
-        while len(run) >= MERGE_FILES and run[0].size > sum(each.size for each in run[1:]):
-            del run[0]
+            if (size := size + file.size) >= _MOST_MERGED_BYTES:
+                return run
+        while len(run) >= MERGE_FILES and 2 * run[0].size > size:
+            size -= run.pop(0).size
         if len(run) >= MERGE_FILES:
             return run
-        run = [file] if file and file.size < _LARGE_BYTES else []
     return []

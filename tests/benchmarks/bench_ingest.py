@@ -1,0 +1,173 @@
+"""`make bench-ingest`: one `ingest serve` on Mosquitto, under a thousand devices."""
+
+import argparse
+import itertools
+import json
+import os
+import resource
+import selectors
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from benchmarks.mqtt_packets import CONNECT, PUBLISH, SUBACK, SUBSCRIBE, after_topic, packet, take_packets, text
+from making import EPOCH, SENSOR
+from mixres_ingest.store.storage import open_storage
+from mixres_ingest.store.tables import Store
+from mixres_shared import synthetic
+from mixres_shared.command_line import print_table
+from mixres_shared.signal.resolution import default_resolution
+from mixres_shared.stream import Origin, Window
+from mixres_shared.wire.batch import BatchHeader, encode_batch
+from mixres_shared.wire.message import add_digest, check_digest
+from mixres_shared.wire.rows import summary_rows
+from running import Mosquitto, started
+
+DEVICES = 1000
+ROUND_BATCHES = 8000
+_FIRST_NUMBER = 10**8
+BARE_SUBSCRIBER = """
+import sys, time
+from paho.mqtt.client import CallbackAPIVersion, Client
+times, client = [], Client(CallbackAPIVersion.VERSION2)
+def on_message(*_):
+    times.append(time.perf_counter())
+    if len(times) == int(sys.argv[2]):
+        client.disconnect()
+client.on_message, client.on_subscribe = on_message, lambda *_: print(flush=True)
+client.connect("127.0.0.1", int(sys.argv[1]))
+client.subscribe("mixres/default/up/+/batch")
+client.loop_forever()
+print((len(times) - 1) / (times[-1] - times[0]))
+"""
+
+
+def template(wearer, seconds):
+    """What a synthetic wearable's agent would send after that batch delay, with its digest blank."""
+    count = max(1, round(seconds / SENSOR.window_seconds))
+    bouts = [synthetic.bout(str(wearer), wearer + number) for number in range(count // 12 + 1)]
+    pieces = [(label, piece) for label, samples in bouts for piece in np.split(samples, 12, axis=1)][:count]
+    windows = [
+        Window(Origin(wearer, 128 * index, 128, 1_700_000_000_000_000 + 2_560_000 * index, None, label), piece)
+        for index, (label, piece) in enumerate(pieces)
+    ]
+    rows = pa.table(summary_rows(default_resolution(SENSOR).summarise(windows, SENSOR)))
+    payload = encode_batch(BatchHeader(table="summaries", epoch=EPOCH, number=_FIRST_NUMBER, stream=SENSOR), rows)
+    return payload.replace(check_digest(payload).encode(), b"0" * 32), count
+
+
+class Devices:
+    """Each has its own connection, and speaks the protocol with ready-made batches, so that the load costs little."""
+
+    def __init__(self, port, seconds):
+        self._templates, (self.windows, *_) = zip(*(template(wearer, seconds) for wearer in range(DEVICES)), strict=True)
+        self.batch_bytes = round(np.mean(list(map(len, self._templates))))
+        self._numbers = itertools.count()
+        self._selector, self._sockets = selectors.DefaultSelector(), []
+        for device in range(DEVICES):
+            connection = socket.create_connection(("127.0.0.1", port))
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            hello = packet(CONNECT << 4, text("MQTT") + b"\4\2\xff\xff" + text(f"d{device}"))
+            connection.sendall(hello + packet(SUBSCRIBE << 4 | 2, b"\0\1" + text(f"mixres/default/down/d{device}/+") + b"\0"))
+            self._selector.register(connection, selectors.EVENT_READ, (device, buffer := bytearray()))
+            self._sockets.append(connection)
+            while not any(first_byte >> 4 == SUBACK for first_byte, _ in list(take_packets(buffer))):
+                buffer += connection.recv(1000)
+
+    def close(self):
+        for connection in self._sockets:
+            connection.close()
+
+    def prepare(self, count):
+        """The next batches, as each one's device and its packet."""
+        prepared = []
+        for turn, device in (divmod(next(self._numbers), DEVICES) for _ in range(count)):
+            payload = add_digest(self._templates[device].replace(b":%d," % _FIRST_NUMBER, b":%d," % (_FIRST_NUMBER + turn)))
+            prepared.append((device, packet(PUBLISH << 4, text(f"mixres/default/up/d{device}/batch") + payload)))
+        return prepared
+
+    def blast(self, prepared):
+        for device, message in prepared:
+            self._sockets[device].sendall(message)
+
+    def deliver(self, prepared, rate=None):
+        """Each device awaits its receipt before its next batch. Gives batches a second, and each one's wait.
+
+        At a given rate, a wait counts from when the batch was due, so that a stall cannot hide itself.
+        """
+        due, waits, sent, began = {}, [], 0, time.perf_counter()
+        while len(waits) < len(prepared):
+            now = time.perf_counter()
+            while sent < len(prepared) and (device := prepared[sent][0]) not in due and (not rate or began + sent / rate <= now):
+                self._sockets[device].sendall(prepared[sent][1])
+                due[device], sent = began + sent / rate if rate else now, sent + 1
+            assert now - min(due.values(), default=now) < 120, "a receipt never came"
+            for key, _ in self._selector.select(0.01):
+                device, buffer = key.data
+                buffer += key.fileobj.recv(65536)
+                for _, body in take_packets(buffer):
+                    assert b'"status":"stored"' in after_topic(body), body
+                    waits.append(time.perf_counter() - due.pop(device))
+        return len(prepared) / (time.perf_counter() - began), waits
+
+
+def bare_rate(devices, port, prepared):
+    command = [sys.executable, "-c", BARE_SUBSCRIBER, str(port), str(len(prepared))]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as subscriber:
+        try:
+            subscriber.stdout.readline()
+            devices.blast(prepared)
+            return float(subscriber.communicate(timeout=120)[0])
+        finally:
+            subscriber.kill()
+
+
+def main(folder, seconds, rounds):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (2 * DEVICES + 500, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    with Mosquitto(folder, "allow_anonymous true\nmax_queued_messages 1000000") as broker, closing(Devices(broker.port, seconds)) as devices:
+        first = devices.prepare(ROUND_BATCHES)
+        bare = bare_rate(devices, broker.port, first)
+        flags = ["--broker", broker.url, "--http", 0, "--fleet", folder / "fleet", "--json"]
+        with started("ingest", "serve", *flags, stdout=subprocess.PIPE) as ingest:
+            ingest.stdout.readline()
+            rates = [devices.deliver(first)[0]]
+            for _ in range(rounds):
+                rates.append(devices.deliver(devices.prepare(ROUND_BATCHES))[0])
+                print(f"{rates[-1]:,.0f} batches a second", file=sys.stderr)
+            waits = devices.deliver(devices.prepare(ROUND_BATCHES), rates[0] / 2)[1]
+            status = Path(f"/proc/{ingest.pid}/status").read_text()
+    log = Store(open_storage(folder / "fleet")).summaries.log
+    log.refresh()
+    windows = (rounds + 2) * ROUND_BATCHES * devices.windows
+    assert sum(file.rows for file in log.files()) == windows
+
+    figures = {
+        "throughput_ratio": round(rates[0] / bare, 3),
+        "stored_per_s": round(rates[0]),
+        "bare_per_s": round(bare),
+        "receipt_p99_s": round(np.percentile(waits, 99), 2),
+        "rss_mb": round(int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6),
+        # The second round begins with one round stored, and the last with ten.
+        "slowdown_10x": round(rates[1] / rates[-1], 2),
+        "batch_bytes": devices.batch_bytes,
+        "windows_per_batch": devices.windows,
+        "stored_bytes_per_window": round(sum(file.size for file in log.files()) / windows, 1),
+    }
+    print_table(("", ""), figures.items(), title=f"{DEVICES:,} devices; load, broker and ingest share {os.cpu_count()} cores:")
+    print(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--batch-delay", type=float, default=300, help="seconds of signal in a batch")
+    parser.add_argument("--rounds", type=int, default=10)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory(prefix="mixres-bench-") as scratch:
+        main(Path(scratch), arguments.batch_delay, arguments.rounds)

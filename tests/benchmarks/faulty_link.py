@@ -1,0 +1,79 @@
+"""A stand-in for a broker's bad days: a proxy in front of Mosquitto that can cut, drop, repeat and reorder."""
+
+import asyncio
+import random
+import threading
+import time
+from collections import Counter
+from contextlib import suppress
+
+from benchmarks.mqtt_packets import PUBACK, PUBLISH, after_topic, packet, take_packets
+from running import free_port
+
+
+class FaultyLink:
+    def __init__(self, broker_port, seed):
+        self.port = free_port()
+        self.mischief = Counter()
+        """How many messages were dropped, repeated and delayed."""
+        self._broker_port = broker_port
+        self._chance = random.Random(seed)
+        self._until = {}
+        self._writers = set()
+        self._loop = asyncio.new_event_loop()
+
+    def __enter__(self):
+        self._server = self._loop.run_until_complete(asyncio.start_server(self._serve, "127.0.0.1", self.port))
+        self._thread = threading.Thread(target=self._loop.run_forever)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._loop.call_soon_threadsafe(self._server.close)
+        self.cut()
+        asyncio.run_coroutine_threadsafe(asyncio.sleep(0.2), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+
+    def cut(self):
+        self._loop.call_soon_threadsafe(lambda: [writer.transport.abort() for writer in list(self._writers)])
+
+    def misbehave(self, how, seconds):
+        """For that long, `drop`, `repeat` or `reorder` a third of what is published."""
+        self._until[how] = time.monotonic() + seconds
+
+    async def _serve(self, from_client, to_client):
+        try:
+            from_broker, to_broker = await asyncio.open_connection("127.0.0.1", self._broker_port)
+        except OSError:
+            to_client.transport.abort()
+            return
+
+        async def pump(reader, forward):
+            buffer = bytearray()
+            with suppress(OSError):
+                while data := await reader.read(65536):
+                    buffer += data
+                    for first_byte, body in take_packets(buffer):
+                        forward(first_byte, body)
+            for writer in (to_client, to_broker):
+                self._writers.discard(writer)
+                writer.transport.abort()
+
+        def write(writer, first_byte, body):
+            if not writer.is_closing():
+                writer.write(packet(first_byte, body))
+
+        def upward(first_byte, body):
+            moods = [how for how, until in list(self._until.items()) if until > time.monotonic()]
+            how = self._chance.choice(moods) if moods and first_byte >> 4 == PUBLISH and self._chance.random() < 1 / 3 else None
+            self.mischief.update([how] if how else [])
+            if how == "drop" and first_byte & 6:  # as a real broker does, it says that all is well
+                write(to_client, PUBACK << 4, after_topic(body)[:2])
+            elif how == "reorder":
+                self._loop.call_later(self._chance.uniform(0.1, 1), write, to_broker, first_byte, body)
+            for _ in range({None: 1, "repeat": 2}.get(how, 0)):
+                write(to_broker, first_byte, body)
+
+        self._writers |= {to_client, to_broker}
+        await asyncio.gather(pump(from_client, upward), pump(from_broker, lambda *each: write(to_client, *each)))
