@@ -74,13 +74,17 @@ class Subject:
 def run_faults(folder, count, seed, pause_seconds=1.0):
     chance, end, script = random.Random(seed), folder / "end", [sys.executable, fault_subjects.__file__]
     # For the baseline's sake, the broker saves its queues every second, and never finds them too long.
-    keeping = f"persistence true\npersistence_location {folder}/\nautosave_interval 1\nmax_queued_messages 1000000\nuser root"
+    keeping = (
+        f"persistence true\npersistence_location {folder}/\nautosave_interval 1\nmax_queued_messages 1000000\nuser root"
+    )
     with ExitStack() as stack:
         broker = stack.enter_context(Mosquitto(folder, f"allow_anonymous true\n{keeping}"))
         link = stack.enter_context(FaultyLink(broker.port, seed))
         url = f"mqtt://127.0.0.1:{link.port}"
         cloud = [
-            stack.enter_context(Subject(words("ingest", "serve", "--broker", url, "--http", 0, "--fleet", folder / "fleet"))),
+            stack.enter_context(
+                Subject(words("ingest", "serve", "--broker", url, "--http", 0, "--fleet", folder / "fleet"))
+            ),
             stack.enter_context(Subject([*script, "baseline_subscriber", link.port, folder / "received"])),
         ]
         wait_for(lambda: cloud[0].is_at_work and cloud[1].said["subscribed"])
@@ -89,7 +93,10 @@ def run_faults(folder, count, seed, pause_seconds=1.0):
             source = {"type": "python", "function": f"{script[1]}:noise", "arguments": {"until": end}, "rate_hz": 1000}
             stream = {"source": source, "window_seconds": 0.05, "resolution": "full"}
             config = write_config(folder / name, {"noise": stream}, name=name, broker=url, batch_delay_seconds=0.3)
-            commands = ([*script, "device", "run", "--config", config], [*script, "baseline_publisher", name, link.port, end])
+            commands = (
+                [*script, "device", "run", "--config", config],
+                [*script, "baseline_publisher", name, link.port, end],
+            )
             devices.append([stack.enter_context(Subject(command)) for command in commands])
 
         # Each kind comes once in every nine, in a random order, so that even a short run meets them all.
@@ -126,7 +133,9 @@ def run_faults(folder, count, seed, pause_seconds=1.0):
         end.touch()
         for subject in (subject for pair in devices for subject in pair):
             while subject.process.wait(600):  # an agent whose source has ended gives up after a while, losing nothing
-                assert any("Nothing is lost" in line for line in subject.said["other"][-3:]), subject.said["other"][-20:]
+                assert any("Nothing is lost" in line for line in subject.said["other"][-3:]), subject.said["other"][
+                    -20:
+                ]
                 subject.__exit__()
                 subject.__enter__()
         sizes = [-1]
@@ -156,7 +165,11 @@ def run_faults(folder, count, seed, pause_seconds=1.0):
 def stored_prints(folder):
     """Read by deltalake itself, and not through ingest's own reader."""
     path, columns = folder / "fleet/store/summaries", ["recording", "start", "steps", "offsets", "codes"]
-    rows = DeltaTable(path).to_pyarrow_dataset().to_table(columns).to_pylist() if any(path.glob("_delta_log/*.json")) else []
+    rows = (
+        DeltaTable(path).to_pyarrow_dataset().to_table(columns).to_pylist()
+        if any(path.glob("_delta_log/*.json"))
+        else []
+    )
     return [fault_subjects.fingerprint(**row) for row in rows]
 
 
@@ -167,7 +180,10 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="mixres-bench-") as scratch:
         figures, faults, mischief = run_faults(Path(scratch), arguments.faults, arguments.seed)
-    print_table(("fault", "times", "messages"), ((fault, times, mischief.get(fault, "")) for fault, times in sorted(faults.items())))
+    print_table(
+        ("fault", "times", "messages"),
+        ((fault, times, mischief.get(fault, "")) for fault, times in sorted(faults.items())),
+    )
     ours, theirs = ("spooled", "lost", "duplicated"), ("baseline_sent", "baseline_lost", "baseline_duplicated")
     rows = [("mixres", *map(figures.get, ours)), ("paho at QoS 1", *map(figures.get, theirs))]
     print_table(("", "accepted", "lost", "duplicated"), rows)

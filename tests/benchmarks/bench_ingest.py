@@ -6,12 +6,13 @@ import json
 import os
 import resource
 import selectors
+import shutil
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +33,7 @@ from running import Mosquitto, started
 
 DEVICES = 1000
 ROUND_BATCHES = 8000
+TURNS = 4
 _FIRST_NUMBER = 10**8
 BARE_SUBSCRIBER = """
 import sys, time
@@ -67,7 +69,9 @@ class Devices:
     """Each has its own connection, and speaks the protocol with ready-made batches, so that the load costs little."""
 
     def __init__(self, port, seconds):
-        self._templates, (self.windows, *_) = zip(*(template(wearer, seconds) for wearer in range(DEVICES)), strict=True)
+        self._templates, (self.windows, *_) = zip(
+            *(template(wearer, seconds) for wearer in range(DEVICES)), strict=True
+        )
         self.batch_bytes = round(np.mean(list(map(len, self._templates))))
         self._numbers = itertools.count()
         self._selector, self._sockets = selectors.DefaultSelector(), []
@@ -75,7 +79,9 @@ class Devices:
             connection = socket.create_connection(("127.0.0.1", port))
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             hello = packet(CONNECT << 4, text("MQTT") + b"\4\2\xff\xff" + text(f"d{device}"))
-            connection.sendall(hello + packet(SUBSCRIBE << 4 | 2, b"\0\1" + text(f"mixres/default/down/d{device}/+") + b"\0"))
+            connection.sendall(
+                hello + packet(SUBSCRIBE << 4 | 2, b"\0\1" + text(f"mixres/default/down/d{device}/+") + b"\0")
+            )
             self._selector.register(connection, selectors.EVENT_READ, (device, buffer := bytearray()))
             self._sockets.append(connection)
             while not any(first_byte >> 4 == SUBACK for first_byte, _ in list(take_packets(buffer))):
@@ -89,7 +95,9 @@ class Devices:
         """The next batches, as each one's device and its packet."""
         prepared = []
         for turn, device in (divmod(next(self._numbers), DEVICES) for _ in range(count)):
-            payload = add_digest(self._templates[device].replace(b":%d," % _FIRST_NUMBER, b":%d," % (_FIRST_NUMBER + turn)))
+            payload = add_digest(
+                self._templates[device].replace(b":%d," % _FIRST_NUMBER, b":%d," % (_FIRST_NUMBER + turn))
+            )
             prepared.append((device, packet(PUBLISH << 4, text(f"mixres/default/up/d{device}/batch") + payload)))
         return prepared
 
@@ -105,7 +113,11 @@ class Devices:
         due, waits, sent, began = {}, [], 0, time.perf_counter()
         while len(waits) < len(prepared):
             now = time.perf_counter()
-            while sent < len(prepared) and (device := prepared[sent][0]) not in due and (not rate or began + sent / rate <= now):
+            while (
+                sent < len(prepared)
+                and (device := prepared[sent][0]) not in due
+                and (not rate or began + sent / rate <= now)
+            ):
                 self._sockets[device].sendall(prepared[sent][1])
                 due[device], sent = began + sent / rate if rate else now, sent + 1
             assert now - min(due.values(), default=now) < 120, "a receipt never came"
@@ -129,45 +141,61 @@ def bare_rate(devices, port, prepared):
             subscriber.kill()
 
 
-def main(folder, seconds, rounds):
+@contextmanager
+def ingest(broker, fleet, peaks):
+    flags = ["--broker", broker.url, "--http", 0, "--fleet", fleet, "--json"]
+    with started("ingest", "serve", *flags, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        yield
+        peaks.append(
+            int(Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+        )
+
+
+def main(folder, seconds):
     resource.setrlimit(resource.RLIMIT_NOFILE, (2 * DEVICES + 500, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
-    with Mosquitto(folder, "allow_anonymous true\nmax_queued_messages 1000000") as broker, closing(Devices(broker.port, seconds)) as devices:
+    settings, fleet, peaks = "allow_anonymous true\nmax_queued_messages 1000000", folder / "fleet", []
+    with Mosquitto(folder, settings) as broker, closing(Devices(broker.port, seconds)) as devices:
         first = devices.prepare(ROUND_BATCHES)
         bare = bare_rate(devices, broker.port, first)
-        flags = ["--broker", broker.url, "--http", 0, "--fleet", folder / "fleet", "--json"]
-        with started("ingest", "serve", *flags, stdout=subprocess.PIPE) as ingest:
-            ingest.stdout.readline()
-            rates = [devices.deliver(first)[0]]
-            for _ in range(rounds):
-                rates.append(devices.deliver(devices.prepare(ROUND_BATCHES))[0])
-                print(f"{rates[-1]:,.0f} batches a second", file=sys.stderr)
-            waits = devices.deliver(devices.prepare(ROUND_BATCHES), rates[0] / 2)[1]
-            status = Path(f"/proc/{ingest.pid}/status").read_text()
-    log = Store(open_storage(folder / "fleet")).summaries.log
+        with ingest(broker, fleet, peaks):
+            rate = devices.deliver(first)[0]
+        shutil.copytree(fleet, folder / "one-round")
+        with ingest(broker, fleet, peaks):
+            waits = devices.deliver(devices.prepare(ROUND_BATCHES), rate / 2)[1]
+            for _ in range(8):
+                print(f"{devices.deliver(devices.prepare(ROUND_BATCHES))[0]:,.0f} batches a second", file=sys.stderr)
+        # A machine's speed drifts, so the small store and the large one take turns.
+        seconds_taken = [0, 0]
+        for turn in range(TURNS):
+            for side, each in enumerate((shutil.copytree(folder / "one-round", folder / f"copy-{turn}"), fleet)):
+                with ingest(broker, each, peaks):
+                    seconds_taken[side] += 1 / devices.deliver(devices.prepare(ROUND_BATCHES // 2))[0]
+    log = Store(open_storage(fleet)).summaries.log
     log.refresh()
-    windows = (rounds + 2) * ROUND_BATCHES * devices.windows
+    windows = (10 + TURNS // 2) * ROUND_BATCHES * devices.windows
     assert sum(file.rows for file in log.files()) == windows
 
     figures = {
-        "throughput_ratio": round(rates[0] / bare, 3),
-        "stored_per_s": round(rates[0]),
+        "throughput_ratio": round(rate / bare, 3),
+        "stored_per_s": round(rate),
         "bare_per_s": round(bare),
         "receipt_p99_s": round(np.percentile(waits, 99), 2),
-        "rss_mb": round(int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6),
-        # The second round begins with one round stored, and the last with ten.
-        "slowdown_10x": round(rates[1] / rates[-1], 2),
+        "rss_mb": round(max(peaks)),
+        "slowdown_10x": round(seconds_taken[1] / seconds_taken[0], 2),
         "batch_bytes": devices.batch_bytes,
         "windows_per_batch": devices.windows,
         "stored_bytes_per_window": round(sum(file.size for file in log.files()) / windows, 1),
     }
-    print_table(("", ""), figures.items(), title=f"{DEVICES:,} devices; load, broker and ingest share {os.cpu_count()} cores:")
+    print_table(
+        ("", ""), figures.items(), title=f"{DEVICES:,} devices; load, broker and ingest share {os.cpu_count()} cores:"
+    )
     print(json.dumps(figures))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch-delay", type=float, default=300, help="seconds of signal in a batch")
-    parser.add_argument("--rounds", type=int, default=10)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="mixres-bench-") as scratch:
-        main(Path(scratch), arguments.batch_delay, arguments.rounds)
+        main(Path(scratch), arguments.batch_delay)

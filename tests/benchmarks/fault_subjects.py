@@ -12,7 +12,9 @@ PERIOD_SECONDS = 0.05
 
 
 def fingerprint(recording, start, steps, offsets, codes):
-    return hashlib.sha256(repr([int(recording), int(start), *map(list, (steps, offsets, codes))]).encode()).hexdigest()[:20]
+    return hashlib.sha256(repr([int(recording), int(start), *map(list, (steps, offsets, codes))]).encode()).hexdigest()[
+        :20
+    ]
 
 
 def say(word, *prints):

@@ -66,7 +66,11 @@ class FaultyLink:
 
         def upward(first_byte, body):
             moods = [how for how, until in list(self._until.items()) if until > time.monotonic()]
-            how = self._chance.choice(moods) if moods and first_byte >> 4 == PUBLISH and self._chance.random() < 1 / 3 else None
+            how = (
+                self._chance.choice(moods)
+                if moods and first_byte >> 4 == PUBLISH and self._chance.random() < 1 / 3
+                else None
+            )
             self.mischief.update([how] if how else [])
             if how == "drop" and first_byte & 6:  # as a real broker does, it says that all is well
                 write(to_client, PUBACK << 4, after_topic(body)[:2])
