@@ -20,23 +20,36 @@ NAMES = {
         "Dataset": None,
         "Fleet": "folder",
         "MixresError": None,
+        "Selection": "devices subjects labels resolutions since until",
+        "export": "dataset path",
         "StoredWindow": "device recording start length time subject label fields resolution held_out",
         "import_recordings": "fleet data pattern stream rate_hz window_seconds resolution full test "
-        "time_column time_unit label_column decimal labels",
-        "serve": "fleet broker port stop on_ready",
+        "time_column time_unit label_column decimal timezone labels",
+        "serve": "fleet broker port share http ca certificate key username password_file stop on_ready",
     },
     "mixres_trainer": {
         "MixresError": None,
         "Run": None,
         "deploy": "fleet run",
-        "fit": "fleet stream model test full_only steps seed out",
+        "fit": "fleet stream version selection model test full_only steps seed out",
     },
 }
 READING = "--rate --time-column --time-unit --label-column --decimal"
-PICKING = f"--data --pattern --window --resolution --full --test --labels {READING}"
+PICKING = f"--data --pattern --window --resolution --full --test --labels --timezone {READING}"
+SELECTING = "--stream --version --device --subject --label --resolution --since --until"
+FLEET_METHODS = {
+    "dataset": "stream version selection",
+    "enroll": "device bundle",
+    "erase": "subject device dry_run",
+    "label": "diary timezone dates stream dry_run",
+    "predictions": "",
+    "release": "model stream",
+    "revoke": "device",
+    "status": "",
+}
 FLAGS = {
     "device": {
-        "init": "--source --name --broker --private --systemd --config --fleet",
+        "init": "bundle --source --name --broker --private --systemd --config --fleet",
         "run": "--config --check --json",
         "status": "--config --json",
         "label": "text --clear --for --stream --config",
@@ -46,14 +59,19 @@ FLAGS = {
         "--fleet --json",
     },
     "ingest": {
-        "init": "--name --fleet --json",
-        "serve": "--broker --port --fleet --json",
+        "init": "--host --port --name --store --instance-credentials --fleet --json",
+        "enroll": "name --out --fleet --json",
+        "revoke": "name --fleet --json",
+        "serve": "--broker --port --share --http --ca --certificate --key --username --password-file --fleet --json",
+        "label": "diary --timezone --dates --stream --dry-run --fleet --json",
+        "export": f"out {SELECTING} --fleet --json",
+        "erase": "--subject --device --yes --dry-run --fleet --json",
         "import": f"path {PICKING} --stream --fleet --json",
         "status": "--fleet --json",
     },
     "trainer": {
         "demo": f"{PICKING} --model --seed --steps --broker --out --json",
-        "fit": "--model --test --full-only --steps --seed --stream --out --fleet --json",
+        "fit": f"{SELECTING} --model --test --full-only --steps --seed --out --fleet --json",
         "deploy": "run --fleet --json",
     },
 }
@@ -67,6 +85,11 @@ def test_the_public_names_and_their_arguments_are_pinned_and_in_the_manual(packa
         assert f"`{name}" in manual
         found = getattr(module, name)
         assert arguments is None or list(inspect.signature(found).parameters) == arguments.split()
+
+
+def test_a_fleets_methods_are_pinned(fleet):
+    methods = {name: each for name, each in inspect.getmembers(fleet, inspect.ismethod) if not name.startswith("_")}
+    assert {name: " ".join(inspect.signature(each).parameters) for name, each in methods.items()} == FLEET_METHODS
 
 
 @pytest.mark.parametrize("part", FLAGS)
