@@ -3,7 +3,6 @@
 import hashlib
 import os
 import secrets
-import signal
 import sys
 import time
 from pathlib import Path
@@ -65,7 +64,6 @@ def paho(name, port):
 
 def baseline_publisher(name, port, until):
     """Hands each message to paho at QoS 1, and at the end waits until all that it holds is acknowledged."""
-    from paho.mqtt.client import MQTT_ERR_SUCCESS
 
     client, unacknowledged, acknowledged = paho(name, port), set(), set()
     client.on_publish = lambda _client, _data, number, *_: acknowledged.add(number)

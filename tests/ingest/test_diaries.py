@@ -38,8 +38,10 @@ def rows(*spans):
     "text",
     [
         rows((7, "00", "02:30", "walk"), (7, "02:30", "04", "sit")),
-        "Study 3\n\nActivity;Participant ID;Date;From;To;Notes\nwalk;7;31.01.2024;13:00;13:02:30;ça\n;;;;;\nsit;7.0;31.01.2024;13:02:30;13:04;\n",
-        "Subject\tStart time\tEnd time\tLabel\n7\t1/31/2024 1:00 PM\t1/31/2024 1:02:30 PM\twalk\n7\t1/31/2024 1:02:30 PM\t1:04 PM\tsit\n",
+        "Study 3\n\nActivity;Participant ID;Date;From;To;Notes\n"
+        "walk;7;31.01.2024;13:00;13:02:30;ça\n;;;;;\nsit;7.0;31.01.2024;13:02:30;13:04;\n",
+        "Subject\tStart time\tEnd time\tLabel\n7\t1/31/2024 1:00 PM\t1/31/2024 1:02:30 PM\twalk\n"
+        "7\t1/31/2024 1:02:30 PM\t1:04 PM\tsit\n",
         "subject,start,end,label\n7,2024-01-31T12:00Z,2024-01-31T07:02:30-05:00,walk\n7,1706702550,1706702640,sit\n",
         "subject,date,start,end,label,tz\n7,2024-01-31,23:00,0:02:30,walk,+12:00\n7,2024-01-31,12:02:30,12:04,sit,UTC\n",
     ],

@@ -83,3 +83,12 @@ def test_importing_again_leaves_them_out_and_a_reader_is_told_rather_than_misled
     assert import_recordings(fleet, tmp_path / "data", **options).erased == 12
     assert fleet.status()["windows"] == 12
     assert "has no subject '3'" in refusal("ingest", "erase", "--subject", "3", "--yes", "--fleet", fleet.folder)
+
+
+def test_copies_that_were_imported_before_their_subject_was_named_go_too(tmp_path, fleet):
+    data = write_wearers(tmp_path / "data", wearers=2, bouts=1)
+    import_recordings(fleet, data, rate_hz=50)
+    import_recordings(fleet, data, pattern=WEARERS_PATTERN, rate_hz=50, resolution="pool:mean/8")
+    assert {(each.subject, each.resolution) for each in fleet.dataset().windows} == {("1", "full"), ("2", "full")}
+    fleet.erase(subject="1")
+    assert (fleet.status()["windows"], fleet.status()["summaries"]) == (12, 24)

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from mixres_ingest.datasets.catalogue import Catalogue
 from mixres_ingest.datasets.selection import Selection
+from mixres_ingest.store.tables import IMPORTED
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.resolution import parse_resolution
 from mixres_shared.stream import Samples, Stream
@@ -72,9 +73,9 @@ class Dataset:
 
 
 def merge_copies(rows: pa.Table) -> pa.Table:
-    """Gives each row its `position`, and all copies of a window one label and one `held_out`.
+    """Gives each row its `position`, and all copies of a window one label, subject and `held_out`.
 
-    The latest copy that has a label gives it. One held-out copy makes the window held out.
+    The latest copy that has a label or a subject gives it. One held-out copy makes the window held out.
     """
     rows = rows.append_column("position", pa.array(np.arange(len(rows))))
     rows = rows.sort_by([(name, "ascending") for name in ("recording", "start", "position")])
@@ -82,9 +83,14 @@ def merge_copies(rows: pa.Table) -> pa.Table:
     if is_first.all():
         return rows
     firsts, window = np.flatnonzero(is_first), is_first.cumsum() - 1
-    labelled = np.where(pc.is_valid(rows["label"]).to_numpy(), np.arange(len(rows)), firsts[window])
+
+    def latest(name: str, is_given: pa.ChunkedArray) -> pa.ChunkedArray:
+        given = np.where(is_given.to_numpy(), np.arange(len(rows)), firsts[window])
+        return rows[name].take(np.maximum.reduceat(given, firsts)[window])
+
     merged = {
-        "label": rows["label"].take(np.maximum.reduceat(labelled, firsts)[window]),
+        "label": latest("label", pc.is_valid(rows["label"])),
+        "subject": latest("subject", pc.not_equal(rows["subject"], IMPORTED)),
         "held_out": pa.array(np.logical_or.reduceat(rows["held_out"].to_numpy(), firsts)[window]),
     }
     return pa.table({name: merged.get(name, rows[name]) for name in rows.column_names})

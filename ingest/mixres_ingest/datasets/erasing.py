@@ -4,7 +4,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -19,7 +21,8 @@ from mixres_ingest.store.timelines import Timelines
 from mixres_ingest.store.upkeep import stray_files
 from mixres_shared.errors import MixresError
 
-_WHOSE = ["device", "subject", "time"]
+_WINDOW = ["recording", "start"]
+_WHOSE = ["device", "subject", "time", "version", *_WINDOW]
 _ABANDONED_SECONDS = 60
 
 
@@ -37,14 +40,14 @@ def erase(store: Store, kind: Kind, name: str, *, dry_run: bool) -> Erased:
     if kind == "device" and name == IMPORTED:
         raise MixresError("Imported recordings are erased by their --subject.")
     devices = {name} if kind == "device" else timelines.devices_of(name)
-    counts = []
+    theirs = {}
     for table in store.from_devices.values():
-        count = 0
+        pieces = [table.read(_WHOSE, version=0)]
         for rows in table.scan(_WHOSE):
-            own = rows.filter(pc.equal(rows["device"] if kind == "device" else timelines.subjects(rows), name))
-            devices.update(own["device"].unique().to_pylist())
-            count += len(own)
-        counts.append(count)
+            pieces.append(rows.filter(pc.equal(rows["device"] if kind == "device" else timelines.subjects(rows), name)))
+        theirs[table] = pa.concat_tables(pieces)
+        devices.update(theirs[table]["device"].unique().to_pylist())
+    counts = list(map(len, theirs.values()))
     diary_rows = len(store.labels.read([kind], {kind: [name]}))
     # A rejected batch may be too broken to say whose it is, so all those of their devices go.
     batches = [each for each in quarantine.batches() if device_of(each) in devices | {name}]
@@ -64,13 +67,27 @@ def erase(store: Store, kind: Kind, name: str, *, dry_run: bool) -> Erased:
     ]
     for batch in batches:
         quarantine.remove(batch)
-    for table in store.from_devices.values():
-        _purge(table, _WHOSE, erasures.without)
+    for table, own in theirs.items():
+        _purge(
+            table, _WHOSE, partial(_windows_without, erasures=erasures, theirs=own if kind == "subject" else own[:0])
+        )
     _purge(store.labels, store.labels.columns, lambda rows: _diaries_without(rows, erasures))
     for roster in all_rosters(store.storage):
         roster.forget(lambda device: erasures.has("device", device))
         roster.save()
     return Erased(counts[0], counts[1], diary_rows, len(batches))
+
+
+def _windows_without(rows: pa.Table, erasures: Erasures, theirs: pa.Table) -> pa.Table:
+    """Earlier copies of their windows go too, such as those imported before anyone said whose they were."""
+    rows = erasures.without(rows)
+    others = rows.select([*_WINDOW, "version"]).append_column("at", pa.array(np.arange(len(rows))))
+    others = others.filter(pc.is_in(rows["recording"], theirs["recording"].unique()))
+    if not len(others):
+        return rows
+    pairs = others.join(theirs.select([*_WINDOW, "version"]), _WINDOW, join_type="inner", right_suffix="_theirs")
+    earlier = pairs.filter(pc.field("version") < pc.field("version_theirs"))["at"].to_numpy()
+    return rows.filter(~np.isin(np.arange(len(rows)), earlier))
 
 
 def _diaries_without(rows: pa.Table, erasures: Erasures) -> pa.Table:

@@ -73,8 +73,8 @@ def import_recordings(
     reduce_to.shape(definition)
     with locked(fleet.folder / "import.lock"):
         importer = _Importer(store, Windowing(definition, settings), options, reduce_to)
+        importer.add(split.test, held_out=True)  # first, so that a file that is on both sides is held out
         importer.add(split.full if full else split.rest, held_out=False)
-        importer.add(split.test, held_out=True)
     return importer.result
 
 
@@ -102,25 +102,29 @@ class _Importer:
         self.result = ImportResult(self._stream.name)
         self._erasures = Erasures(store)
         ours = {"device": [IMPORTED], "definition": [self._stream.model_dump_json()]}
-        rows = store.summaries.read(["recording", "start", "resolution", "label", "time", "held_out"], ours)
-        self._stored: dict[tuple[int, int, str], tuple[str | None, bool, bool]] = {}
-        """For each summary, its latest label, whether it has a time, and whether it is held out."""
-        for recording, start, text, label, time, held_out in zip(*rows.to_pydict().values(), strict=True):
-            self._stored[recording, start, text] = (label, time is not None, held_out)
+        rows = store.summaries.read(["recording", "start", "resolution", "label", "subject", "time", "held_out"], ours)
+        self._stored: dict[tuple[int, int, str], tuple[str | bool | None, ...]] = {}
+        """For each summary: its latest label and subject, whether it has a time, and whether it is held out."""
+        for recording, start, text, label, subject, time, held_out in zip(*rows.to_pydict().values(), strict=True):
+            self._stored[recording, start, text] = (label, subject, time is not None, held_out)
+        self._seen: set[tuple[int, int, str]] = set()
 
     def add(self, entries: list[Entry], *, held_out: bool) -> None:
         waiting: list[Summary] = []
         values = 0
         for summary in self._summaries(entries):
-            key = (summary.origin.recording, summary.origin.start, str(summary.resolution))
-            # A window is stored again only to add something: another label, a time, or the mark of being held out.
-            news = (summary.origin.label, summary.origin.time_us is not None, held_out)
-            if (known := self._stored.get(key)) and all(
-                not new or new == old for new, old in zip(news, known, strict=True)
-            ):
+            origin = summary.origin
+            key = (origin.recording, origin.start, str(summary.resolution))
+            news = (origin.label, origin.subject, origin.time_us is not None, held_out)
+            # A window is stored again only to add or correct something. Of two copies of a file, the first counts.
+            is_known = key in self._stored and all(
+                not new or new == old for new, old in zip(news, self._stored[key], strict=True)
+            )
+            is_copy = key in self._seen
+            self._seen.add(key)
+            if is_known or is_copy:
                 self.result.already_stored += 1
                 continue
-            self._stored[key] = news
             waiting.append(summary)
             values += summary.quantised.codes.size + 100
             if values > _COMMIT_VALUES:
