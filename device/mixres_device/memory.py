@@ -8,8 +8,7 @@ _M_ARENA_MAX = -8
 
 
 def keep_memory_small() -> None:
-    """Call before NumPy and pyarrow are imported, and before any thread starts."""
-    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    """Call before NumPy is imported, and before any thread starts."""
     os.environ.setdefault("NUMPY_MADVISE_HUGEPAGE", "0")
     with suppress(AttributeError):  # only glibc has it, and gives each thread a heap of its own
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)

@@ -1,6 +1,7 @@
 """What the three commands have in common: how they start, stop, fail and print."""
 
 import importlib
+import io
 import json
 import logging
 import os
@@ -40,6 +41,9 @@ def run(command: str) -> None:
     """Run `device`, `ingest` or `trainer`, turning whatever the user can mend into one line."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # windows are small, and idle BLAS threads spin
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # Arrow's own holds on to a quarter more
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a label may be in any script, and a terminal may not
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter(f"{command}: %(message)s"))
     for package in ("mixres_device", "mixres_ingest", "mixres_shared", "mixres_trainer"):
