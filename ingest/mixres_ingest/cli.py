@@ -12,7 +12,7 @@ from mixres_ingest.datasets.export import export as export_dataset
 from mixres_ingest.datasets.importing import import_recordings
 from mixres_ingest.datasets.selection import Selection
 from mixres_ingest.fleet import Fleet
-from mixres_ingest.printing import print_labelled, print_status
+from mixres_ingest.printing import describe_erased, print_labelled, print_status
 from mixres_ingest.receiving.service import serve as run_service
 from mixres_ingest.store.storage import open_storage, use_s3
 from mixres_ingest.trust.enrolment import set_up_broker
@@ -246,19 +246,14 @@ def erase(
 ) -> None:
     """Remove a subject or a device for good, from every version, and refuse what they send later."""
 
-    def listed(counts: dict[str, int]) -> str:
-        return ", ".join(f"{name.replace('_', ' ')}: {count:,}" for name, count in counts.items())
-
     if not (yes or dry_run) and sys.stdin.isatty():
-        found = asdict(Fleet(fleet).erase(subject=subject, device=device, dry_run=True))
-        confirm(f"This cannot be undone. Erase {listed(found)}?", abort=True, err=True)
-    erased = asdict(Fleet(fleet).erase(subject=subject, device=device, dry_run=dry_run))
+        found = Fleet(fleet).erase(subject=subject, device=device, dry_run=True)
+        confirm(f"{describe_erased(found, 'This would erase')}\nIt cannot be undone. Go on?", abort=True, err=True)
+    erased = Fleet(fleet).erase(subject=subject, device=device, dry_run=dry_run)
     if as_json:
-        print_json(erased)
+        print_json(asdict(erased))
     else:
-        print(
-            f"{'Would erase' if dry_run else 'Erased'} {listed(erased)}. Exports, models and backups are not touched."
-        )
+        print(describe_erased(erased, "Would erase" if dry_run else "Erased"))
 
 
 @app.command()

@@ -55,6 +55,8 @@ class Fleet:
         dry_run: bool = False,
     ) -> Labelled:
         """Apply a table of subject, start, end and label; or of subject, start, end and device."""
+        if not self.folder.is_dir():
+            raise MixresError(f"There is no fleet {self.folder}. Name it with --fleet, or make it with `ingest init`.")
         return apply_diary(self._store(), diary, timezone=timezone, dates=dates, stream=stream, dry_run=dry_run)
 
     def erase(self, *, subject: str | None = None, device: str | None = None, dry_run: bool = False) -> Erased:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from mixres_ingest.datasets.erasing import Erased
 from mixres_ingest.datasets.labelling import Labelled
 from mixres_shared.command_line import print_table, printable
 
@@ -47,6 +48,7 @@ def print_status(report: dict[str, Any]) -> None:
 
 
 def print_labelled(result: Labelled, *, dry_run: bool) -> None:
+    print(printable("Columns: " + ", ".join(f"{role} is '{heading}'" for role, heading in result.columns.items())))
     spellings = [", ".join(map(repr, group)) for group in result.spellings]
     sections = {
         "Rows that match nothing": result.unmatched,
@@ -61,3 +63,14 @@ def print_labelled(result: Labelled, *, dry_run: bool) -> None:
         print(f"{result.untimed_windows:,} of their windows have no time. Import local times with --timezone.")
     verb = "Would apply" if dry_run else "Applied"
     print(f"{verb} {result.rows:,} rows, which cover {result.windows:,} stored windows.")
+
+
+def describe_erased(erased: Erased, verb: str) -> str:
+    return "\n".join(
+        [
+            f"{verb} {erased.summaries:,} summaries, {erased.predictions:,} predictions, "
+            f"{erased.diary_rows:,} diary rows and {erased.quarantined:,} quarantined batches. "
+            "Exports, models and backups are not touched.",
+            *map(printable, erased.warnings),
+        ]
+    )

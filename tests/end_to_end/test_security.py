@@ -4,6 +4,7 @@ import shlex
 import subprocess
 from contextlib import ExitStack
 
+import psutil
 import pytest
 
 import mixres_device
@@ -107,12 +108,14 @@ def test_a_device_cannot_write_as_another_read_its_topics_or_forge_what_ingest_s
     assert {each["name"]: each["windows"] for each in fleet.status()["devices"]} == {"evil": 3, "good": 12}
 
 
-def test_revoking_ends_an_open_connection_and_the_old_bundle_stays_dead_when_the_name_returns(fleet, enroll):
+def test_revoking_ends_an_open_connection_and_the_old_bundle_stays_dead_when_the_name_returns(fleet, own, enroll):
     old = enroll("pi")
     with serving(fleet, port=None), old.connection() as connection:
         wait_for(lambda: is_stored(connection, "pi", 0))
         with pytest.raises(MixresError, match="enrolled already"):
             enroll("pi")
+        second = subprocess.run([program("mosquitto"), "-c", own.config], capture_output=True)
+        assert b"in use" in second.stderr
         assert run("ingest", "revoke", "pi", "--fleet", fleet.folder).stdout == "Revoked pi.\n"
         wait_for(lambda: broker_problem(old))
         assert "revoked" in broker_problem(old)
@@ -121,6 +124,16 @@ def test_revoking_ends_an_open_connection_and_the_old_bundle_stays_dead_when_the
         heard(connection)
         assert not is_stored(connection, "pi", 2)
     assert fleet.status()["windows"] == 6
+
+
+def test_the_broker_that_ingest_started_is_started_again_if_it_dies(own, enroll):
+    config = enroll("pi")
+    with own.running():
+        (broker,) = [each for each in psutil.Process().children() if str(own.config) in each.cmdline()]
+        broker.kill()
+        wait_for(lambda: not broker.is_running())
+        wait_for(lambda: broker_problem(config) is None)
+    assert broker_problem(config)
 
 
 def test_strangers_are_refused_and_a_device_refuses_a_strange_broker(tmp_path, own, enroll):

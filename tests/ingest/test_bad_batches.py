@@ -75,6 +75,8 @@ def test_damage_and_a_newer_format_mean_retry(fleet, deliver):
         (with_column("codes", [1, 2]), "number of codes"),
         (with_column("steps", [float("nan")] * 3), "step is not a positive number"),
         (with_column("start", -1), "starts before"),
+        (lambda rows: rows.set_column(3, "time", pa.array([253402300800 * 10**6] * 3, rows["time"].type)), "and 9999"),
+        (with_column("subject", "(erased)"), "reserves"),
         (with_column("fields", "[1]"), "JSON object"),
         (with_column("label", "x" * 300), "1 to 256 characters"),
     ],

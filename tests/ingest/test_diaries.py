@@ -44,8 +44,9 @@ def rows(*spans):
         "7\t1/31/2024 1:02:30 PM\t1:04 PM\tsit\n",
         "subject,start,end,label\n7,2024-01-31T12:00Z,2024-01-31T07:02:30-05:00,walk\n7,1706702550,1706702640,sit\n",
         "subject,date,start,end,label,tz\n7,2024-01-31,23:00,0:02:30,walk,+12:00\n7,2024-01-31,12:02:30,12:04,sit,UTC\n",
+        "subject,start (UTC+2),end,label\n7,2024-01-31 14:00,14:02:30,walk\n7,2024-01-31 17:02:30+05:00,17:04,sit\n",
     ],
-    ids=["plain", "spreadsheet", "american", "zoned", "past-midnight"],
+    ids=["plain", "spreadsheet", "american", "zoned", "past-midnight", "offsets"],
 )
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "cp1252"])
 def test_a_diary_labels_whole_windows_however_it_was_written(fleet, apply, text, encoding):
@@ -68,6 +69,15 @@ def test_a_workbook_is_read_as_its_cells_show(tmp_path, fleet, apply):
     workbook.save(tmp_path / "diary.xlsx")
     run_json("ingest", "label", tmp_path / "diary.xlsx", "--timezone", "Europe/Berlin", "--fleet", fleet.folder)
     assert labels(fleet) == EXPECTED
+
+
+def test_a_date_cell_without_a_time_is_that_whole_day(tmp_path, fleet, apply):
+    workbook = openpyxl.Workbook()
+    for row in (["device", "subject", "start", "end"], ["pi", "bo", date(2024, 1, 30), date(2024, 1, 31)]):
+        workbook.active.append(row)
+    workbook.save(tmp_path / "who.xlsx")
+    assert fleet.label(tmp_path / "who.xlsx", timezone="UTC").windows == 6
+    assert apply(rows((7, "00", "01", ""))).rows == 0
 
 
 def test_the_latest_diary_wins_reaches_late_windows_and_leaves_earlier_versions_alone(fleet, apply, deliver):
@@ -117,6 +127,7 @@ def test_a_device_that_changed_hands_gets_its_subjects_and_their_diaries(fleet, 
         ("7,2024-10-27 02:30,2024-10-27 04:00,a", {}, "clocks of Europe/Berlin change"),
         ("7,2024-03-31 02:30,2024-03-31 04:00,a", {}, "clocks of Europe/Berlin change"),
         ("7,2024-01-31 13:05,2024-01-31 13:00,a", {}, "does not end after"),
+        ("7,2024-01-31 12:30,1:15,a", {}, "that day or the next"),
         ("7,13:00,13:05,a", {}, "not a date and time"),
         (",2024-01-31 13:00,2024-01-31 13:05,a", {}, "subject is missing"),
     ],
@@ -131,7 +142,7 @@ def test_a_file_in_local_time_is_reached_once_it_is_imported_with_its_zone(tmp_p
     text = "time,x\n" + "".join(f"2024-01-31 13:00:{second:02},{second % 3}\n" for second in range(60))
     (tmp_path / "7.dat").write_text(text)
     (tmp_path / "diary.csv").write_text(rows((7, "00", "01", "walk")))
-    for timezone, untimed, label in ((None, 1, None), ("Europe/Berlin", 0, "walk")):
+    for timezone, untimed, label in ((None, 1, None), ("UTC", 0, None), ("Europe/Berlin", 0, "walk")):
         import_recordings(fleet, tmp_path, pattern="{subject}.dat", window_seconds=60, timezone=timezone)
         assert fleet.label(tmp_path / "diary.csv", timezone="Europe/Berlin").untimed_windows == untimed
         assert labels(fleet) == [label]

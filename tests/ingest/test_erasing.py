@@ -1,3 +1,5 @@
+import time
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -5,6 +7,7 @@ import pytest
 from making import WEARERS_PATTERN, batch, write_wearers
 from mixres_ingest import MixresError, import_recordings
 from mixres_ingest.store.roster import Roster
+from mixres_ingest.store.upkeep import stray_files
 from mixres_shared.wire.control import Heartbeat
 from running import refusal, run_json
 
@@ -35,7 +38,7 @@ def test_a_subject_is_gone_from_every_file_and_version_and_does_not_come_back(tm
     table.rewrite(table.log.files())
     assert len(traces(fleet, "annabel")) == 4
 
-    expected = {"summaries": 3, "predictions": 0, "diary_rows": 1, "quarantined": 1}
+    expected = {"summaries": 3, "predictions": 0, "diary_rows": 1, "quarantined": 1, "warnings": []}
     assert run_json("ingest", "erase", "--subject", "annabel", "--dry-run", "--fleet", fleet.folder) == expected
     assert run_json("ingest", "erase", "--subject", "annabel", "--yes", "--fleet", fleet.folder) == expected
     receipts = deliver(theirs, batch(3, subject="annabel"), batch(4, subject="annabel", change=broken))
@@ -92,3 +95,29 @@ def test_copies_that_were_imported_before_their_subject_was_named_go_too(tmp_pat
     assert {(each.subject, each.resolution) for each in fleet.dataset().windows} == {("1", "full"), ("2", "full")}
     fleet.erase(subject="1")
     assert (fleet.status()["windows"], fleet.status()["summaries"]) == (12, 24)
+
+
+def test_a_device_that_goes_on_to_someone_else_keeps_their_windows_and_loses_the_old_name(tmp_path, fleet, deliver):
+    deliver(batch(0, subject="annabel", at=NOON), batch(1, recording=2))
+    (tmp_path / "who.csv").write_text(f"device,subject,start,end\npi,bo,{NOON + 5},\npi,annabel,{NOON},\n")
+    assert fleet.label(tmp_path / "who.csv").overlaps == []
+    assert fleet.erase(subject="annabel").summaries == 2
+    assert traces(fleet, "annabel") == []
+    still_has, untimed = fleet.erase(subject="bo").warnings
+    assert ("They still have pi" in still_has, "3 summaries of pi have no time" in untimed) == (True, True)
+    assert deliver(batch(0, recording=3, subject="next", at=time.time() + 1))[0].status == "stored"
+
+
+def test_a_writer_whose_file_was_cleaned_up_while_it_waited_writes_it_again(fleet, deliver, open_store):
+    deliver(batch(0))
+    table, sweeper = open_store().summaries, open_store().summaries
+    rows, lock = table.read(table.schema.names), table.storage.lock
+
+    def lock_after_a_sweep(name):
+        sweeper.delete_strays(stray_files(sweeper))
+        return lock(name)
+
+    table.storage.lock = lock_after_a_sweep
+    table.append(rows)
+    assert not table.rewrite(table.log.files())
+    assert fleet.status()["summaries"] == 6

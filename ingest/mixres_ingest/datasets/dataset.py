@@ -73,9 +73,9 @@ class Dataset:
 
 
 def merge_copies(rows: pa.Table) -> pa.Table:
-    """Gives each row its `position`, and all copies of a window one label, subject and `held_out`.
+    """Gives each row its `position`, and all copies of a window one label, subject, time and `held_out`.
 
-    The latest copy that has a label or a subject gives it. One held-out copy makes the window held out.
+    The latest copy that has a label, a subject or a time gives it. One held-out copy makes the window held out.
     """
     rows = rows.append_column("position", pa.array(np.arange(len(rows))))
     rows = rows.sort_by([(name, "ascending") for name in ("recording", "start", "position")])
@@ -90,6 +90,7 @@ def merge_copies(rows: pa.Table) -> pa.Table:
 
     merged = {
         "label": latest("label", pc.is_valid(rows["label"])),
+        "time": latest("time", pc.is_valid(rows["time"])),
         "subject": latest("subject", pc.not_equal(rows["subject"], IMPORTED)),
         "held_out": pa.array(np.logical_or.reduceat(rows["held_out"].to_numpy(), firsts)[window]),
     }

@@ -3,7 +3,7 @@
 import math
 import re
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,9 @@ from mixres_shared.stream import MAX_TEXT_LENGTH
 MAX_ROWS = 200_000
 NO_LABEL = "(unlabelled)"
 _MAX_WORKBOOK_BYTES = 200 * 2**20
+_STILL = datetime(9999, 1, 1, tzinfo=UTC)
+_ZONE_IN_HEADING = re.compile(r"(?<![a-z])(?:utc|gmt)(?![a-z]) ?([-+] ?[\d:]+)?", re.IGNORECASE)
+_OFFSET = re.compile(r":\d\d[\d.]* ?(Z|UTC|[-+]\d\d?(?::?\d\d)?)$")
 _ROLES = {
     "subject": "subject|participant|person|patient|user|wearer|site|id",
     "device": "device|sensor",
@@ -49,10 +52,15 @@ class Entry:
 
 @dataclass(frozen=True)
 class Diary:
-    assigns_devices: bool
+    columns: dict[str, str]
+    """Each role's heading."""
     entries: list[Entry]
     without_label: list[int]
     """The rows that are passed over for that."""
+
+    @property
+    def assigns_devices(self) -> bool:
+        return "label" not in self.columns
 
 
 def read_diary(path: Path, timezone: str | None, dates: str | None) -> Diary:
@@ -78,10 +86,10 @@ def read_diary(path: Path, timezone: str | None, dates: str | None) -> Diary:
         numbered = {number: cells for number, cells in numbered.items() if any(cells.values())}
         if not 0 < len(numbered) <= MAX_ROWS:
             raise MixresError(f"a diary has 1 to {MAX_ROWS:,} rows")
-        if zone is None and "utc" in names.words(header[columns["start"]]).split():
-            zone = UTC
+        if stated := _ZONE_IN_HEADING.search(header[columns["start"]]):
+            zone = find_zone((stated[1] or "UTC").replace(" ", ""))
         order = _date_order(list(numbered.values()), dates)
-        diary = Diary("label" not in columns, [], [])
+        diary = Diary({role: header[index] for role, index in columns.items()}, [], [])
         for number, cells in numbered.items():
             try:
                 if diary.assigns_devices or cells["label"] == NO_LABEL or clean_label(cells["label"]):
@@ -90,6 +98,11 @@ def read_diary(path: Path, timezone: str | None, dates: str | None) -> Diary:
                     diary.without_label.append(number)
             except MixresError as error:
                 raise MixresError(f"row {number}: {error}") from None
+    next_starts: dict[str | None, datetime] = {}
+    for at, entry in sorted(enumerate(diary.entries), key=lambda pair: pair[1].start, reverse=True):
+        if entry.end == _STILL and next_starts.get(entry.device, entry.start) > entry.start:
+            diary.entries[at] = replace(entry, end=next_starts[entry.device])
+        next_starts[entry.device] = entry.start
     return diary
 
 
@@ -101,12 +114,17 @@ def _entry(number: int, cells: dict[str, str], order: int | None, zone: tzinfo |
     day = cells.get("start_date") or cells.get("date", "")
     start, start_day = _moment(cells["start"], _day(day, order), order, zone)
     if not cells["end"] and "device" in texts:  # they have it still
-        end = datetime(9999, 1, 1, tzinfo=UTC)
+        end = _STILL
     else:
         end_day = _day(cells.get("end_date", ""), order)
+        zone = find_zone(offset[1]) if (offset := _OFFSET.search(cells["start"])) else zone
         end = _moment(cells["end"], start_day if end_day is None else end_day, order, zone, is_end=True)[0]
         if end < start and end_day is None:  # a time of day alone may be past midnight
             end = _moment(cells["end"], start_day + 1, order, zone, is_end=True)[0]
+            if end - start > timedelta(hours=12):
+                raise MixresError(
+                    f"{quote(cells['end'])} may be that day or the next; write it in 24 hours, or with its date"
+                )
     if end <= start:
         raise MixresError("it does not end after it starts")
     label = None if cells.get("label") == NO_LABEL else texts.get("label")
@@ -172,7 +190,7 @@ def _cells(path: Path) -> list[list[str]]:
 
 
 def _sheet(file: Any) -> list[list[str]]:
-    """The one sheet that holds anything, or the first of several."""
+    """The one sheet that looks like a diary."""
     import openpyxl
 
     if sum(each.file_size for each in ZipFile(file).infolist()) > _MAX_WORKBOOK_BYTES:
@@ -182,7 +200,7 @@ def _sheet(file: Any) -> list[list[str]]:
         sheets = {}
         for sheet in workbook.worksheets:
             sheet.reset_dimensions()  # some programs state them wrongly
-            rows = [list(map(_text, row)) for row in sheet.iter_rows(max_row=None, max_col=64, values_only=True)]
+            rows = [list(map(_text, row)) for row in sheet.iter_rows(max_col=64)]
             if any(_is_heading(cell) for row in rows[:30] for cell in row):
                 sheets[sheet.title] = rows
     if len(sheets) > 1:
@@ -194,9 +212,10 @@ def _is_heading(cell: str) -> bool:
     return bool(re.match(rf"({_ROLES['start']})\b", names.words(cell)))
 
 
-def _text(value: object) -> str:
-    if isinstance(value, datetime):
-        return value.isoformat(" ")
+def _text(cell: Any) -> str:
+    if isinstance(value := cell.value, datetime):
+        is_date_alone = value.time() == time() and "h" not in cell.number_format.lower()
+        return value.date().isoformat() if is_date_alone else value.isoformat(" ")
     if isinstance(value, timedelta):
         value = (datetime.min + value % timedelta(days=1)).time()
     return "" if value is None else value.isoformat() if isinstance(value, date | time) else str(value).strip(PADDING)

@@ -103,10 +103,11 @@ class _Importer:
         self._erasures = Erasures(store)
         ours = {"device": [IMPORTED], "definition": [self._stream.model_dump_json()]}
         rows = store.summaries.read(["recording", "start", "resolution", "label", "subject", "time", "held_out"], ours)
-        self._stored: dict[tuple[int, int, str], tuple[str | bool | None, ...]] = {}
-        """For each summary: its latest label and subject, whether it has a time, and whether it is held out."""
+        self._stored: dict[tuple[int, int, str], tuple[str | int | None, ...]] = {}
+        """For each summary: its latest label, subject and time, and whether it is held out."""
+        rows = rows.set_column(rows.column_names.index("time"), "time", rows["time"].cast(pa.int64()))
         for recording, start, text, label, subject, time, held_out in zip(*rows.to_pydict().values(), strict=True):
-            self._stored[recording, start, text] = (label, subject, time is not None, held_out)
+            self._stored[recording, start, text] = (label, subject, time, held_out)
         self._seen: set[tuple[int, int, str]] = set()
 
     def add(self, entries: list[Entry], *, held_out: bool) -> None:
@@ -115,7 +116,7 @@ class _Importer:
         for summary in self._summaries(entries):
             origin = summary.origin
             key = (origin.recording, origin.start, str(summary.resolution))
-            news = (origin.label, origin.subject, origin.time_us is not None, held_out)
+            news = (origin.label, origin.subject, origin.time_us, held_out)
             # A window is stored again only to add or correct something. Of two copies of a file, the first counts.
             is_known = key in self._stored and all(
                 not new or new == old for new, old in zip(news, self._stored[key], strict=True)

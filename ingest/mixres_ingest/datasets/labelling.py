@@ -28,6 +28,8 @@ _MOST_LABELS_COMPARED = 500
 @dataclass
 class Labelled:
     rows: int
+    columns: dict[str, str]
+    """The heading that was taken for each role."""
     windows: int = 0
     """Those in the store that lie within a row's time. The diary also applies to any that come later."""
     untimed_windows: int = 0
@@ -49,7 +51,11 @@ def apply_diary(
     diary, catalogue, erasures = read_diary(Path(path), timezone, dates), Catalogue(store), Erasures(store)
     if stream and diary.assigns_devices:
         raise MixresError("A device changes hands with all its streams, so leave out --stream.")
-    stream_name = catalogue.choose(stream).stream.name if stream else None
+    names = sorted({each.stream.name for each in catalogue.streams.values()})
+    if stream and stream not in names:
+        raise MixresError(
+            f"--stream takes a stream's name, without any @, and covers all its forms: {', '.join(names)}."
+        )
     for entry in diary.entries:
         if erasures.has("subject", entry.subject) or erasures.has("device", entry.device or ""):
             raise MixresError(f"{path}: row {entry.row} is of someone who has been erased. Remove it.")
@@ -58,18 +64,22 @@ def apply_diary(
     for entry in diary.entries:
         by_key[entry.device or entry.subject].append(entry)
 
-    result = Labelled(len(diary.entries), overlaps=[text for own in by_key.values() for text in _overlaps(own)])
+    result = Labelled(
+        len(diary.entries), diary.columns, overlaps=[text for own in by_key.values() for text in _overlaps(own)]
+    )
     matched: set[int] = set()
     known_keys, known_names = set[str](), set[str]()
     for stored in catalogue.streams.values():
-        if stream_name in (None, stored.stream.name):
+        if stream in (None, stored.stream.name):
             rows = catalogue.rows(stored).group_by(["recording", "start"], use_threads=False)
             named = dict.fromkeys([column, "subject", "label", "time", "length"])
             rows = rows.aggregate([(name, "first") for name in named])
             rows = rows.rename_columns([name.removesuffix("_first") for name in rows.column_names])
             known_keys.update(rows[column].unique().to_pylist())
             known_names.update(rows["subject" if diary.assigns_devices else "label"].unique().drop_null().to_pylist())
-            result.untimed_windows += rows.filter(pc.field(column).isin(list(by_key)))["time"].null_count
+            result.untimed_windows += rows.filter(pc.field(column).isin(pa.array(list(by_key), pa.string())))[
+                "time"
+            ].null_count
             period_us = 0 if diary.assigns_devices or not stored.stream.rate_hz else 1e6 / stored.stream.rate_hz
             result.windows += _match(rows, column, by_key, period_us, matched)
     result.unmatched = [
@@ -81,7 +91,7 @@ def apply_diary(
     own_names = {entry.subject if diary.assigns_devices else entry.label or "" for entry in diary.entries} - {""}
     result.spellings = _spellings(own_names, known_names)
     if not dry_run and diary.entries:
-        common = {"stream": stream_name, "created": datetime.now(UTC)}
+        common = {"stream": stream, "created": datetime.now(UTC)}
         store.labels.append(pa.Table.from_pylist([vars(each) | common for each in diary.entries], store.labels.schema))
     return result
 

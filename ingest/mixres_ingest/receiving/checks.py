@@ -7,6 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from mixres_ingest.store.erasures import ERASED
+from mixres_ingest.store.tables import IMPORTED
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.resolution import parse_resolution
 from mixres_shared.stream import MAX_TEXT_LENGTH, Stream
@@ -16,7 +18,7 @@ from mixres_shared.wire.rows import SCHEMAS, TableName
 _MAX_FIELDS_LENGTH = 16_384
 _MAX_RESOLUTIONS = 64
 _LARGEST_VALUE = float(np.finfo(np.float32).max)
-_LATEST_TIME_US = 253_402_300_800 * 10**6
+_LATEST_TIME_US = 253_402_300_800 * 10**6 - 1
 
 
 def check_rows(found: pa.Table, table: TableName, stream: Stream) -> pa.Table:
@@ -63,6 +65,9 @@ def _check_windows(rows: pa.Table, stream: Stream) -> None:
         require(_within(rows[name], 0, 2**31), f"a count of {name} values is negative")
     for name, most in (("subject", MAX_TEXT_LENGTH), ("label", MAX_TEXT_LENGTH), ("fields", _MAX_FIELDS_LENGTH)):
         require(_within(pc.utf8_length(rows[name]), 1, most), f"a {name} is not 1 to {most} characters long")
+    require(
+        not {ERASED, IMPORTED} & set(rows["subject"].unique().to_pylist()), "a subject has a name that ingest reserves"
+    )
     for text in rows["fields"].unique().drop_null().to_pylist():
         try:
             fields = json.loads(text)

@@ -155,7 +155,8 @@ def is_of_erased(erasures: Erasures, device: str, payload: bytes) -> bool:
         devices = pa.repeat(device, len(found))
         subjects = pc.coalesce(found["subject"], devices) if "subject" in found.column_names else devices
         times = found["time"] if "time" in found.column_names else pa.nulls(len(found), pa.timestamp("us", "UTC"))
-        return len(erasures.without(pa.table({"device": devices, "subject": subjects, "time": times}))) < len(found)
+        whose = pa.table({"device": devices, "subject": subjects, "time": times})
+        return erasures.without(whose) is not whose
     return False
 
 

@@ -42,11 +42,17 @@ class Erasures:
         return bool(self._digests) and (name == ERASED or _digest(kind, name) in self._digests)
 
     def without(self, rows: pa.Table) -> pa.Table:
-        """The rows of others. They need a `device`, a `subject` and a `time`."""
+        """The rows of others; the same object if that is all. They need a `device`, a `subject` and a `time`."""
         if self._timelines is None:
             return rows
         is_erased = pc.or_(self.among("device", rows["device"]), self.among("subject", self._timelines.subjects(rows)))
-        return rows.filter(pc.invert(is_erased)) if pc.any(is_erased).as_py() else rows
+        rows = rows.filter(pc.invert(is_erased)) if pc.any(is_erased).as_py() else rows
+        # A device that has changed hands may still send its earlier subject's name.
+        if pc.any(is_misnamed := self.among("subject", rows["subject"])).as_py():
+            subjects = pc.if_else(is_misnamed, rows["device"], rows["subject"])
+            if not subjects.equals(rows["subject"]):
+                return rows.set_column(rows.column_names.index("subject"), "subject", subjects)
+        return rows
 
     def among(self, kind: Kind, names: pa.ChunkedArray) -> pa.ChunkedArray:
         erased = [name for name in names.unique().drop_null().to_pylist() if self.has(kind, name)]

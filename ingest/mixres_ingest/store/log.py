@@ -15,6 +15,7 @@ from deltalake.transaction import AddAction, RemoveAction
 from mixres_ingest.store.recovery import ACTIONS_KEY, recover
 from mixres_ingest.store.storage import Storage
 from mixres_shared.errors import MixresError
+from mixres_shared.recordings.decoding import COLOUR_CODE_OR_BOM
 
 FORMAT = 1
 KEEP_SECONDS = 600
@@ -136,6 +137,7 @@ class Log:
 
     def shorten(self) -> None:
         """Write a checkpoint, and drop the old entries that it stands for."""
+        self.refresh()  # opening the table takes the lock too
         with self._storage.lock(self._name), self.explained():
             self.refresh()
             self.sync()
@@ -146,11 +148,15 @@ class Log:
             self._delta.cleanup_metadata()
 
     @contextmanager
-    def explained(self) -> Iterator[None]:
+    def explained(self, file: str = "") -> Iterator[None]:
         try:
             yield
-        except (DeltaError, pa.ArrowInvalid) as error:
-            raise MixresError(f"Cannot use the table {self}: {' '.join(str(error).split())}") from error
+        except FileNotFoundError:
+            raise
+        except (DeltaError, pa.ArrowInvalid, OSError) as error:
+            reason = " ".join(COLOUR_CODE_OR_BOM.sub("", str(error)).split())
+            reason = "the disk is full" if "No space left" in reason else reason
+            raise MixresError(f"Cannot use {self}/{file}: {reason}.") from error
 
     def __str__(self) -> str:
         return f"{self._storage}/{self._name}"

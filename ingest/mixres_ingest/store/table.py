@@ -42,17 +42,18 @@ class Table:
     def append(self, rows: pa.Table, revise: Callable[[pa.Table], pa.Table] = lambda rows: rows) -> pa.Table:
         """Returns the rows that were added.
 
-        `revise` may leave some out, given all that the table holds now. If another writer then commits first, it is
+        `revise` may give others, in view of all that the table holds now. If another writer then commits first, it is
         asked again, so what it saw is still true when the rows go in.
         """
         self.log.create()
         file = self._write([rows])  # before the lock, so that writers do the slow part side by side
+        written = time.time()
         for _ in self._attempts():
             with self.storage.lock(self.name):
                 self.log.refresh()
-                if len(revised := revise(rows)) < len(rows):
+                if (revised := revise(rows)) is not rows or not self._can_commit(file, written):
                     self._discard(file)
-                    rows, file = revised, self._write([revised])
+                    rows, file, written = revised, self._write([revised]), time.time()
                 # S3 may make a commit and lose its answer, after which it looks like another writer's.
                 if file is None or self.log.commit(file) or any(each.name == file.name for each in self.log.files()):
                     break
@@ -60,6 +61,7 @@ class Table:
 
     def rewrite(self, files: Sequence[DataFile], keep: Callable[[pa.Table], pa.Table] = lambda rows: rows) -> bool:
         """Replace adjacent files by one. False if another writer has replaced any of them meanwhile."""
+        began = time.time()
         try:
             pieces = (keep(piece) for each in files for piece in self.read_file(each, self.columns))
             written = self._write(pieces, files[0].first, files[-1].last)
@@ -71,13 +73,27 @@ class Table:
         for _ in self._attempts():
             with self.storage.lock(self.name):
                 self.log.refresh()
-                if not set(files) <= set(self.log.files()):
+                if not set(files) <= set(self.log.files()) or not self._can_commit(written, began):
                     if written not in self.log.files():
                         self._discard(written)
                     return False
                 if self.log.commit(written, files, is_new=False):
                     break
         return True
+
+    def has_file(self, file: DataFile) -> bool:
+        return bool(self.storage.files.get_file_info(self.storage.path(f"{self.name}/{file.name}")).is_file)
+
+    def delete_strays(self, names: Collection[str]) -> None:
+        """Delete those of these files that the log does not name. A writer that was about to commit one will notice."""
+        if names:
+            self.log.refresh()
+            with self.storage.lock(self.name):
+                self.log.refresh()
+                self.log.sync()
+                for name in set(names) - {each.name for each in self.log.files()}:
+                    self.storage.delete(f"{self.name}/{name}")
+                self.storage.sync(self.name)
 
     def interrupt(self) -> None:
         """An empty commit. Every writer that has not committed yet must then look again, and `revise`."""
@@ -115,7 +131,7 @@ class Table:
 
     def read_file(self, file: DataFile, columns: Sequence[str], where: Where | None = None) -> Iterator[pa.Table]:
         with (
-            self.log.explained(),
+            self.log.explained(file.name),
             self.storage.files.open_input_file(self.storage.path(f"{self.name}/{file.name}")) as opened,
         ):
             parquet = pq.ParquetFile(opened, read_dictionary=self._dictionaries, page_checksum_verification=True)
@@ -160,14 +176,17 @@ class Table:
             self._discard(file)
         return file if count else None
 
+    def _can_commit(self, file: DataFile | None, written: float) -> bool:
+        """Clean-up takes an uncommitted file for an abandoned one once it has lain a while, and an erasure at once."""
+        return file is None or (self.has_file(file) and time.time() - written < KEEP_SECONDS / 2)
+
     def _discard(self, file: DataFile | None) -> None:
         if file:
             with suppress(OSError):  # clean-up will find it
                 self.storage.delete(f"{self.name}/{file.name}")
 
     def _attempts(self) -> Iterator[None]:
-        """Ends well before clean-up could take an uncommitted file for an abandoned one."""
-        deadline, longest = time.monotonic() + KEEP_SECONDS / 10, 0.02
+        deadline, longest = time.monotonic() + 60, 0.02
         while time.monotonic() < deadline:
             yield
             time.sleep(random.uniform(0, longest))

@@ -36,16 +36,13 @@ class Upkeep:
         """Files that were replaced and files that a dead writer left look alike, and go once they have lain a while."""
         now = time.monotonic()
         self._stray_since = {name: self._stray_since.get(name, now) for name in stray_files(self._table)}
-        for name, since in self._stray_since.items():
-            if now - since >= KEEP_SECONDS:
-                self._table.storage.delete(f"{self._table.name}/{name}")
+        self._table.delete_strays([name for name, since in self._stray_since.items() if now - since >= KEEP_SECONDS])
 
 
 def stray_files(table: Table) -> list[str]:
     """Data files that the log does not name. Some may be about to be committed."""
     listed = [each.base_name for each in table.storage.listing(table.name) if each.base_name.startswith("part-")]
     table.log.refresh()
-    table.log.sync()
     live = {each.name for each in table.log.files()}
     return [name for name in listed if name not in live]
 

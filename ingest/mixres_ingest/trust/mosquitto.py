@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -90,7 +91,6 @@ class OwnBroker(BaseModel):
             "use_identity_as_username true",
             "allow_anonymous false",
             f"acl_file {self.folder / 'acl'}",
-            f"pid_file {self.folder / 'mosquitto.pid'}",
             "# Started by root, it would otherwise become a user who cannot read its key.",
             f"user {pwd.getpwuid(os.getuid()).pw_name}",
             f"max_packet_size {MAX_PAYLOAD_BYTES + 1000}",
@@ -103,12 +103,20 @@ class OwnBroker(BaseModel):
 
     def reload(self) -> bool:
         """Make it read its files again. False if it does not run on this machine."""
-        with suppress(OSError, ValueError):
-            pid = int((self.folder / "mosquitto.pid").read_text())
-            if Path(f"/proc/{pid}/comm").read_text().strip() == "mosquitto":  # the number may have been used again
-                os.kill(pid, signal.SIGHUP)
-                return True
-        return False
+        is_told = False
+        for process in Path("/proc").glob("[0-9]*"):  # a pid file would be deleted by a second start that fails
+            with suppress(OSError):
+                if (process / "comm").read_bytes() == b"mosquitto\n":
+                    arguments = map(os.fsdecode, (process / "cmdline").read_bytes().split(b"\0"))
+                    if any((process / "cwd" / each).resolve() == self.config for each in arguments):
+                        os.kill(int(process.name), signal.SIGHUP)
+                        is_told = True
+        if not is_told and self._is_listening():
+            raise MixresError(
+                f"The change is saved, but not in force: what listens on port {self.port} could not be told. "
+                "If that is the fleet's broker, restart it or send it SIGHUP."
+            )
+        return is_told
 
     @contextmanager
     def running(self) -> Iterator[Broker]:
@@ -120,17 +128,35 @@ class OwnBroker(BaseModel):
         program = shutil.which("mosquitto", path=f"{os.environ.get('PATH', '')}:/usr/sbin:/usr/local/sbin")
         if program is None:
             raise MixresError("The fleet's broker needs Mosquitto 2. On Debian or Ubuntu: sudo apt install mosquitto")
-        with subprocess.Popen([program, "-c", self.config], stdin=subprocess.DEVNULL, process_group=0) as process:
-            try:
-                while not self._is_listening():
-                    if process.poll() is not None:
-                        raise MixresError(
-                            "Mosquitto did not start. If the fleet's folder has moved, run `ingest init --host` again."
-                        )
-                    time.sleep(0.05)
-                yield address
-            finally:
-                process.terminate()
+        ended = threading.Event()
+
+        def start() -> subprocess.Popen[bytes]:
+            return subprocess.Popen([program, "-c", self.config], stdin=subprocess.DEVNULL, process_group=0)
+
+        process = start()
+
+        def restart_when_it_dies() -> None:
+            nonlocal process
+            while not ended.wait(1):
+                if process.poll() is not None and not self._is_listening():
+                    process = start()
+
+        watcher = threading.Thread(target=restart_when_it_dies, daemon=True)
+        try:
+            while not self._is_listening():
+                if process.poll() is not None:
+                    raise MixresError(
+                        "Mosquitto did not start. If the fleet's folder has moved, run `ingest init --host` again."
+                    )
+                time.sleep(0.05)
+            watcher.start()
+            yield address
+        finally:
+            ended.set()
+            if watcher.is_alive():
+                watcher.join()
+            process.terminate()
+            process.wait()
 
     def _is_listening(self) -> bool:
         with socket.socket() as probe:
