@@ -79,7 +79,7 @@ def merge_copies(rows: pa.Table) -> pa.Table:
     """
     rows = rows.append_column("position", pa.array(np.arange(len(rows))))
     rows = rows.sort_by([(name, "ascending") for name in ("recording", "start", "position")])
-    is_first = _is_first_copy(rows)
+    is_first = is_first_copy(rows)
     if is_first.all():
         return rows
     firsts, window = np.flatnonzero(is_first), is_first.cumsum() - 1
@@ -104,10 +104,11 @@ def best_copies(rows: pa.Table, stream: Stream) -> pa.Table:
     ranked = rows.append_column("rank", pc.index_in(rows["resolution"], pa.array(texts, pa.string())))
     order = [("recording", "ascending"), ("start", "ascending"), ("rank", "descending"), ("position", "descending")]
     rows = ranked.sort_by(order).drop_columns("rank")
-    return rows.filter(_is_first_copy(rows))
+    return rows.filter(is_first_copy(rows))
 
 
-def _is_first_copy(rows: pa.Table) -> np.typing.NDArray[np.bool_]:
+def is_first_copy(rows: pa.Table) -> np.typing.NDArray[np.bool_]:
+    """Of rows that are sorted by window."""
     recordings, starts = rows["recording"].to_numpy(), rows["start"].to_numpy()
     is_first = np.ones(len(rows), bool)
     is_first[1:] = (recordings[1:] != recordings[:-1]) | (starts[1:] != starts[:-1])

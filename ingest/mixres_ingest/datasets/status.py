@@ -4,11 +4,12 @@ from collections import Counter, defaultdict
 from datetime import UTC, datetime
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from mixres_ingest.datasets.catalogue import Catalogue
-from mixres_ingest.datasets.dataset import best_copies, merge_copies
+from mixres_ingest.datasets.dataset import is_first_copy, merge_copies
 from mixres_ingest.store.erasures import Erasures
 from mixres_ingest.store.quarantine import Quarantine
 from mixres_ingest.store.roster import last_sightings
@@ -25,7 +26,7 @@ def fleet_status(store: Store, broker: OwnBroker | None) -> dict[str, Any]:
     streams = []
     for name, stored in catalogue.streams.items():
         rows = merge_copies(catalogue.rows(stored, "held_out", "wire_bytes"))
-        best, labels = best_copies(rows, stored.stream), _shares(rows, "label")
+        lengths, labels = rows["length"].filter(is_first_copy(rows)), _shares(rows, "label")
         for device, share in _shares(rows, "device").items():
             totals[device].update(share)
         for each in rows["device"].value_counts().to_pylist():
@@ -34,8 +35,8 @@ def fleet_status(store: Store, broker: OwnBroker | None) -> dict[str, Any]:
             {
                 "name": name,
                 "description": str(stored.stream),
-                "windows": len(best),
-                "raw_bytes": 2 * len(stored.stream.channels) * pc.sum(best["length"]).as_py(),
+                "windows": len(lengths),
+                "raw_bytes": 2 * len(stored.stream.channels) * pc.sum(lengths).as_py(),
                 "unlabelled": labels.pop(None, {"windows": 0, "wire_bytes": 0}),
                 "labels": labels,
                 "resolutions": _shares(rows, "resolution"),
@@ -74,7 +75,11 @@ def fleet_status(store: Store, broker: OwnBroker | None) -> dict[str, Any]:
 
 def _shares(rows: pa.Table, by: str) -> dict[Any, dict[str, int]]:
     """For each value of a column, its windows and the bytes that brought them."""
-    windows = rows.group_by([by, "recording", "start"]).aggregate([("wire_bytes", "sum")])
+    is_first, rows = is_first_copy(rows), rows.select([by, "recording", "start", "wire_bytes"])
+    is_alone = is_first & np.append(is_first[1:], True)  # nearly all are, and grouping by window takes much memory
+    copies = rows.filter(~is_alone).group_by([by, "recording", "start"]).aggregate([("wire_bytes", "sum")])
+    alone = rows.select([by, "wire_bytes"]).filter(is_alone).rename_columns([by, "wire_bytes_sum"])
+    windows = pa.concat_tables([alone, copies.select(alone.column_names)])
     grouped = windows.group_by(by).aggregate([([], "count_all"), ("wire_bytes_sum", "sum")]).sort_by(by)
     return {
         row[by]: {"windows": row["count_all"], "wire_bytes": row["wire_bytes_sum_sum"]} for row in grouped.to_pylist()
