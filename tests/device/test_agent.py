@@ -78,6 +78,7 @@ def test_synthetic_wearers_differ(fleet, broker):
     report = run_json("device", "emulate", "--devices", 3, "--seconds", 30, "--resolution", "full", "--broker", broker)
     dataset = fleet.dataset()
     assert report["windows_sent"] == len(dataset.windows) == 33
+    assert all(window.time for window in dataset.windows)
     postures = {dataset.windows[index].subject: values.mean(axis=1) for index, values in dataset.values()}
     assert np.ptp(list(postures.values()), axis=0).max() > 0.2
 

@@ -1,6 +1,7 @@
 """The synthetic wearable, going through its activities in turn."""
 
 import itertools
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
@@ -48,5 +49,6 @@ class Synthetic(Source):
                 samples = samples[:, :left]
                 yield Block(samples, labels=np.full(samples.shape[1], activity, dtype=object))
 
+        start_time = time.time() - (0 if self.pace else self.seconds or 0)  # a backlog ends now
         name = Path("the synthetic wearable")
-        return Recording(name, "sensor", synthetic.CHANNELS, synthetic.UNITS, synthetic.RATE_HZ, blocks)
+        return Recording(name, "sensor", synthetic.CHANNELS, synthetic.UNITS, synthetic.RATE_HZ, blocks, start_time)
