@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCHMARKS := bench-device bench-ingest bench-faults
+BENCHMARKS := bench-device bench-ingest bench-faults bench-trainer
 
 .PHONY: install demo test lint $(BENCHMARKS)
 

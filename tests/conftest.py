@@ -10,6 +10,7 @@ from mixres_ingest import Fleet
 from running import ROOT, Mosquitto, lacking, serving
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"  # the tests already run on two cores, and threads change the last digits
 os.environ.pop("MIXRES_FLEET", None)
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)

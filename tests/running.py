@@ -104,6 +104,14 @@ def serving(fleet, port=0, **options):
         yield urls.get()["broker"]
 
 
+def browse(address, folder):
+    """The page's DOM, once headless Chromium has loaded it and run whatever scripts it has."""
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
+    flags += "--disable-component-update --disable-sync --dump-dom" + " --no-sandbox" * (os.geteuid() == 0)
+    command = [program("chromium"), *flags.split(), f"--user-data-dir={folder}", address]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
+
+
 class Mosquitto:
     def __init__(self, folder, settings="allow_anonymous true"):
         self.port = free_port()

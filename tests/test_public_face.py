@@ -28,10 +28,19 @@ NAMES = {
         "serve": "fleet broker port share http ca certificate key username password_file stop on_ready",
     },
     "mixres_trainer": {
+        "ARRN": "channels size classes levels widths expansion depth kernel dropout rounding block",
+        "Arrays": "windows labels rate_hz kind channels stream subjects recordings held_out",
+        "AudioNet": "channels size classes pooled",
+        "CNN": "channels size classes widths dropout",
+        "LaplacianResidual": "block width size next_width next_size pieces",
         "MixresError": None,
+        "ResNet18": "channels size classes width",
         "Run": None,
+        "ViT": "channels size classes patch width depth heads head_width mlp_width dropout",
         "deploy": "fleet run",
-        "fit": "fleet stream version selection model test full_only steps seed out",
+        "evaluate": "run data test version resolutions",
+        "export": "run out int8 data network",
+        "fit": "data stream version selection model recipe start_from test folds full_only steps seed out",
     },
 }
 READING = "--rate --time-column --time-unit --label-column --decimal"
@@ -71,7 +80,9 @@ FLAGS = {
     },
     "trainer": {
         "demo": f"{PICKING} --model --seed --steps --broker --out --json",
-        "fit": f"{SELECTING} --model --test --full-only --steps --seed --out --fleet --json",
+        "fit": f"{SELECTING} --model --recipe --from --test --folds --full-only --steps --seed --out --fleet --json",
+        "evaluate": "run --test --version --resolution --fleet --json",
+        "export": "run --int8 --out --fleet --json",
         "deploy": "run --fleet --json",
     },
 }

@@ -1,9 +1,7 @@
 """device.toml."""
 
-import codecs
 import difflib
 import re
-import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Self, get_args
 
@@ -28,11 +26,11 @@ from mixres_shared.names import Name
 from mixres_shared.signal.resolution import parse_resolution
 from mixres_shared.stream import MAX_TEXT_LENGTH
 from mixres_shared.stream_settings import Positive, StreamSettings
+from mixres_shared.toml_file import read_toml
 from mixres_shared.wire.control import MAX_STREAMS
 from mixres_shared.wire.signed import DEFAULT_FLEET_NAME, PublicKey
 from mixres_shared.wire.topics import Topic
 
-_MAX_FILE_BYTES = 1_000_000
 _FLAG = re.compile(r"--(rate|time-column|time-unit|label-column|decimal|timezone|labels|pattern)\b(?: HZ)?")
 ResolutionText = Annotated[str, AfterValidator(lambda text: str(parse_resolution(text)))]
 
@@ -88,20 +86,9 @@ class DeviceConfig(BaseModel):
 
 def load_config(path: Path) -> DeviceConfig:
     try:
-        with path.open("rb") as file:
-            content = file.read(_MAX_FILE_BYTES + 1)
+        return DeviceConfig.model_validate(read_toml(path), context={"folder": path.parent})
     except FileNotFoundError:
         raise MixresError(f"There is no {path}. Write one with `device init`, or name another with --config.") from None
-    if len(content) > _MAX_FILE_BYTES:
-        raise MixresError(f"{path} is over {_MAX_FILE_BYTES:,} bytes, so it is no config.")
-    try:
-        is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        document = tomllib.loads(content.decode("utf-16" if is_wide else "utf-8-sig"))
-        return DeviceConfig.model_validate(document, context={"folder": path.parent})
-    except UnicodeDecodeError:
-        raise MixresError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
-        raise MixresError(f"{path} is not valid TOML: {error}.") from None
     except ValidationError as error:
         raise MixresError(f"{path}: {explain(error).rstrip('.')}.{_hint(error)}") from None
 

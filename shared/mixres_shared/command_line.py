@@ -24,7 +24,7 @@ PARENT_VARIABLE = "MIXRES_PARENT_PID"
 """A command that finds this in its environment stops when that process, its parent, is gone."""
 
 _INGEST_EXTRA = ("amqtt", "deltalake", "openpyxl", "prometheus_client")
-_EXTRAS = {"ingest": _INGEST_EXTRA, "trainer": (*_INGEST_EXTRA, "onnx", "onnxscript", "torch")}
+_EXTRAS = {"ingest": _INGEST_EXTRA, "trainer": (*_INGEST_EXTRA, "jinja2", "onnx", "onnxscript", "torch")}
 
 
 def new_app(description: str) -> typer.Typer:

@@ -12,13 +12,13 @@ from mixres_shared.stream import Origin, Window
 from mixres_shared.wire.model_card import ModelCard
 
 
-def open_session(model: bytes) -> Any:
-    """A session on one thread, which leaves a small device's other cores to capture."""
+def open_session(model: bytes, threads: int = 1) -> Any:
+    """By default on one thread, which leaves a small device's other cores to capture."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # official builds report home unless this precedes the import
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
     options.enable_cpu_mem_arena = False  # an arena never gives memory back
     options.log_severity_level = 4
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])

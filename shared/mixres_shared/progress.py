@@ -13,7 +13,7 @@ _Item = TypeVar("_Item")
 
 
 @contextmanager
-def progress_bar(title: str, total: int) -> Iterator[Callable[[int, str], None]]:
+def progress_bar(title: str, total: int, *, hidden: bool = False) -> Iterator[Callable[[int, str], None]]:
     """Gives a function that takes how much is done, and a note to show beside the bar."""
     columns = (
         TextColumn("{task.description}", markup=False),
@@ -24,7 +24,7 @@ def progress_bar(title: str, total: int) -> Iterator[Callable[[int, str], None]]
     )
     progress = Progress(*columns, console=console(stderr=True), refresh_per_second=4, redirect_stdout=False)
     task = progress.add_task(title, total=total, note="")
-    began, on_terminal = time.monotonic(), progress.console.is_terminal
+    began, on_terminal = time.monotonic(), progress.console.is_terminal and not hidden
     if on_terminal:
         progress.start()
     try:
@@ -32,7 +32,7 @@ def progress_bar(title: str, total: int) -> Iterator[Callable[[int, str], None]]
     finally:
         if on_terminal:
             progress.stop()
-    if not on_terminal and time.monotonic() - began > 1:
+    if not on_terminal and not hidden and time.monotonic() - began > 1:
         progress.console.print(progress)
 
 

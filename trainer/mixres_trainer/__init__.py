@@ -6,10 +6,49 @@ from mixres_shared.errors import MixresError
 from mixres_shared.lazy import lazy_names
 
 if TYPE_CHECKING:
+    from mixres_trainer.data.arrays import Arrays
     from mixres_trainer.deploying import deploy
+    from mixres_trainer.evaluating import evaluate
+    from mixres_trainer.exporting.command import export
     from mixres_trainer.fitting import fit
+    from mixres_trainer.models.arrn import ARRN
+    from mixres_trainer.models.audionet import AudioNet
+    from mixres_trainer.models.cnn import CNN
+    from mixres_trainer.models.laplacian import LaplacianResidual
+    from mixres_trainer.models.resnet import ResNet18
+    from mixres_trainer.models.vit import ViT
     from mixres_trainer.runs import Run
 
-__all__ = ["MixresError", "Run", "deploy", "fit"]
+__all__ = [
+    "ARRN",
+    "CNN",
+    "Arrays",
+    "AudioNet",
+    "LaplacianResidual",
+    "MixresError",
+    "ResNet18",
+    "Run",
+    "ViT",
+    "deploy",
+    "evaluate",
+    "export",
+    "fit",
+]
 
-__getattr__ = lazy_names(__name__, {"Run": "runs", "deploy": "deploying", "fit": "fitting"})
+__getattr__ = lazy_names(
+    __name__,
+    {
+        "ARRN": "models.arrn",
+        "CNN": "models.cnn",
+        "Arrays": "data.arrays",
+        "AudioNet": "models.audionet",
+        "LaplacianResidual": "models.laplacian",
+        "ResNet18": "models.resnet",
+        "Run": "runs",
+        "ViT": "models.vit",
+        "deploy": "deploying",
+        "evaluate": "evaluating",
+        "export": "exporting.command",
+        "fit": "fitting",
+    },
+)

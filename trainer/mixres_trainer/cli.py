@@ -2,6 +2,8 @@
 
 import importlib.util
 import itertools
+import logging
+import os
 import signal
 from dataclasses import asdict
 from pathlib import Path
@@ -19,12 +21,19 @@ from mixres_trainer import deploying
 from mixres_trainer.demo.processes import CommandFailed
 from mixres_trainer.demo.task import Task, fsdd_task, settle, synthetic_task
 from mixres_trainer.demo.walk import Outcome, walk
-from mixres_trainer.runs import check_free
+from mixres_trainer.results import tables
+from mixres_trainer.results.figures import Evaluation
+from mixres_trainer.runs import Run, check_free, latest_run
 
 app = new_app("Fit models on a fleet's store, and deploy them to its devices.")
 
-ModelName = Annotated[str, Option("--model", metavar="NAME", help="The kind of model: cnn.")]
-Steps = Annotated[int | None, Option(min=1, metavar="N", help="Optimiser steps. [default: 2000]")]
+_log = logging.getLogger(__name__)
+
+ModelName = Annotated[str | None, Option("--model", metavar="cnn|vit|arrn", help="The kind of model. [default: cnn]")]
+Steps = Annotated[int | None, Option(min=1, metavar="N", help="Optimiser steps. [default: the recipe's]")]
+RunFolder = Annotated[
+    Path | None, Argument(help="A run's folder, or a model in it. [default: the fleet's latest]", show_default=False)
+]
 
 
 @app.command()
@@ -37,7 +46,7 @@ def demo(
     rate: flags.Rate = None,
     window: flags.WindowSeconds = None,
     resolution: flags.ResolutionText = None,
-    model: ModelName = "cnn",
+    model: ModelName = None,
     full: flags.FullPick = None,
     test: flags.TestPick = None,
     seed: flags.Seed = 0,
@@ -55,10 +64,10 @@ def demo(
     """Run the whole loop: summarise, send, store, train, deploy and classify."""
     if importlib.util.find_spec("torch") is None:
         raise ModuleNotFoundError(name="torch")
-    if model != "cnn":
-        from mixres_trainer.models import check_model
+    if model not in (None, "cnn"):
+        from mixres_trainer.training.recipe import check_family
 
-        check_model(model)
+        check_family(model)
     if resolution:
         parse_resolution(resolution)
     out = out or next(folder for n in itertools.count(1) if not (folder := Path("demo", str(n))).exists())
@@ -74,7 +83,7 @@ def demo(
     elif data == "fsdd" and not (pattern and task.data.is_dir()):
         task = fsdd_task(task)
     try:
-        outcome = walk(settle(task), out, model=model, steps=steps, seed=seed, broker=broker)
+        outcome = walk(settle(task), out, model=model or "cnn", steps=steps, seed=seed, broker=broker)
     except CommandFailed:
         raise Exit(1) from None
     if as_json:
@@ -85,8 +94,13 @@ def demo(
 
 @app.command()
 def fit(
-    model: ModelName = "cnn",
+    model: ModelName = None,
+    recipe: Annotated[
+        str | None, Option(metavar="NAME|FILE", help="A paper's recipe, like vit-cifar, or a TOML file of your own.")
+    ] = None,
+    start_from: Annotated[Path | None, Option("--from", metavar="RUN", help="Fine-tune this run's model.")] = None,
     test: flags.TestPick = None,
+    folds: Annotated[int | None, Option(min=2, metavar="K", help="Also cross-validate, by subject.")] = None,
     full_only: Annotated[bool, Option("--full-only", help="Leave the summaries out, as a baseline.")] = False,
     steps: Steps = None,
     seed: flags.Seed = 0,
@@ -102,7 +116,7 @@ def fit(
     fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
     as_json: flags.Json = False,
 ) -> None:
-    """Train on the store's mixed resolutions, test, and write an ONNX model."""
+    """Train on the store's mixed resolutions, test, and write an ONNX model. Repeat a killed fit to resume it."""
     from mixres_trainer import fitting
 
     selection = Selection(**flags.selection(device, subject, label, resolution), since=since, until=until)
@@ -112,30 +126,76 @@ def fit(
         version=version,
         selection=selection,
         model=model,
+        recipe=recipe,
+        start_from=start_from,
         test=test,
+        folds=folds,
         full_only=full_only,
         steps=steps,
         seed=seed,
         out=out,
     )
-    if as_json:
-        print_json({**run.model_dump(mode="json"), "run": str(run.folder), "model": str(run.model)})
+    if run.config["processes"] > 1 and os.environ.get("RANK") != "0":
         return
-    scores = run.accuracy_by_resolution
-    rows = [
-        (each, run.train_windows.get(each, 0), f"{scores[each]:.1%}" if each in scores else "")
-        for each in scores | run.train_windows
-    ]
-    title = f"Accuracy {run.accuracy:.1%} on {run.test_windows:,} held-out windows ({run.test_split})"
-    print_table(("resolution", "training windows", "test accuracy"), rows, title=title)
-    print(printable(f"Wrote {run.model}. Send it to the devices with `trainer deploy`."))
+    if as_json:
+        print_json(
+            {**run.model_dump(mode="json"), "run": str(run.folder), "model": str(run.model), "report": str(run.report)}
+        )
+        _warn(run)
+        return
+    _print_results(run, tables.by_resolution(run), *([tables.by_fold(run.folds)] if run.folds else []))
+    print(printable(f"Wrote {run.model} and {run.report.name}. Send the model to the devices with `trainer deploy`."))
+
+
+@app.command()
+def evaluate(
+    run: RunFolder = None,
+    test: Annotated[
+        str | None, Option(metavar="FIELD=A,B", help="Test on these windows of today's store. [default: the run's own]")
+    ] = None,
+    version: Annotated[str | None, Option(metavar="V", help="The store's version. [default: the run's]")] = None,
+    resolution: Annotated[list[str] | None, Option(metavar="R,R", help="Reduce the test windows to these.")] = None,
+    fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
+    as_json: flags.Json = False,
+) -> None:
+    """Give a model's accuracy, macro F1 and latency at each resolution, by class and by subject."""
+    chosen = run or latest_run(fleet).folder
+    Run.open(chosen)
+    from mixres_trainer import evaluating
+
+    resolutions = flags.selection(None, None, None, resolution)["resolutions"]
+    found = evaluating.evaluate(chosen, Fleet(fleet), test=test, version=version, resolutions=resolutions)
+    if as_json:
+        print_json(found.model_dump(mode="json"))
+    else:
+        _print_results(found, tables.by_resolution(found), tables.by_class(found), tables.by_subject(found))
+
+
+@app.command()
+def export(
+    run: RunFolder = None,
+    int8: Annotated[bool, Option("--int8", help="Quantise, if that is faster or smaller for under a point.")] = False,
+    out: Annotated[Path | None, Option(metavar="FILE", help="The model file. [default: in the run's folder]")] = None,
+    fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
+    as_json: flags.Json = False,
+) -> None:
+    """Write a run's weights as one ONNX file for all sizes, checked against torch."""
+    chosen = Run.open(run) if run else latest_run(fleet)
+    from mixres_trainer.exporting import command
+
+    done = command.export(chosen, out, int8=int8, data=Fleet(fleet))
+    if as_json:
+        print_json(asdict(done) | {"model": str(done.model)})
+        return
+    print(f"The float model is within {done.onnx_max_error:.1g} of torch at every size that was tried.")
+    if done.int8:
+        print(done.int8)
+    print(printable(f"The model is {done.model}"))
 
 
 @app.command()
 def deploy(
-    run: Annotated[
-        Path | None, Argument(help="A run's folder. [default: the fleet's latest]", show_default=False)
-    ] = None,
+    run: RunFolder = None,
     fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
     as_json: flags.Json = False,
 ) -> None:
@@ -145,6 +205,19 @@ def deploy(
         print_json({"release": number})
     else:
         print(f"Signed release {number}. `ingest serve` delivers it, and `ingest status` shows who runs it.")
+
+
+def _print_results(found: Evaluation, *shown: tables.Table) -> None:
+    print(printable(tables.headline(found)), end="\n\n")
+    for table in shown:
+        print_table(table.headings, table.rows, title=table.title)
+    for caveat in found.caveats:
+        print(printable(caveat))
+
+
+def _warn(found: Evaluation) -> None:
+    for caveat in found.caveats:
+        _log.warning("%s", printable(caveat))
 
 
 def _print_outcome(outcome: Outcome) -> None:

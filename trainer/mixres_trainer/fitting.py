@@ -1,124 +1,170 @@
-"""`trainer fit`: from the store to a run."""
+"""`trainer fit`: from the store, or from arrays, to a run."""
 
-import io
+import hashlib
 import logging
 import os
-from collections import Counter
+from contextlib import nullcontext
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
+from torch import nn
 
-from mixres_ingest import Dataset, Fleet, Selection
+from mixres_ingest import Selection
 from mixres_shared.errors import MixresError
-from mixres_shared.picks import natural_order
-from mixres_shared.signal.front_end import FrontEnd
-from mixres_shared.signal.resolution import FULL, Resolution, parse_resolution
 from mixres_shared.wire.model_card import ModelCard
-from mixres_trainer.examples import choose_view, load_sides
-from mixres_trainer.export import export
-from mixres_trainer.loop import accuracy, train
-from mixres_trainer.models import Classifier, check_model
-from mixres_trainer.runs import Run, check_free, new_run_folder, save_run
-from mixres_trainer.split import split_windows
+from mixres_trainer.data.arrays import Arrays
+from mixres_trainer.data.opening import Data, open_windows, pack_split, recorded_split, runs_folder
+from mixres_trainer.data.split import Split, fold_windows, held_out, split_windows
+from mixres_trainer.exporting.graph import finish, largest_error, trace, trial_batches
+from mixres_trainer.models.arrn import ARRN
+from mixres_trainer.results.figures import Fold, Point
+from mixres_trainer.results.report import report
+from mixres_trainer.runs import SPLIT, UNFINISHED, WEIGHTS, Run, RunGiven, open_run, save_run
+from mixres_trainer.training.job import Job, Order
+from mixres_trainer.training.recipe import Recipe, RecipeGiven, load_recipe
+from mixres_trainer.training.team import joined
+from mixres_trainer.training.weights import pack
+from mixres_trainer.unfinished import find_folder, working_in
 
 _log = logging.getLogger(__name__)
 
-DEFAULT_STEPS = 2000
-
 
 def fit(
-    fleet: Fleet,
+    data: Data,
     *,
     stream: str | None = None,
     version: str | None = None,
     selection: Selection | None = None,
-    model: str = "cnn",
+    model: str | nn.Module | None = None,
+    recipe: RecipeGiven | None = None,
+    start_from: RunGiven | None = None,
     test: str | None = None,
+    folds: int | None = None,
     full_only: bool = False,
     steps: int | None = None,
     seed: int = 0,
     out: str | os.PathLike[str] | None = None,
 ) -> Run:
-    """Train on all of a stream's labelled windows but the held-out ones, test, and write a run folder.
+    """Train on all labelled windows but the held-out ones, export, test, and write a run folder.
 
-    `test` picks the held-out windows, as in "subject=7,8". `full_only` leaves the summaries out, as a baseline.
-    A run's `store_version` as `version` repeats it, whatever has arrived since.
+    `model` is "cnn", "vit", "arrn", or a network of your own, of which a copy is trained. `test` picks the held-out
+    windows, as in "subject=7,8". A fit that was killed goes on when it is called again in the same way.
     """
-    check_model(model)
-    steps = DEFAULT_STEPS if steps is None else steps
-    if steps < 1:
-        raise MixresError(f"A fit needs at least one step, not {steps}.")
-    folder = Path(out) if out else new_run_folder(fleet.folder)
-    check_free(folder)
-    dataset = fleet.dataset(stream, version=version, selection=selection)
-    split = split_windows(dataset.windows, test=test, seed=seed)
-    resolutions = [parse_resolution(window.resolution) for window in dataset.windows]
-    view = choose_view(dataset.stream, Counter(resolutions[index] for index in split.train))
-    usable = {each for each in set(resolutions) if view in each.method.views(dataset.stream)}
-    training = [index for index in split.train if resolutions[index] in ({FULL} if full_only else usable)]
-    testing = [index for index in split.test if resolutions[index] in usable]
-    if not training:
-        raise MixresError("No training window is at full resolution. Import some, or leave out --full-only.")
-    if not testing:
-        raise MixresError(f"No test window ({split.how}) can feed the {view} view. Choose others with --test.")
-    labels = _labels(dataset, training, testing)
+    runs, earlier = runs_folder(data), None if start_from is None else open_run(start_from)
+    network = model if isinstance(model, nn.Module) else None
+    settings = _settle_recipe(model, recipe, steps, earlier)
+    if isinstance(data, Arrays) and (stream or version or selection):
+        raise MixresError("stream, version and selection choose within a store. Leave them out for arrays.")
+    if folds is not None and folds < 2:
+        raise MixresError(f"Cross-validation needs two folds or more, not {folds}.")
+    if not 0 <= seed < 2**32:
+        raise MixresError(f"A seed is between 0 and {2**32 - 1}, not {seed}.")
+    stream = stream or (earlier.config["stream"] or earlier.stream if earlier else None)
 
-    front_end = FrontEnd.of(dataset.stream, view)
-    reduced = sorted({resolutions[index] for index in training} - {FULL}, key=str)
-    targets: dict[str | None, int] = {label: number for number, label in enumerate(labels)}
-    train_side, test_side = load_sides(dataset, [training, testing], front_end, targets, reduced)
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        classifier = Classifier(model, front_end, len(labels))
-        train(classifier, train_side, front_end, steps=steps, seed=seed)
-
-    scores: dict[Resolution, float] = {}
-    for each in sorted(
-        {*test_side.stored, *test_side.degraded}, key=lambda r: (r.fineness(dataset.stream), str(r)), reverse=True
-    ):
-        scores[each] = accuracy(
-            classifier, (side[each] for side in (test_side.stored, test_side.degraded) if each in side)
+    with joined() as team, torch.random.fork_rng(devices=[] if team.device == "cpu" else [team.device]):
+        config = {
+            "model": settings.model.name if settings.model else type(network).__name__,
+            "recipe": settings.model_dump(mode="json", exclude_none=True),
+            "start_from": earlier and {"run": earlier.folder.name, "created": earlier.created.isoformat()},
+            "stream": stream,
+            "version": version,
+            "selection": (selection or Selection()).describe(),
+            "arrays": _digest(data) if isinstance(data, Arrays) else None,
+            "test": test,
+            "folds": folds,
+            "full_only": full_only,
+            "seed": seed,
+            "processes": team.size,
+        }
+        folder, begun_at = team.follow(lambda: find_folder(None if out is None else Path(out), runs, config))
+        windows = open_windows(data, stream, begun_at or version, selection)
+        if (agreed := team.follow(lambda: windows.source.version)) != windows.source.version:
+            windows = open_windows(data, stream, agreed, selection)
+        before = recorded_split(earlier, windows) if earlier else None
+        split = split_windows(windows, test=test, seed=seed, earlier=before)
+        splits = fold_windows(windows, held_out(windows, test).train, folds, seed, before) if folds else []
+        order = Order(
+            windows=windows,
+            recipe=settings,
+            seed=seed,
+            full_only=full_only,
+            network=network,
+            start_from=earlier,
+            team=team,
         )
-    if FULL not in scores:
-        _log.warning("no test window is at full resolution, so the accuracy says nothing of what the summaries lose")
-    # A device uses the first of these, so it must be one that the model has both learned and been tested at.
-    validated = [each for each in scores if each in train_side.stored] or list(scores)
-    example = next(iter(train_side.stored.values())).inputs[:4]
-    content, error = export(classifier, ModelCard(tuple(labels), front_end, tuple(validated)), example)
+        job, own = Job(order, split), folder / UNFINISHED
+        with working_in(folder, config, windows.source.version) if team.leads else nullcontext():
+            if network is not None:  # now, rather than after hours of training
+                team.follow(lambda: _export(job)[1])
+            scores = [_fold(order, each, own, number) for number, each in enumerate(splits, start=1)]
+            with job.loaded(own if own.is_dir() else None):
+                curve = job.train(own / "checkpoint.npz")
+                return team.follow(lambda: _finish(job, order, split, folder, config, curve, scores))
 
+
+def _settle_recipe(
+    model: str | nn.Module | None, recipe: RecipeGiven | None, steps: int | None, earlier: Run | None
+) -> Recipe:
+    before = earlier.config["recipe"] if earlier else None
+    if isinstance(model, nn.Module):
+        usual = None if before or not isinstance(model, ARRN) else load_recipe("arrn").model_dump(exclude_none=True)
+        return load_recipe(recipe, steps=steps, earlier=before or usual).model_copy(update={"model": None})
+    settings = load_recipe(recipe, model=model, steps=steps, earlier=before)
+    if earlier and (settings.model is None or "model" not in earlier.config["recipe"]):
+        raise MixresError(f"{earlier.folder} holds weights of your own {earlier.config['model']}. Pass one as `model`.")
+    return settings
+
+
+def _fold(order: Order, split: Split, folder: Path, number: int) -> Fold:
+    """Its last checkpoint stays until the run is finished, so a resumed fit only tests it again."""
+    job = Job(order, split, tests_reduced=False)
+    with job.loaded(folder if folder.is_dir() else None):
+        job.train(folder / f"fold-{number}.npz", f"Fold {number}")
+        return order.team.follow(lambda: Fold(**dict(job.test.overall(job.predict)), test_split=split.how))
+
+
+def _export(job: Job) -> tuple[bytes, float, ModelCard]:
+    # A device uses the first of these, so it must be one that the model has learned and, if it could be, tested at.
+    tested = {group.resolution for group in job.test.groups}
+    validated = [each for each in job.resolutions if each in tested] or job.resolutions
+    classifier, card = job.classifier.cpu().eval(), ModelCard(tuple(job.labels), job.front_end, tuple(validated))
+    content = finish(trace(classifier, card), card)
+    return content, largest_error(classifier, content, trial_batches(classifier, card)), card
+
+
+def _finish(
+    job: Job, order: Order, split: Split, folder: Path, config: dict[str, Any], curve: list[Point], folds: list[Fold]
+) -> Run:
+    classifier, windows = job.classifier, order.windows
+    content, error, card = _export(job)
     run = Run(
+        **dict(job.test.evaluate(content, job.resolutions, classifier.enlarge if classifier.skips else None)),
         folder=folder,
         created=datetime.now(UTC),
-        stream=dataset.stream.name,
-        store_version=dataset.version,
-        config={"model": model, "steps": steps, "seed": seed, "test": test, "full_only": full_only}
-        | (selection or Selection()).describe(),
-        view=view,
-        labels=labels,
-        train_windows={str(each): len(examples) for each, examples in train_side.stored.items()},
-        test_windows=len(testing),
-        test_split=split.how,
-        accuracy=accuracy(classifier, test_side.stored.values()),
-        accuracy_by_resolution={str(each): score for each, score in scores.items()},
+        stream=windows.stream.name,
+        store_version=windows.source.version,
+        config=config,
+        front_end=job.front_end,
+        labels=job.labels,
+        train_windows={str(each): count for each, count in job.mix.counts.items()},
+        validated=list(map(str, card.resolutions)),
+        steps=job.steps,
+        curve=curve,
+        folds=folds,
         onnx_max_error=error,
     )
-    weights = io.BytesIO()
-    np.savez(weights, allow_pickle=False, **{name: each.numpy() for name, each in classifier.state_dict().items()})
-    save_run(run, {"model.onnx": content, "weights.npz": weights.getvalue()})
+    files = {
+        run.model.name: content,
+        WEIGHTS: pack(classifier.state_dict()),
+        SPLIT: pack_split(windows, job.train_mask, split.test, order.start_from),
+        run.report.name: report(run),
+    }
+    save_run(run, files)
     return run
 
 
-def _labels(dataset: Dataset, training: list[int], testing: list[int]) -> list[str]:
-    learned, tested = ({dataset.windows[index].label or "" for index in side} for side in (training, testing))
-    if len(learned) < 2:
-        raise MixresError(
-            f"Every training window has the label '{learned.pop()}', and a classifier needs two or more. "
-            "Add recordings of another class, or check --pattern and --test."
-        )
-    if unseen := tested - learned:
-        _log.warning(
-            "no training window has the label %s, so its test windows count as wrong", ", ".join(sorted(unseen))
-        )
-    return sorted(learned, key=natural_order)
+def _digest(arrays: Arrays) -> str:
+    columns = arrays.table.select(["recording", "start", "subject", "label", "held_out"]).to_pydict()
+    return hashlib.sha256(repr(columns).encode()).hexdigest()[:16]

@@ -2,60 +2,102 @@
 
 import json
 import os
-import tempfile
 from collections.abc import Mapping
-from datetime import UTC, datetime
+from datetime import datetime
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field, ValidationError
 
-from mixres_shared.disk import sync, write_atomically
+from mixres_shared.disk import write_atomically
 from mixres_shared.errors import MixresError, explain
+from mixres_shared.signal.front_end import FrontEnd
+from mixres_shared.signal.resolution import Resolution, parse_resolution
+from mixres_shared.wire.model_card import ModelCard
+from mixres_trainer.results.figures import Evaluation, Fold, Point
 
-_FORMAT = 1
+if TYPE_CHECKING:  # deploying a run needs no torch
+    from torch import nn
+
+FORMAT = 1
+RECORD = "run.json"
+WEIGHTS = "weights.npz"
+SPLIT = "split.npz"
+UNFINISHED = "unfinished"
 
 
-class Run(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class Run(Evaluation):
     folder: Path = Field(exclude=True)
     created: datetime
     stream: str
-    store_version: str
+    store_version: str | None
+    """None for arrays."""
     config: dict[str, Any]
-    view: str
+    front_end: FrontEnd
     labels: list[str]
     train_windows: dict[str, int]
-    """By resolution."""
-    test_windows: int
-    test_split: str
-    accuracy: float
-    """On the test windows, each at the best resolution that the store has of it."""
-    accuracy_by_resolution: dict[str, float]
+    """By resolution, the finest first."""
+    validated: list[str]
+    """The resolutions at which devices may use the model, the finest first."""
+    steps: int
+    curve: list[Point]
+    folds: list[Fold]
     onnx_max_error: float
 
     @property
     def model(self) -> Path:
         return self.folder / "model.onnx"
 
+    @property
+    def report(self) -> Path:
+        return self.folder / "report.html"
+
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
         """`path` is a run's folder, or a file in it."""
         folder = Path(path).parent if Path(path).is_file() else Path(path)
         try:
-            record = json.loads((folder / "run.json").read_bytes())
-            if record["format"] > _FORMAT:
+            record = json.loads((folder / RECORD).read_bytes())
+            if record["format"] > FORMAT:
                 raise MixresError(
-                    f"{folder} has format {record['format']}, and this mixres reads {_FORMAT}. Upgrade it."
+                    f"{folder} has format {record['format']}, and this mixres reads {FORMAT}. Upgrade it."
                 )
             return cls.model_validate(record | {"folder": folder})
         except FileNotFoundError:
-            raise MixresError(f"{folder} is no run: it has no run.json. `trainer fit` makes one.") from None
+            if (folder / UNFINISHED).is_dir():
+                raise MixresError(f"{folder} is not finished. Give its `trainer fit` again to resume it.") from None
+            raise MixresError(f"{folder} is no run: it has no {RECORD}. `trainer fit` makes one.") from None
         except ValidationError as error:
-            raise MixresError(f"{folder / 'run.json'} is damaged: {explain(error)}.") from None
+            raise MixresError(f"{folder / RECORD} is damaged: {explain(error)}.") from None
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
-            raise MixresError(f"{folder / 'run.json'} is damaged. Fit again.") from None
+            raise MixresError(f"{folder / RECORD} is damaged. Fit again.") from None
+
+    def load(self, network: "nn.Module | None" = None) -> "nn.Module":
+        """The trained model, which takes and gives what the ONNX file does. A run of your own `network` needs one."""
+        from mixres_trainer.training.building import load_classifier
+
+        return load_classifier(self, network)
+
+
+RunGiven = Run | str | os.PathLike[str]
+
+
+def open_run(given: RunGiven) -> Run:
+    return given if isinstance(given, Run) else Run.open(given)
+
+
+def model_file(given: RunGiven) -> Path:
+    """A run's model, unless another one in its folder is named, such as the int8 one."""
+    run = open_run(given)
+    return Path(given) if not isinstance(given, Run) and Path(given).suffix == ".onnx" else run.model
+
+
+def trained_resolutions(run: Run) -> list[Resolution]:
+    return list(map(parse_resolution, run.train_windows))
+
+
+def model_card(run: Run) -> ModelCard:
+    return ModelCard(tuple(run.labels), run.front_end, tuple(map(parse_resolution, run.validated)))
 
 
 def check_free(folder: Path) -> None:
@@ -63,27 +105,15 @@ def check_free(folder: Path) -> None:
         raise MixresError(f"{folder} is in use, and a run never overwrites anything. Choose another --out.")
 
 
-def new_run_folder(fleet_folder: Path) -> Path:
-    return fleet_folder / "runs" / datetime.now(UTC).strftime("%Y%m%d-%H%M%S-%f")[:-3]
-
-
 def latest_run(fleet_folder: Path) -> Run:
-    records = sorted((fleet_folder / "runs").glob("[!.]*/run.json"))
+    records = sorted((fleet_folder / "runs").glob(f"*/{RECORD}"))
     if not records:
         raise MixresError(f"{fleet_folder} has no runs. Make one with `trainer fit`, or name a run's folder.")
     return max(map(Run.open, records), key=lambda run: run.created)
 
 
 def save_run(run: Run, files: Mapping[str, bytes]) -> None:
-    """The folder appears whole or not at all."""
-    folder = run.folder.resolve()
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    record = json.dumps({"format": _FORMAT, **run.model_dump(mode="json")}, indent=2)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".unfinished-") as scratch:
-        draft = Path(scratch, "run")
-        draft.mkdir()
-        for name, content in {**files, "run.json": f"{record}\n".encode()}.items():
-            write_atomically(draft / name, content)
-        check_free(folder)
-        draft.replace(folder)
-    sync(folder.parent)
+    """The record goes last, as it is what makes the folder a run."""
+    record = json.dumps({"format": FORMAT, **run.model_dump(mode="json")}, indent=1)
+    for name, content in {**files, RECORD: f"{record}\n".encode()}.items():
+        write_atomically(run.folder / name, content)

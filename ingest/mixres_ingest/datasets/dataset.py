@@ -47,10 +47,15 @@ class Dataset:
         self._stored = rows.select(["recording", "start"])
         self._rows = best_copies(selection.apply(merge_copies(rows)), self.stream)
 
+    @property
+    def table(self) -> pa.Table:
+        """`windows` as columns, in a fraction of the memory. `fields` is JSON."""
+        return self._rows.drop_columns("position")
+
     @cached_property
     def windows(self) -> list[StoredWindow]:
         """In an order that does not depend on how they arrived."""
-        rows = self._rows.drop_columns("position").to_pylist()
+        rows = self.table.to_pylist()
         return [StoredWindow(**row | {"fields": json.loads(row["fields"] or "{}")}) for row in rows]
 
     def values(self) -> Iterator[tuple[int, Samples]]:

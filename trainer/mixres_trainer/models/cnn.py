@@ -1,35 +1,53 @@
-"""A small convolutional network, for one axis or two."""
+"""The default model: a small convolutional network."""
 
 import math
+from collections.abc import Sequence
+from typing import Annotated, Literal
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
-_WIDTHS = (64, 64, 64, 64)
+from mixres_trainer.models.parts import Count, ModelSettings, Rate, Size, convolution
+
 _LAST_SIZE = 8
 
 
 class CNN(nn.Module):
-    """Group normalisation keeps no running statistics, which would suit one resolution and ruin the others."""
+    """Strided convolutions, then the mean and the maximum. Group normalisation keeps no running statistics."""
 
-    def __init__(self, channels: int, grid: tuple[int, ...], classes: int) -> None:
+    def __init__(
+        self, channels: int, size: Size, classes: int, *, widths: Sequence[int] | None = None, dropout: float = 0.2
+    ) -> None:
         super().__init__()
-        convolution, kernel = (nn.Conv1d, 5) if len(grid) == 1 else (nn.Conv2d, 3)
-        shrink = max(grid) / (_LAST_SIZE if len(grid) == 1 else _LAST_SIZE / 2)
-        halvings = max(0, math.ceil(math.log2(shrink)))
+        layer, kernel = convolution(size), 5 if len(size) == 1 else 3
+        widths = widths or [64 // len(size)] * 4
+        halvings = max(0, math.ceil(math.log2(max(size) * len(size) / _LAST_SIZE)))
         # A long signal begins with narrow layers that shorten it quickly.
-        quarterings = math.ceil(max(0, halvings - len(_WIDTHS) + 1) / 2)
+        quarterings = math.ceil(max(0, halvings - len(widths) + 1) / 2)
         halvings -= 2 * quarterings
         plan = [(16 if step == 0 else 32, 4, 2 * kernel - 1) for step in range(quarterings)]
-        plan += [(width // len(grid), 2 if step < halvings else 1, kernel) for step, width in enumerate(_WIDTHS)]
+        plan += [(width, 2 if step < halvings else 1, kernel) for step, width in enumerate(widths)]
         layers: list[nn.Module] = []
-        for width, stride, size in plan:
-            layers += [convolution(channels, width, size, stride, size // 2), nn.GroupNorm(4, width), nn.ReLU()]
+        for width, stride, taps in plan:
+            norm = nn.GroupNorm(math.gcd(4, width), width)
+            layers += [layer(channels, width, taps, stride, taps // 2), norm, nn.ReLU()]
             channels = width
-        self.features = nn.Sequential(*layers)
-        self.head = nn.Sequential(nn.Dropout(0.2), nn.Linear(2 * channels, classes))
+        self.layers = nn.Sequential(*layers)
+        self.head = nn.Sequential(nn.Dropout(dropout), nn.Linear(2 * channels, classes))
 
     def forward(self, batch: Tensor) -> Tensor:
-        features = self.features(batch).flatten(2)
+        features = self.layers(batch).flatten(2)
         logits: Tensor = self.head(torch.cat([features.mean(2), features.amax(2)], dim=1))
         return logits
+
+
+class CNNSettings(ModelSettings):
+    family = "cnn"
+
+    name: Literal["cnn"]
+    widths: Annotated[tuple[Count, ...], Field(min_length=1, max_length=64)] | None = None
+    dropout: Rate | None = None
+
+    def build(self, channels: int, size: Size, classes: int) -> CNN:
+        return CNN(channels, size, classes, **self.options())

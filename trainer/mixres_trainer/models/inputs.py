@@ -1,10 +1,10 @@
-"""A model's first layer: it makes any resolution one size, and any unit one scale."""
+"""A model's first layer: it makes any unit one scale."""
 
 import torch
 from torch import Tensor, nn
 
 from mixres_shared.signal.front_end import FrontEnd
-from mixres_trainer.models.grid import resize
+from mixres_trainer.models.resizing import resize
 
 _DECIBELS_PER_UNIT = 15.0
 _RANGE_DB = 55.0
@@ -18,7 +18,7 @@ class WaveformInput(nn.Module):
 
     def __init__(self, channels: int, grid: tuple[int, ...]) -> None:
         super().__init__()
-        self.channels, self.grid, self.output_grid = channels, grid, grid
+        self.channels, self.output_size = channels, grid
         self.register_buffer("centre", torch.zeros(channels, *[1] * len(grid)))
         self.register_buffer("spread", torch.ones(channels, *[1] * len(grid)))
 
@@ -28,8 +28,12 @@ class WaveformInput(nn.Module):
         self.centre.copy_(centre.view_as(self.centre))
         self.spread.copy_(torch.where(is_constant, centre.abs().clamp_min(1), spread).view_as(self.spread))
 
+    def plausible(self, noise: Tensor) -> Tensor:
+        """Standard normal noise, at the scale of real inputs."""
+        return self.centre + self.spread * noise
+
     def forward(self, batch: Tensor) -> Tensor:
-        return resize((batch - self.centre) / self.spread, self.grid)
+        return (batch - self.centre) / self.spread
 
 
 class SpectrumInput(nn.Module):
@@ -39,17 +43,20 @@ class SpectrumInput(nn.Module):
 
     def __init__(self, channels: int, grid: tuple[int, ...]) -> None:
         super().__init__()
-        self.channels, self.grid, self.output_grid = channels * (grid[0] + 1), grid, grid[1:]
+        self.channels, self.bands, self.output_size = channels * (grid[0] + 1), grid[0], grid[1:]
         self.register_buffer("usual_level", torch.zeros(channels, 1, 1))
 
     def calibrate(self, batch: Tensor) -> None:
         self.usual_level.copy_(batch.amax((2, 3), keepdim=True).median(0).values)
 
+    def plausible(self, noise: Tensor) -> Tensor:
+        return self.usual_level + _DECIBELS_PER_UNIT * (noise - 3)
+
     def forward(self, batch: Tensor) -> Tensor:
-        batch = resize(batch, self.grid)
+        batch = resize(batch, (self.bands, batch.shape[3]))
         level = batch.amax((2, 3), keepdim=True)
         shape = (batch - level).clamp_min(-_RANGE_DB) + 0.7 * _RANGE_DB
-        loudness = (level - self.usual_level).clamp(-_RANGE_DB, _RANGE_DB).expand(-1, -1, -1, self.grid[1])
+        loudness = (level - self.usual_level).clamp(-_RANGE_DB, _RANGE_DB).expand(-1, -1, -1, batch.shape[3])
         return torch.cat([shape, loudness], dim=2).flatten(1, 2) / _DECIBELS_PER_UNIT
 
 

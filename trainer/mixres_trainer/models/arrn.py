@@ -1,0 +1,149 @@
+"""An adaptive resolution residual network: a chain of Laplacian residuals, which a small input enters part way."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from mixres_shared.errors import MixresError
+from mixres_trainer.models.laplacian import LaplacianResidual
+from mixres_trainer.models.parts import Count, Few, ModelSettings, Rate, Size, batch_norm, convolution
+from mixres_trainer.models.resizing import resample, size_of
+
+_LONGEST_WHOLE = 256
+_PIECE = 64
+_DEFAULT_WIDTHS = (48, 32, 16, 8)
+"""From the coarsest level up."""
+
+
+class ARRN(nn.Module):
+    """`levels` are sizes along the longer axis, finest first, and `widths` their channels.
+
+    An input between two levels is rounded `"up"` or `"down"`. `dropout` is the Laplacian dropout's rate.
+    `block` makes a level's block from its width. By default that is `depth` depthwise convolutions, at `expansion`
+    times the width.
+    """
+
+    def __init__(
+        self,
+        channels: int,
+        size: Size,
+        classes: int,
+        *,
+        levels: Sequence[int] | None = None,
+        widths: Sequence[int] | None = None,
+        expansion: int = 2,
+        depth: int = 2,
+        kernel: int | None = None,
+        dropout: float = 0.2,
+        rounding: Literal["up", "down"] = "up",
+        block: Callable[[int], nn.Module] | None = None,
+    ) -> None:
+        super().__init__()
+        self.sizes, self.pieces = _level_sizes(size, levels)
+        widths = widths or [_DEFAULT_WIDTHS[min(n, 3)] for n in reversed(range(len(self.sizes)))]
+        if len(widths) != len(self.sizes):
+            raise MixresError(f"An ARRN of {len(self.sizes)} levels needs as many widths, not {len(widths)}.")
+        self.dropout, self.rounding = dropout, rounding
+        taps = kernel or (7 if len(size) == 1 else 3)
+        block = block or (lambda width: _inner_block(size, width, expansion, depth, taps))
+        self.project = convolution(size)(channels, widths[0], 1, bias=False)
+        nn.init.kaiming_normal_(self.project.weight, nonlinearity="linear")
+        self.levels = nn.ModuleList(
+            LaplacianResidual(block(width), width, own, next_width, next_size, pieces=self.pieces)
+            for (width, own), (next_width, next_size) in pairwise(zip(widths, self.sizes, strict=True))
+        )
+        # An ordinary residual. If it too took its mean off, pooling would see nothing that any block had found.
+        self.coarsest = block(widths[-1])
+        self.head = nn.Linear(widths[-1], classes)
+
+    def forward(self, batch: Tensor, *, skip: bool = True) -> Tensor:
+        """Without `skip`, the input is enlarged and passes every level."""
+        lacks = self._lacks(batch) & skip
+        if torch.compiler.is_exporting():
+            features = self._choosing(batch, lacks)
+        else:
+            first = int(lacks.sum())
+            features, gates = self._enter(batch, first), self._gates(batch)
+            for number in range(first, len(self.levels)):
+                features = self.levels[number](features, None if gates is None else gates[number])
+        logits: Tensor = self.head((features + self.coarsest(features)).flatten(2).mean(2))
+        return logits
+
+    def _lacks(self, batch: Tensor) -> Tensor:
+        """For each Laplacian residual, whether the input is too small for it."""
+        own, sizes = size_of(batch), torch.tensor(self.sizes)
+        if self.rounding == "up":
+            return (own > sizes[1:]).sum(1) == 0
+        return own.prod() < sizes[:-1].prod(1)
+
+    def _enter(self, batch: Tensor, level: int) -> Tensor:
+        """The input as that level would get it: the finer levels' projections fold into one matrix."""
+        weight = self.project.weight
+        for passed in self.levels[:level].children():
+            weight = (passed.get_parameter("project.weight").flatten(1) @ weight.flatten(1)).view(-1, *weight.shape[1:])
+        convolve = nn.functional.conv1d if batch.dim() == 3 else nn.functional.conv2d
+        return convolve(resample(batch, self.sizes[level], self.pieces), weight)
+
+    def _gates(self, batch: Tensor) -> Tensor | None:
+        """[levels, batch]. Each sample loses a leading run of levels, as if it had come at a lower resolution."""
+        if not self.training or not self.dropout:
+            return None
+        return (torch.rand(len(self.levels), len(batch), device=batch.device) >= self.dropout).cumsum(0) > 0
+
+    def _choosing(self, batch: Tensor, lacks: Tensor) -> Tensor:
+        """The same result with no Python branch, and each level once. Export turns each `where` into an If."""
+        features = self._enter(batch, 0)
+        for number, level in enumerate(self.levels):
+            features = torch.where(lacks[number], self._enter(batch, number + 1), level(features))
+        return features
+
+
+def _level_sizes(size: Size, levels: Sequence[int] | None) -> tuple[list[Size], int]:
+    """Each level's size, and the pieces that a long signal is resampled in."""
+    if levels is None:
+        is_long = len(size) == 1 and size[0] > _LONGEST_WHOLE
+        levels = [math.ceil(size[0] / _PIECE) * _PIECE if is_long else max(size)]
+        while levels[-1] > (levels[0] // _PIECE if is_long else 16 // len(size)):
+            levels = [*levels, math.ceil(levels[-1] / (4 if is_long else 2))]
+    if not levels or min(levels) < 1 or any(finer <= coarser for finer, coarser in pairwise(levels)):
+        raise MixresError(f"An ARRN's levels must get smaller and smaller, unlike {list(levels)}.")
+    pieces = 1
+    if len(size) == 1 and levels[0] > _LONGEST_WHOLE:
+        common = math.gcd(*levels)
+        pieces = next((n for n in range(1, common + 1) if common % n == 0 and levels[0] <= n * _PIECE), common)
+        if levels[0] > pieces * _LONGEST_WHOLE:
+            least = math.ceil(levels[0] / _LONGEST_WHOLE)
+            raise MixresError(f"Levels as long as {list(levels)} need a common divisor of at least {least}.")
+    return [tuple(max(1, round(length * level / max(size))) for length in size) for level in levels], pieces
+
+
+def _inner_block(size: Size, width: int, expansion: int, depth: int, kernel: int) -> nn.Module:
+    layer, wide = convolution(size), width * expansion
+    layers: list[nn.Module] = []
+    for step in range(depth):
+        pointwise = layer(wide if step else width, wide, 1, bias=False)
+        depthwise = layer(wide, wide, kernel, padding=kernel // 2, groups=wide, bias=False, padding_mode="replicate")
+        for each in (pointwise, depthwise):
+            layers += [each, batch_norm(size)(wide), nn.SiLU()]
+    return nn.Sequential(*layers, layer(wide, width, 1))
+
+
+class ARRNSettings(ModelSettings):
+    family = "arrn"
+
+    name: Literal["arrn"]
+    levels: Annotated[tuple[Annotated[int, Field(ge=1, le=2**22)], ...], Field(max_length=16)] | None = None
+    widths: tuple[Count, ...] | None = None
+    expansion: Few | None = None
+    depth: Few | None = None
+    kernel: Literal[3, 5, 7, 9, 11, 13, 15] | None = None
+    dropout: Rate | None = None
+    rounding: Literal["up", "down"] | None = None
+
+    def build(self, channels: int, size: Size, classes: int) -> ARRN:
+        return ARRN(channels, size, classes, **self.options())

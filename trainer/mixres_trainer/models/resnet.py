@@ -1,0 +1,52 @@
+"""ResNet-18 for small inputs: a first kernel of 3, and no max-pooling after it."""
+
+from typing import Literal
+
+from torch import Tensor, nn
+
+from mixres_trainer.models.parts import Count, ModelSettings, Size, batch_norm, convolution
+
+
+class ResNet18(nn.Module):
+    def __init__(self, channels: int, size: Size, classes: int, *, width: int = 64) -> None:
+        super().__init__()
+        layers = [_normalised(size, channels, width, 3, 1), nn.ReLU()]
+        channels = width
+        for stage in range(4):
+            for stride in (2 if stage else 1, 1):
+                layers.append(_Block(size, channels, width << stage, stride))
+                channels = width << stage
+        self.layers = nn.Sequential(*layers)
+        self.head = nn.Linear(channels, classes)
+
+    def forward(self, batch: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.layers(batch).flatten(2).mean(2))
+        return logits
+
+
+class _Block(nn.Module):
+    def __init__(self, size: Size, channels: int, width: int, stride: int) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(
+            _normalised(size, channels, width, 3, stride), nn.ReLU(), _normalised(size, width, width, 3, 1)
+        )
+        self.shortcut = nn.Identity() if stride == 1 else _normalised(size, channels, width, 1, stride)
+
+    def forward(self, batch: Tensor) -> Tensor:
+        return nn.functional.relu(self.layers(batch) + self.shortcut(batch))
+
+
+def _normalised(size: Size, channels: int, width: int, kernel: int, stride: int) -> nn.Module:
+    layer = convolution(size)(channels, width, kernel, stride, kernel // 2, bias=False)
+    nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
+    return nn.Sequential(layer, batch_norm(size)(width))
+
+
+class ResNetSettings(ModelSettings):
+    family = "cnn"
+
+    name: Literal["resnet18"]
+    width: Count | None = None
+
+    def build(self, channels: int, size: Size, classes: int) -> ResNet18:
+        return ResNet18(channels, size, classes, **self.options())

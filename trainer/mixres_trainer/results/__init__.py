@@ -1,0 +1,1 @@
+"""What a model scores, and how people are shown it."""

@@ -1,0 +1,141 @@
+"""The training loop."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mixres_shared.errors import MixresError
+from mixres_shared.progress import progress_bar
+from mixres_trainer.models.classifier import Classifier
+from mixres_trainer.results.figures import Point
+from mixres_trainer.training.batches import Batch, Batches
+from mixres_trainer.training.checkpoint import Checkpoint
+from mixres_trainer.training.objective import Objective
+from mixres_trainer.training.recipe import Recipe
+from mixres_trainer.training.sampling import Mix
+from mixres_trainer.training.team import Team
+
+_log = logging.getLogger(__name__)
+
+_POINTS = 60
+_PROBES = 12
+_DIVERGED = 30
+"""Times the loss of guessing."""
+
+
+class Diverged(MixresError):
+    """Going on from a checkpoint would only do it again."""
+
+
+class Loop:
+    def __init__(
+        self, classifier: Classifier, source: Mix, batches: Batches, recipe: Recipe, team: Team, *, fine_tunes: bool
+    ) -> None:
+        self._classifier, self._mix, self._batches, self._recipe, self._team = classifier, source, batches, recipe, team
+        self._rate_factor = recipe.optimiser.fine_tune_factor if fine_tunes else 1.0
+        self._optimiser = recipe.optimiser.build(classifier)
+        self._objective: nn.Module = Objective(classifier, recipe, source.sizes)
+        self._kind = torch.device(team.device).type
+        self._is_mixed = recipe.precision == "mixed" or (recipe.precision == "auto" and self._kind == "cuda")
+        is_older_gpu = self._kind == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
+        self._half = torch.float16 if is_older_gpu else torch.bfloat16
+        self._scaler = torch.GradScaler(self._kind, enabled=self._is_mixed and is_older_gpu)
+
+    def train(
+        self, *, seed: int, checkpoint: Path, fingerprint: str, probe: Callable[[], dict[str, float]], title: str
+    ) -> list[Point]:
+        """Goes on from the checkpoint, if there is one. `probe` is for the learning curves, and chooses nothing."""
+        team, steps, group = self._team, self._batches.steps, self._batches.group_steps
+        done, curve = self._resume(checkpoint, fingerprint)
+        if team.size > 1:
+            may_skip = self._recipe.model is None or (self._classifier.skips and self._recipe.feed == "own")
+            self._objective = nn.parallel.DistributedDataParallel(
+                self._objective, broadcast_buffers=False, find_unused_parameters=may_skip
+            )
+        draws, saved = islice(self._mix.draws(seed), done, steps), time.monotonic()
+        with progress_bar(title, steps, hidden=not team.leads) as update:
+            for first in range(done, steps, group):
+                torch.manual_seed(int(np.random.SeedSequence([seed, team.rank, first]).generate_state(1)[0]))
+                self._classifier.train()
+                batches = self._batches.prepare(first, list(islice(draws, group)))
+                losses = [self._step(batch, first + offset) for offset, batch in enumerate(batches)]
+                done = first + len(batches)
+                by_resolution = self._checked_losses(batches, losses, done)
+                if _passes(first, done, steps, _POINTS):
+                    is_probed = team.leads and _passes(first, done, steps, _PROBES)
+                    curve.append(Point(step=done, loss=by_resolution, test_accuracy=probe() if is_probed else {}))
+                if team.leads and (done == steps or time.monotonic() - saved >= self._recipe.checkpoint_seconds):
+                    self._save(checkpoint, fingerprint, done, curve)
+                    saved = time.monotonic()
+                update(done, f"loss {np.mean(list(by_resolution.values())):.3f}")
+        self._classifier.eval()
+        return curve
+
+    def _step(self, batch: Batch, step: int) -> Tensor:
+        settings, optimiser = self._recipe.optimiser, self._optimiser
+        optimiser.param_groups[0]["lr"] = self._rate_factor * settings.rate(step, self._batches.steps)
+        with torch.autocast(self._kind, self._half, enabled=self._is_mixed):
+            loss, losses = self._objective(batch.inputs, batch.targets, int(batch.pools.searchsorted(1)))
+        optimiser.zero_grad()
+        self._scaler.scale(loss).backward()
+        if settings.clip_norm:
+            self._scaler.unscale_(optimiser)
+            nn.utils.clip_grad_norm_(optimiser.param_groups[0]["params"], settings.clip_norm, foreach=True)
+        self._scaler.step(optimiser)
+        self._scaler.update()
+        return losses  # type: ignore[no-any-return]
+
+    def _checked_losses(self, batches: Sequence[Batch], losses: list[Tensor], step: int) -> dict[str, float]:
+        """Each resolution's mean loss, without its weight. All processes get the same, and so stop together."""
+        targets = torch.cat([batch.targets for batch in batches])
+        pools = np.concatenate([batch.pools for batch in batches])
+        sums = [
+            np.bincount(pools, each.cpu().numpy(), len(self._mix.pools)) for each in (torch.cat(losses), targets.sum(1))
+        ]
+        totals = self._team.total(torch.from_numpy(np.stack(sums))).numpy()
+        if not (mean := totals[0].sum() / totals[1].sum()) < _DIVERGED * math.log(targets.shape[1] + 1):
+            raise self._diverged(f"reached {mean:.3g}", step)
+        names = np.array([str(pool.examples.resolution) for pool in self._mix.pools])
+        own = {str(name): totals[:, names == name].sum(1) for name in dict.fromkeys(names)}
+        return {name: round(float(loss / weight), 4) for name, (loss, weight) in own.items() if weight}
+
+    def _diverged(self, how: str, step: int) -> Diverged:
+        return Diverged(
+            f"Training diverged: the loss {how} by step {step:,}. Lower the recipe's optimiser.learning_rate, "
+            f"now {self._recipe.optimiser.learning_rate:g}, or look for extreme values in the recordings."
+        )
+
+    def _save(self, path: Path, fingerprint: str, step: int, curve: list[Point]) -> None:
+        facts = {"fingerprint": fingerprint, "step": step, "scaler": self._scaler.state_dict()}
+        points = [point.model_dump() for point in curve]
+        checkpoint = Checkpoint.of(path, self._classifier, self._optimiser, facts | {"curve": points})
+        if not all(each.isfinite().all() for name, each in checkpoint.tensors.items() if name.startswith("model/")):
+            raise self._diverged("made weights infinite", step)
+        checkpoint.write()
+
+    def _resume(self, path: Path, fingerprint: str) -> tuple[int, list[Point]]:
+        if (checkpoint := self._team.follow(lambda: Checkpoint.read(path))) is None:
+            return 0, []
+        facts = checkpoint.facts
+        if facts["fingerprint"] != fingerprint:
+            raise MixresError(
+                f"{path} was made from other windows or weights than this fit has. Remove its run, or use a new --out."
+            )
+        checkpoint.restore(self._classifier, self._optimiser)
+        if facts["scaler"]:
+            self._scaler.load_state_dict(facts["scaler"])
+        if self._team.leads:
+            _log.info("resuming from step %s of %s", f"{facts['step']:,}", f"{self._batches.steps:,}")
+        return facts["step"], [Point(**point) for point in facts["curve"]]
+
+
+def _passes(first: int, last: int, steps: int, marks: int) -> bool:
+    """Whether one of some evenly spaced marks lies within these steps."""
+    return first * marks // steps < last * marks // steps

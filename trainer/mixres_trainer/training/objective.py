@@ -1,0 +1,55 @@
+"""The loss of one batch."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from torch import Tensor, nn
+
+from mixres_shared.errors import MixresError
+from mixres_trainer.models.classifier import Classifier
+from mixres_trainer.models.parts import Size
+from mixres_trainer.training.recipe import Recipe
+
+
+class Objective(nn.Module):
+    """One module, as DistributedDataParallel wants one call a step. `sizes` are the mix's, the finest first."""
+
+    def __init__(self, classifier: Classifier, recipe: Recipe, sizes: Sequence[Size]) -> None:
+        super().__init__()
+        self.classifier, self._recipe = classifier, recipe
+        self._lower_sizes = list(sizes[1:]) if recipe.scale_consistency else []
+        if self._lower_sizes and not isinstance(getattr(classifier.network, "head", None), nn.Module):
+            raise MixresError("scale_consistency needs a network with a `head`, whose input is the pooled features.")
+
+    def forward(self, inputs: Tensor, targets: Tensor, high: int) -> tuple[Tensor, Tensor]:
+        """The loss, and each sample's weighted cross-entropy. The first `high` samples have the finest resolution."""
+        if not self._lower_sizes or high < 2:
+            losses = _cross_entropy(self.classifier(inputs), targets)
+            return losses.mean(), losses.detach()
+        features: list[Tensor] = []
+        head = self.classifier.network.get_submodule("head")
+        with head.register_forward_pre_hook(lambda _, given: features.append(given[0][:high])):
+            losses = _cross_entropy(self.classifier(inputs), targets)
+            for size in self._lower_sizes:
+                smaller = _shrink(inputs[:high], size)
+                self.classifier(self.classifier.enlarge(smaller) if self._recipe.feed == "grid" else smaller)
+        weight = self._recipe.scale_consistency * high / len(inputs)
+        return losses.mean() + weight * scale_consistency(features), losses.detach()
+
+
+def scale_consistency(features: Sequence[Tensor]) -> Tensor:
+    """Equation 69 of Frehr et al. Features go from the finest resolution down, and each teaches the next."""
+    whitened = [nn.functional.layer_norm(each.float(), each.shape[1:]) for each in features]
+    terms = (nn.functional.smooth_l1_loss(lower, higher.detach()) for higher, lower in pairwise(whitened))
+    return sum(terms, features[0].new_zeros(()))
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    return nn.functional.cross_entropy(logits.float(), targets, reduction="none")
+
+
+def _shrink(batch: Tensor, size: Size) -> Tensor:
+    """torch smooths only when it resizes two axes."""
+    planes = batch.view(*batch.shape[:2], -1, batch.shape[-1])
+    smaller: Tensor = nn.functional.interpolate(planes, (1, *size)[-2:], mode="bilinear", antialias=True)
+    return smaller.view(*batch.shape[:2], *size)

@@ -1,0 +1,126 @@
+"""A recipe: a model, and all that says how to train it."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from functools import cache
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, ValidationError, model_validator
+
+from mixres_shared.errors import MixresError, explain
+from mixres_shared.stream import View
+from mixres_shared.toml_file import read_toml
+from mixres_trainer.models import AnyModel
+from mixres_trainer.models.parts import Rate, Settings
+from mixres_trainer.training.optimiser import OptimiserSettings
+from mixres_trainer.training.weighting import Weighting
+
+FAMILIES = ("cnn", "vit", "arrn")
+_DEFAULT_STEPS = 2000
+_Share = Annotated[float, Field(ge=0, le=1)]
+
+RecipeGiven = str | os.PathLike[str] | Mapping[str, Any]
+"""A name, a TOML file, or what that file would hold."""
+
+
+class Recipe(Settings):
+    model: AnyModel | None = None
+    """None for a user's own network."""
+    optimiser: OptimiserSettings = OptimiserSettings()
+    steps: int | None = Field(None, ge=1, le=10**8, strict=True)
+    epochs: int | None = Field(None, ge=1, le=10**6, strict=True)
+    batch_size: int = Field(64, ge=2, le=2**16)
+    """Over all processes."""
+    view: View | None = None
+    feed: Literal["grid", "own"] = "grid"
+    least_full_share: Rate = 0.3
+    degraded_share: Rate = 1 / 3
+    balance: _Share = 1.0
+    weighting: Weighting = "equal"
+    rescale: bool | None = None
+    scale_consistency: float = Field(0.0, ge=0)
+    label_smoothing: Rate = 0.1
+    augment: tuple[str, ...] | None = None
+    mix_probability: _Share = 0.0
+    precision: Literal["auto", "mixed", "float32"] = "auto"
+    cache_mb: float = Field(1024, ge=0)
+    checkpoint_seconds: float = Field(20, ge=0)
+
+    @model_validator(mode="after")
+    def _has_one_length(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("give steps or epochs, not both")
+        return self
+
+    def total_steps(self, steps_per_epoch: int) -> int:
+        return self.epochs * steps_per_epoch if self.epochs else self.steps or _DEFAULT_STEPS
+
+
+@cache
+def named_recipes() -> dict[str, dict[str, Any]]:
+    return tomllib.loads(resources.files(__package__).joinpath("recipes.toml").read_text("utf-8"))
+
+
+def check_family(model: str) -> None:
+    if model not in FAMILIES:
+        hint = f" It is a recipe: use --recipe {model}." if model in named_recipes() else ""
+        raise MixresError(f"There is no model {model!r}. Choose from: {', '.join(FAMILIES)}.{hint}")
+
+
+def load_recipe(
+    given: RecipeGiven | None,
+    *,
+    model: str | None = None,
+    steps: int | None = None,
+    earlier: Mapping[str, Any] | None = None,
+) -> Recipe:
+    """A recipe that names no base starts from `earlier`, another run's recipe, or else from its model's default."""
+    if model is not None:
+        check_family(model)
+    if isinstance(given, str) and given in named_recipes():
+        given = {"base": given}
+    keys = dict(given or {}) if given is None or isinstance(given, Mapping) else _read(Path(given))
+    where = f"The recipe {given}" if isinstance(given, str | os.PathLike) else "The recipe"
+    if "base" in keys:
+        keys = _resolve(keys, where)
+    else:
+        own = keys["model"].get("name") if isinstance(keys.get("model"), Mapping) else None
+        keys = _over(earlier or named_recipes()[own if own in FAMILIES else model or "cnn"], keys)
+    try:
+        recipe = Recipe.model_validate(keys if steps is None else _over(keys, {"steps": steps}))
+    except ValidationError as error:
+        raise MixresError(f"{where} is wrong: {explain(error)}.") from None
+    if model and recipe.model and recipe.model.family != model:
+        whose = "run to start from" if earlier and given is None else "recipe"
+        raise MixresError(f"The {whose} has a model of the kind {recipe.model.family}. Leave out --model {model}.")
+    return recipe
+
+
+def _resolve(keys: Mapping[str, Any], where: str) -> dict[str, Any]:
+    own = dict(keys)
+    if (base := own.pop("base", None)) is None:
+        return own
+    if not isinstance(base, str) or base not in named_recipes():
+        raise MixresError(f"{where} has the unknown base {base!r}. Choose from: {', '.join(named_recipes())}.")
+    return _over(_resolve(named_recipes()[base], where), own)
+
+
+def _over(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Another model takes none of the base's model keys, and a length replaces the base's in either unit."""
+    merged = dict(base) | ({"steps": None, "epochs": None} if {"steps", "epochs"} & changes.keys() else {})
+    for key, value in changes.items():
+        old = merged.get(key)
+        if isinstance(value, Mapping) and isinstance(old, Mapping):
+            is_other_model = key == "model" and value.get("name", old["name"]) != old["name"]
+            value = value if is_other_model else {**old, **value}
+        merged[key] = value
+    return merged
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise MixresError(f"There is no recipe or file '{path}'. The recipes are: {', '.join(named_recipes())}.")
+    return read_toml(path)
