@@ -6,12 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from making import SENSOR, summarise
 from mixres_device.agent import run_agent
 from mixres_device.config import load_config
 from mixres_ingest import Fleet
-from mixres_shared.model import Model
+from mixres_shared.model import Model, open_session
 from mixres_shared.stream import Origin, Window
 from mixres_trainer import Run, deploy
 from running import in_background, serving
@@ -45,4 +46,7 @@ def test_a_device_resumes_its_spool_and_its_release_and_the_store_takes_more(sam
 def test_a_run_opens_and_its_model_classifies_and_deploys(sample, fleet):
     run = Run.open(sample / "run")
     ((label, _),) = Model(run.model.read_bytes()).classify([Window(Origin(0, 0, 128), np.ones((3, 128)))])
-    assert (label, run.labels, deploy(fleet, run)) == ("high", ["low", "high"], 1)
+    assert (label, run.labels, deploy(fleet, run)) == ("high", ["high", "low"], 1)
+    inputs = np.linspace(-1, 1, 3 * 50, dtype=np.float32).reshape(1, 3, 50)
+    expected = open_session(run.model.read_bytes()).run(None, {"window": inputs})[0]
+    np.testing.assert_allclose(run.load()(torch.tensor(inputs)).detach(), expected, atol=1e-4)

@@ -4,7 +4,6 @@ PYTHONPATH=tests python tests/formats/write_sample.py tests/formats/2
 """
 
 import sys
-from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +13,7 @@ from making import SENSOR, mean_model, summaries, write_config, write_csv
 from mixres_device.spool.spool import Lane, Spool
 from mixres_ingest import Fleet
 from mixres_shared.wire.signed import FleetIdentity
-from mixres_trainer import Run
-from mixres_trainer.runs import save_run
+from mixres_trainer import Arrays, fit
 from running import serving
 
 RESOLUTIONS = ("full", "wavelet:db2/3", "pool:minmax/16", "lowpass:10", "bands:4x2")
@@ -40,12 +38,11 @@ def write_sample(target):
     spool.tend(seal_all=True)
     spool.append(lane, summaries(2, first=3, label="journalled"))
 
-    facts = {"stream": "sensor", "store_version": "1.0", "view": "waveform", "labels": ["low", "high"]}
-    config = {"model": "cnn", "steps": 1, "seed": 0, "test": None, "full_only": False}
-    scores = {"accuracy": 0.5, "accuracy_by_resolution": {"full": 0.5}, "onnx_max_error": 0}
-    counts = {"train_windows": {"full": 2}, "test_windows": 2, "test_split": "subject=1"}
-    run = Run(folder=target / "run", created=datetime.now(UTC), config=config, **facts, **scores, **counts)
-    save_run(run, {"model.onnx": mean_model()})
+    levels = np.repeat([-1.0, 1.0], 20)
+    windows = levels[:, None, None] + np.random.default_rng(0).normal(0, 0.1, (40, 3, 128))
+    data = Arrays(windows, np.where(levels > 0, "high", "low"), rate_hz=50, channels=SENSOR.channels)
+    recipe = {"model": {"widths": [4, 4, 4, 4, 4]}, "optimiser": {"learning_rate": 0.03}}
+    fit(data, recipe=recipe, steps=64, out=target / "run").report.unlink()
     for path in (*target.rglob("*.lock"), fleet.folder / "release-key.pem"):
         path.unlink()
 

@@ -11,7 +11,7 @@ from mixres_trainer.training.recipe import named_recipes
 from mixres_trainer.training.team import Team
 from tones import job, tones, trained
 
-PLAIN = {"least_full_share": 0, "degraded_share": 0, "augment": [], "label_smoothing": 0}
+PLAIN = {"degraded_share": 0, "augment": [], "label_smoothing": 0}
 SMALL = {"model": {"widths": [16, 16, 16]}, "batch_size": 16, "steps": 40}
 THREE_SIZES = ((64, 60), (32, 180), (4, 360))
 

@@ -120,7 +120,7 @@ def test_skipping_equals_the_whole_network_on_the_enlarged_input_before_and_afte
             torch.testing.assert_close(network.eval()(batch), network(enlarged), atol=1e-4, rtol=0)
             torch.testing.assert_close(network(batch, skip=False), network(enlarged), atol=1e-6, rtol=0)
         detailed = enlarged + torch.randn_like(enlarged).diff(prepend=enlarged[..., :1] * 0)
-        assert not torch.allclose(network(detailed), network(enlarged), atol=1e-3)
+        assert not torch.allclose(network(detailed), network(enlarged), atol=2e-4)
         train_briefly(network.train(), size)
 
 

@@ -9,13 +9,14 @@ from torch import Tensor, nn
 from mixres_trainer.models.parts import Count, Few, ModelSettings, Rate, Size, convolution
 from mixres_trainer.models.resizing import resize, resize_to_multiple
 
-_DEFAULT_PATCHES = 16
+_DEFAULT_PATCHES = 8
+_LARGEST_DEFAULT_PATCH = 32
 
 
 class ViT(nn.Module):
     """Fixed sinusoidal plus learned positions are held for `size`, and interpolated to any other.
 
-    `patch` is a patch's side. By default it cuts `size` into about 16.
+    `patch` is a patch's side. By default it is an eighth of the longer axis, and 32 at most.
     """
 
     fixed_positions: Tensor
@@ -35,7 +36,7 @@ class ViT(nn.Module):
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        self.patch = patch or max(1, round((math.prod(size) / _DEFAULT_PATCHES) ** (1 / len(size))))
+        self.patch = patch or min(math.ceil(max(size) / _DEFAULT_PATCHES), _LARGEST_DEFAULT_PATCH)
         patches = tuple(math.ceil(length / self.patch) for length in size)
         self.embed = convolution(size)(channels, width, self.patch, self.patch)
         self.register_buffer("fixed_positions", _sinusoids(width, patches), persistent=False)

@@ -36,7 +36,6 @@ class Recipe(Settings):
     """Over all processes."""
     view: View | None = None
     feed: Literal["grid", "own"] = "grid"
-    least_full_share: Rate = 0.3
     degraded_share: Rate = 1 / 3
     balance: _Share = 1.0
     weighting: Weighting = "equal"

@@ -15,7 +15,6 @@ from mixres_trainer.models.parts import Size
 from mixres_trainer.training.recipe import Recipe
 from mixres_trainer.training.team import Team
 
-_MOST_FULL_REPEATS = 8
 _MOST_CLASS_REPEATS = 50
 
 Draw = dict[int, Integers]
@@ -41,10 +40,9 @@ class Mix:
         self.steps_per_epoch = sum(math.ceil(count / recipe.batch_size) for count in self.counts.values())
         finest, *others = stored
         self.low_ratio = 1 - self.counts[finest] / int(train.sum())
-        high, degraded = 1 - self.low_ratio, 0.0
-        if finest == FULL and others:
-            high = max(high, min(recipe.least_full_share, _MOST_FULL_REPEATS * high))
-            degraded = high * recipe.degraded_share
+        high = 1 - self.low_ratio
+        # Some full-resolution windows are reduced as the others were, so that resolution says nothing of the subject.
+        degraded = high * recipe.degraded_share if finest == FULL and others else 0.0
         planned = [(finest, stored[finest], high - degraded)]
         for each in others:
             part = self.counts[each] / sum(self.counts[other] for other in others)

@@ -1,0 +1,53 @@
+"""The real recordings, and the two reference tasks on them."""
+
+import os
+import tarfile
+import tempfile
+from pathlib import Path
+
+from mixres_ingest import import_recordings
+from running import ROOT, lacking
+
+
+def unpack(name):
+    """The folder of one of the real data sets, which is unpacked once."""
+    archive = Path(os.environ.get("MIXRES_DATA") or ROOT.parent / "shared" / "data") / f"{name}.tar.gz"
+    folder = ROOT / "build" / "data" / name
+    if not archive.exists():
+        lacking(f"there is no {archive}; name the folder that holds it with MIXRES_DATA")
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, tarfile.open(archive) as opened:
+            opened.extractall(scratch, filter="data")
+            if not folder.exists():
+                Path(scratch, name).rename(folder)
+    return folder
+
+
+TASKS = {
+    "motion": {
+        "data": "motionsense",
+        "reading": {"pattern": "{label}_{trial}/sub_{subject}.csv", "rate_hz": 50, "window_seconds": 2.56},
+        "full": "subject=1,2",
+        "test": "subject=19,20,21,22,23,24",
+        "rest": f"subject={','.join(map(str, range(3, 19)))}",
+        "resolution": "wavelet:db2/2",
+    },
+    "speech": {
+        "data": "fsdd",
+        "reading": {"pattern": "{label}_{subject}_{take}.wav"},
+        "full": "subject=george",
+        "test": "take=0,1,2,3,4",
+        "rest": f"take={','.join(map(str, range(5, 50)))}",
+        "resolution": "bands:16x16",
+    },
+}
+
+
+def import_task(fleet, name):
+    """The windows that the demo's devices would send. Where one is stored twice, a dataset takes the finer."""
+    task = TASKS[name]
+    folder = unpack(task["data"])
+    import_recordings(fleet, folder, full=task["full"], test=task["test"], **task["reading"])
+    import_recordings(fleet, folder, full=task["rest"], resolution=task["resolution"], **task["reading"])
+    return fleet
