@@ -21,7 +21,6 @@ from mixres_shared.model import open_session
 from mixres_shared.signal.front_end import FrontEnd
 from mixres_shared.signal.resolution import FULL, parse_resolution
 from mixres_shared.wire.model_card import ModelCard
-from mixres_trainer.data.examples import input_size
 from mixres_trainer.exporting.graph import finish, largest_error, trace, trial_batches
 from mixres_trainer.training.building import new_classifier
 from mixres_trainer.training.loop import Loop
@@ -90,7 +89,7 @@ def export_paper(name):
     classifier = new_classifier(front_end, load_recipe(name), resolutions, 10, None)
     with torch.no_grad():
         for resolution in resolutions * 10:
-            classifier(torch.randn(2, len(stream.channels), *input_size(front_end, resolution)))
+            classifier(torch.randn(2, len(stream.channels), *front_end.size(resolution)))
     card = ModelCard(tuple("0123456789"), front_end, resolutions)
     content = finish(trace(classifier, card), card)
     return content, largest_error(classifier, content, trial_batches(classifier, card))

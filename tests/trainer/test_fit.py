@@ -133,16 +133,6 @@ def test_a_killed_fit_resumes_to_the_same_weights_and_only_as_the_same_fit(fitte
     assert run.model.read_bytes() == whole.model.read_bytes()
 
 
-def test_int8_is_kept_when_it_is_smaller_for_under_a_point_and_deploys(fitted, fleet):
-    own, run = fitted[0], shutil.copytree(fitted[1].folder, fleet.folder / "runs/copy")
-    done = json.loads(command("export", run, "--int8", "--fleet", own.folder, "--json"))
-    small = evaluate(done["model"], own)
-    assert (done["int8"]["kept"], done["int8"]["smaller"], done["model"]) == (True, True, str(run / "model.int8.onnx"))
-    assert (run / "model.int8.onnx").stat().st_size < (run / "model.onnx").stat().st_size / 2
-    assert small.accuracy > fitted[1].accuracy - 0.01
-    assert deploy(fleet, done["model"]) == 1
-
-
 @pytest.mark.parametrize(
     ("speedup", "size_ratio", "points", "verdict"),
     [
@@ -196,6 +186,14 @@ def test_a_network_of_ones_own_cross_validates_loads_and_fine_tunes(tmp_path):
     assert tuned.accuracy > 0.8
 
 
+def test_a_folder_of_ones_own_is_not_taken_for_an_unfinished_fit(tmp_path):
+    (tmp_path / "unfinished").mkdir()
+    for name in ("lock", "thesis.txt"):
+        (tmp_path / "unfinished" / name).touch()
+    with pytest.raises(MixresError, match="never overwrites"):
+        fit(tones(), out=tmp_path)
+
+
 def test_a_diverging_fit_says_so_and_leaves_nothing(tmp_path):
     with pytest.raises(MixresError, match=r"diverged.*learning_rate, now 1000"):
         fit(tones(), recipe={"optimiser": {"learning_rate": 1000}}, out=tmp_path / "run")
@@ -246,14 +244,33 @@ fit(tones(((64, 41), (32, 1), (16, 203))), model="arrn", recipe=recipe, steps=10
     assert run.accuracy > 0.9
 
 
-def test_images_train_with_no_full_resolution_data_and_the_fit_says_what_that_hides(tmp_path, fleet):
+@pytest.fixture(scope="module")
+def stripes(tmp_path_factory):
+    """A fleet that has only summaries of images, and what fitting them printed."""
+    tmp_path = tmp_path_factory.mktemp("stripes")
+    fleet = Fleet(tmp_path / "fleet")
     chance = np.random.default_rng(0)
     for number in range(40):
         stripes = np.add.outer(np.arange(16) // 4 % 2 * 150, np.zeros(16)) + chance.integers(0, 100, (16, 16))
         pixels = stripes.T if number % 2 else stripes
         Image.fromarray(pixels.astype(np.uint8)).save(tmp_path / f"{'ab'[number % 2]}_{number}.png")
     import_recordings(fleet, tmp_path, pattern="{label}_{id}.png", resolution="pool:mean/2")
-    text = command("fit", "--steps", 30, "--fleet", fleet.folder)
+    return fleet, command("fit", "--steps", 30, "--fleet", fleet.folder)
+
+
+def test_int8_is_kept_when_it_is_smaller_for_under_a_point_and_deploys(stripes):
+    fleet, _ = stripes
+    done = json.loads(command("export", "--int8", "--fleet", fleet.folder, "--json"))
+    run = Run.open(done["model"])
+    small = run.folder / "model.int8.onnx"
+    assert (done["int8"]["kept"], done["int8"]["smaller"], done["model"]) == (True, True, str(small))
+    assert small.stat().st_size < run.model.stat().st_size / 2
+    assert evaluate(small, fleet).accuracy == 1
+    assert deploy(fleet, small) == 1
+
+
+def test_images_train_with_no_full_resolution_data_and_the_fit_says_what_that_hides(stripes):
+    _, text = stripes
     assert "Accuracy 100.0% and macro F1 1.000 on 8 held-out windows" in text
     assert "does not show what the summaries lose" in text
 

@@ -83,6 +83,23 @@ def test_a_rare_class_is_learned(tmp_path):
     assert recalls[0] < 0.2 < 0.5 < recalls[1]
 
 
+def test_a_rare_class_is_drawn_as_often_when_it_alone_has_full_resolution():
+    windows = [np.full((1, 8 if number < 20 else 4), number) for number in range(400)]
+    data = Arrays(windows, np.arange(400) < 20, rate_hz=8, held_out=np.arange(400) % 20 == 0)
+    drawn = sum(batch.targets.sum(0) for batch in batches_of(data, PLAIN, 10))
+    assert drawn.tolist() == [320, 320]
+
+
+@pytest.mark.parametrize("recipe", [{"feed": "own"}, {"scale_consistency": 0.5}])
+def test_batch_statistics_fit_the_final_weights_at_a_size_that_had_few_batches(tmp_path, recipe):
+    model = {"name": "arrn", "levels": [64, 16], "depth": 1, "dropout": 0}
+    data = tones(((64, 45), (16, 400)), noise=1)
+    own, scores = trained(data, PLAIN | recipe | {"model": model, "batch_size": 24, "steps": 80}, tmp_path)
+    group = own.test.groups[0]
+    by_own_statistics = own.test.score(group, lambda batch: own.classifier.train()(batch).detach())
+    assert scores["full"].accuracy > by_own_statistics.accuracy - 0.05 > 0.7
+
+
 def test_a_seed_repeats_a_fit_whether_it_streams_from_disk_or_not(tmp_path):
     recipe = SMALL | {"mix_probability": 0.5}
     first = trained(tones(), recipe, tmp_path / "first")

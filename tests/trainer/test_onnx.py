@@ -66,6 +66,13 @@ def test_an_arrns_file_skips_the_work_and_holds_its_weights_once(tmp_path):
     assert [convolutions(side) for side in (16, 9, 8, 4)] == [12, 12, 8, 4]
 
 
+def test_a_large_offset_such_as_air_pressure_does_not_spoil_the_export():
+    front_end = FrontEnd.of(sensor(64), "waveform")
+    model, card = Classifier(front_end, lambda *_: nn.Flatten()), ModelCard(("a", "b"), front_end, (FULL,))
+    model.input.calibrate(1013.25 + 0.05 * torch.randn(8, 3, 64))
+    assert largest_error(model, finish(trace(model, card), card), trial_batches(model, card)) < 1e-4
+
+
 class Fickle(nn.Module):
     """Its branch is frozen into the graph."""
 

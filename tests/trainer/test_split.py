@@ -79,5 +79,8 @@ def test_a_fine_tuned_model_is_never_tested_on_what_its_start_trained_on():
     earlier = Split(given.subject.is_in(["0", "1", "2"]), given.subject.is_in(["3"]), "subject=3")
     for test, tested in ((None, {"3"}), ("subject=2,4", {"4"})):
         assert sides(given, split_windows(given, test=test, seed=0, earlier=earlier), "subject")[1] == tested
+    marked = windows(5, held_out=lambda row: row["subject"] == "4")
+    grown = Split(earlier.train, earlier.test & (marked.start == 0), earlier.how)
+    assert sides(marked, split_windows(marked, test=None, seed=0, earlier=grown), "subject") == [{"0", "1", "2"}, {"3"}]
     with pytest.raises(MixresError, match="has trained on all of these"):
         split_windows(given, test="subject=1", seed=0, earlier=earlier)

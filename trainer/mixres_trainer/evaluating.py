@@ -56,4 +56,9 @@ def evaluate(
     recipe = recipe_of(run)
     enlarge = load_classifier(run).enlarge if recipe.model and recipe.model.family == "arrn" else None
     with loaded(windows, trial.groups, cache_mb=recipe.cache_mb, scratch=None):
-        return trial.evaluate(content, trained, enlarge)
+        found = trial.evaluate(content, trained, run.train_subjects, enlarge)
+    if isinstance(data, Arrays) and not split.train.any():
+        found.caveats.append(
+            "The run knows its training windows by their values, so altered copies would count as new."
+        )
+    return found

@@ -112,8 +112,10 @@ def _settle_recipe(
         usual = None if before or not isinstance(model, ARRN) else load_recipe("arrn").model_dump(exclude_none=True)
         return load_recipe(recipe, steps=steps, earlier=before or usual).model_copy(update={"model": None})
     settings = load_recipe(recipe, model=model, steps=steps, earlier=before)
-    if earlier and (settings.model is None or "model" not in earlier.config["recipe"]):
+    if earlier and "model" not in earlier.config["recipe"]:
         raise MixresError(f"{earlier.folder} holds weights of your own {earlier.config['model']}. Pass one as `model`.")
+    if settings.model is None:
+        raise MixresError("The recipe is wrong: its model is None.")
     return settings
 
 
@@ -140,7 +142,9 @@ def _finish(
     classifier, windows = job.classifier, order.windows
     content, error, card = _export(job)
     run = Run(
-        **dict(job.test.evaluate(content, job.resolutions, classifier.enlarge if classifier.skips else None)),
+        **dict(
+            job.test.evaluate(content, job.resolutions, job.subjects, classifier.enlarge if classifier.skips else None)
+        ),
         folder=folder,
         created=datetime.now(UTC),
         stream=windows.stream.name,
@@ -149,6 +153,7 @@ def _finish(
         front_end=job.front_end,
         labels=job.labels,
         train_windows={str(each): count for each, count in job.mix.counts.items()},
+        train_subjects=job.subjects,
         validated=list(map(str, card.resolutions)),
         steps=job.steps,
         curve=curve,

@@ -3,11 +3,12 @@
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, field_validator
 
 from mixres_shared.disk import write_atomically
 from mixres_shared.errors import MixresError, explain
@@ -35,14 +36,23 @@ class Run(Evaluation):
     config: dict[str, Any]
     front_end: FrontEnd
     labels: list[str]
-    train_windows: dict[str, int]
+    train_windows: dict[str, int] = Field(min_length=1)
     """By resolution, the finest first."""
-    validated: list[str]
+    train_subjects: list[str]
+    """Those of the run that it started from too."""
+    validated: list[str] = Field(min_length=1)
     """The resolutions at which devices may use the model, the finest first."""
     steps: int
     curve: list[Point]
     folds: list[Fold]
     onnx_max_error: float
+
+    @field_validator("config")
+    @classmethod
+    def _is_whole(cls, config: dict[str, Any]) -> dict[str, Any]:
+        if missing := {"model", "recipe", "stream", "selection"} - config.keys():
+            raise ValueError(f"it lacks {', '.join(sorted(missing))}")
+        return config
 
     @property
     def model(self) -> Path:
@@ -89,7 +99,10 @@ def open_run(given: RunGiven) -> Run:
 def model_file(given: RunGiven) -> Path:
     """A run's model, unless another one in its folder is named, such as the int8 one."""
     run = open_run(given)
-    return Path(given) if not isinstance(given, Run) and Path(given).suffix == ".onnx" else run.model
+    path = Path(given) if not isinstance(given, Run) and Path(given).suffix == ".onnx" else run.model
+    if not path.is_file():
+        raise MixresError(f"{path} is missing. `trainer export` makes it again.")
+    return path
 
 
 def trained_resolutions(run: Run) -> list[Resolution]:
@@ -106,10 +119,15 @@ def check_free(folder: Path) -> None:
 
 
 def latest_run(fleet_folder: Path) -> Run:
-    records = sorted((fleet_folder / "runs").glob(f"*/{RECORD}"))
+    """A damaged one is passed over, unless it was the last to be written."""
+    records = sorted((fleet_folder / "runs").glob(f"*/{RECORD}"), key=lambda path: path.stat().st_mtime)
     if not records:
         raise MixresError(f"{fleet_folder} has no runs. Make one with `trainer fit`, or name a run's folder.")
-    return max(map(Run.open, records), key=lambda run: run.created)
+    runs = [Run.open(records[-1])]
+    for record in records[:-1]:
+        with suppress(MixresError):
+            runs.append(Run.open(record))
+    return max(runs, key=lambda run: run.created)
 
 
 def save_run(run: Run, files: Mapping[str, bytes]) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,15 +10,16 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from mixres_shared.disk import is_locked, locked, write_atomically
+from mixres_shared.disk import PARTIAL_SUFFIX, is_locked, locked, write_atomically
 from mixres_shared.errors import MixresError
-from mixres_trainer.runs import FORMAT, RECORD, UNFINISHED, check_free
+from mixres_trainer.runs import FORMAT, RECORD, SPLIT, UNFINISHED, WEIGHTS, check_free
 from mixres_trainer.training.loop import Diverged
 
 _log = logging.getLogger(__name__)
 
 _REQUEST = "request.json"
 _LOCK = "lock"
+_OWN = re.compile(rf"{UNFINISHED}(/(lock|request\.json|(checkpoint|fold-[0-9]+)\.npz))?")
 _FREE_TO_CHANGE = ("recipe.cache_mb", "recipe.checkpoint_seconds")
 
 
@@ -29,7 +31,7 @@ def find_folder(out: Path | None, runs: Path, config: dict[str, Any]) -> tuple[P
                 if not is_locked(path.with_name(_LOCK)):
                     return find_folder(path.parent.parent, runs, config)
         return runs / datetime.now(UTC).strftime("%Y%m%d-%H%M%S-%f")[:-3], None
-    if (out / RECORD).exists() or not (out / UNFINISHED).is_dir():
+    if not _is_unfinished(out):
         check_free(out)
         return out, None
     if is_locked(out / UNFINISHED / _LOCK):
@@ -72,6 +74,15 @@ def working_in(folder: Path, config: dict[str, Any], version: str | None) -> Ite
                 shutil.rmtree(own)
                 if is_new and not any(folder.iterdir()):
                     folder.rmdir()
+
+
+def _is_unfinished(folder: Path) -> bool:
+    """Whether it holds nothing but what a fit leaves, which may then be replaced."""
+    if not (folder / UNFINISHED / _LOCK).is_file():
+        return False
+    results = ("model.onnx", "report.html", WEIGHTS, SPLIT) if _has_checkpoint(folder) else ()
+    names = (str(path.relative_to(folder)) for path in folder.rglob("*") if path.suffix != PARTIAL_SUFFIX)
+    return all(name in results or _OWN.fullmatch(name) for name in names)
 
 
 def _has_checkpoint(folder: Path) -> bool:

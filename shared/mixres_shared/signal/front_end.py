@@ -59,6 +59,11 @@ class FrontEnd(BaseModel):
         """One channel's shape in this view, at full resolution."""
         return (self.spectrum.bands, self.spectrum.frames) if self.spectrum else self.stream.shape
 
+    def size(self, resolution: Resolution) -> tuple[int, ...]:
+        """One channel's shape in this view, at a resolution that can feed it."""
+        is_in_view = resolution.method.views(self.stream)[0] == self.view
+        return resolution.shape(self.stream) if is_in_view else self.shape
+
     def at(self, resolution: Resolution, samples: Samples) -> NDArray[np.float32]:
         """One model input from a whole window, with all that a summary at that resolution would lose."""
         if resolution != FULL:

@@ -61,7 +61,7 @@ class Arrays:
                 f"Windows of shape {list(full)}, channels first, do not suit: {explain(error)}."
             ) from None
         resolutions = {shape: str(self._resolution(shape)) for shape in shapes}
-        contents = [_digest(window.tobytes()) for window in self._windows]
+        contents = [_digest(window.astype(np.float32).tobytes()) for window in self._windows]
         owners = _texts("recordings", recordings, count)
         flags = np.zeros(count, bool) if held_out is None else np.asarray(held_out)
         if flags.dtype != bool or flags.shape != (count,):

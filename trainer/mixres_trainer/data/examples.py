@@ -20,7 +20,6 @@ from mixres_shared.signal.front_end import FrontEnd
 from mixres_shared.signal.resolution import Resolution, parse_resolution
 from mixres_shared.stream import Samples, View
 from mixres_trainer.data.windows import Integers, Mask, Windows
-from mixres_trainer.models.parts import Size
 
 _log = logging.getLogger(__name__)
 
@@ -36,7 +35,7 @@ class Examples:
         self, front_end: FrontEnd, resolution: Resolution, rows: Integers, *, keeps_sample: bool = False
     ) -> None:
         self.resolution, self.rows, self._front_end = resolution, rows, front_end
-        self.size = input_size(front_end, resolution)
+        self.size = front_end.size(resolution)
         self.shape = (len(front_end.stream.channels), *self.size)
         self.row_bytes = 4 * math.prod(self.shape)
         self.sample: dict[int, Samples] = {}
@@ -86,11 +85,6 @@ class Examples:
             self._held.write(inputs.tobytes())
         if place in self._sampled:
             self.sample[row] = values.copy()
-
-
-def input_size(front_end: FrontEnd, resolution: Resolution) -> Size:
-    is_in_view = resolution.method.views(front_end.stream)[0] == front_end.view
-    return resolution.shape(front_end.stream) if is_in_view else front_end.shape
 
 
 @contextmanager

@@ -44,13 +44,12 @@ def held_out(windows: Windows, test: str | None) -> Split:
 def split_windows(windows: Windows, *, test: str | None, seed: int, earlier: Split | None = None) -> Split:
     """`earlier` is the split of the run that this one starts from. What that trained on cannot test."""
     split = held_out(windows, test)
-    if not test and not split.test.any():
-        if earlier and (chosen := split.train & earlier.test).any():
-            how = earlier.how
-        else:
-            chosen, how = _choose(
-                windows, split.train & ~earlier.train if earlier else split.train, random.Random(seed)
-            )
+    if not test and earlier and earlier.test.any():
+        subjects = set(windows.subject.among(earlier.test)) - {*windows.subject.among(earlier.train), NO_SUBJECT}
+        chosen = earlier.test | (labelled(windows) & windows.subject.is_in(list(subjects)))
+        split = Split(apart_from(windows, split.train & ~chosen, chosen), chosen, earlier.how)
+    elif not test and not split.test.any():
+        chosen, how = _choose(windows, split.train & ~earlier.train if earlier else split.train, random.Random(seed))
         split = Split(apart_from(windows, split.train & ~chosen, chosen), chosen, how)
     if earlier:
         split = Split(split.train, unseen(windows, split.test, earlier.train), split.how)

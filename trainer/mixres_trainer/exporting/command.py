@@ -38,7 +38,7 @@ def export(
     data: Data | None = None,
     network: nn.Module | None = None,
 ) -> Exported:
-    """To `out`, or by default in the run's folder. No file is overwritten.
+    """To `out`, or by default in the run's folder. Nothing is overwritten but an earlier int8 file there.
 
     `int8` needs the `data` that the run was fitted on. If it is not worth it, the float model is given instead.
     """
@@ -57,11 +57,14 @@ def export(
             check_runs(small, batches)
             content, path = small, run.folder / "model.int8.onnx"
     path = path if out is None else Path(out)
-    if not path.exists():
+    if path == run.model and path.exists():
+        try:
+            error = largest_error(classifier, path.read_bytes(), batches)
+        except MixresError:
+            raise MixresError(f"{path} does not match the run's weights. Remove it, and export again.") from None
+    else:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, content)
-    elif path == run.model:
-        error = largest_error(classifier, path.read_bytes(), batches)
     return Exported(path, error, trial)
 
 

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from mixres_shared.errors import MixresError
 from mixres_shared.model import open_session
 from mixres_shared.wire.model_card import ModelCard
-from mixres_trainer.data.examples import input_size
 from mixres_trainer.exporting.branches import choices, make_branches
 from mixres_trainer.models.classifier import Classifier
 
@@ -68,7 +67,7 @@ def finish(traced: onnx.ModelProto, card: ModelCard, quantised: onnx.ModelProto 
 def trial_batches(model: Classifier, card: ModelCard) -> list[Tensor]:
     """Noise at each validated size, and at odd, tiny and oversized ones."""
     grid, chance = card.front_end.shape, torch.Generator().manual_seed(0)
-    known = {grid, *(input_size(card.front_end, each) for each in card.resolutions)}
+    known = {grid, *(card.front_end.size(each) for each in card.resolutions)}
     known |= {
         tuple(max(1, length // divisor + extra + axis * lean) for axis, length in enumerate(grid))
         for divisor, extra, lean in ((1, 5, 2), (2, 0, 0), (2, 1, 0), (3, 1, -1), (4, 0, 0), (6, 0, 0), (8, 0, 0))

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from mixres_shared.signal.front_end import FrontEnd
 from mixres_trainer.models.arrn import ARRN
-from mixres_trainer.models.inputs import input_layer
+from mixres_trainer.models.inputs import WaveformInput, input_layer
 from mixres_trainer.models.parts import Size
 from mixres_trainer.models.resizing import resample, resize
 from mixres_trainer.models.statistics import StatisticsBySize, running_statistics
@@ -35,7 +35,12 @@ class Classifier(nn.Module):
             self.statistics = StatisticsBySize(self.network, own_sizes, never_smaller=self.skips)
 
     def forward(self, window: Tensor) -> Tensor:
-        batch = self.input(self.enlarge(window) if self._enlarges else window)
+        if not self._enlarges:
+            batch = self.input(window)
+        elif isinstance(self.input, WaveformInput):  # the same, but with fewer digits lost to a large offset
+            batch = self.enlarge(self.input(window))
+        else:
+            batch = self.input(self.enlarge(window))
         if self.statistics is None:
             logits: Tensor = self.network(batch)
         else:
@@ -48,6 +53,7 @@ class Classifier(nn.Module):
             return resize(window, self.grid)
         size = self.network.sizes[0]
         if window.dim() == len(size) + 2:
-            return resample(window, size, self.network.pieces)
+            level = window.mean(list(range(2, window.dim())), keepdim=True)  # a large one would cost digits
+            return resample(window - level, size, self.network.pieces) + level
         spectra = resize(window, (self.grid[0], window.shape[3]))
         return resample(spectra.flatten(1, 2), size).unflatten(1, spectra.shape[1:3])  # type: ignore[no-any-return]

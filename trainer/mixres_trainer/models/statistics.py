@@ -4,10 +4,12 @@ When each batch holds one size, training normalises each size by its own statist
 fits none, and ruins the model at test time while the training loss looks fine.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from mixres_trainer.models.parts import Size
 from mixres_trainer.models.resizing import size_of
@@ -35,6 +37,19 @@ class StatisticsBySize(nn.Module):
         row = self.values[nearest][0] if torch.compiler.is_exporting() else self.values[int(nearest)].data
         parts = row.split(list(self._lengths.values()))
         return dict(zip(self._lengths, parts, strict=True))
+
+
+@contextmanager
+def with_momentum(network: nn.Module, momentum: float) -> Iterator[None]:
+    """How far a batch moves the running statistics meanwhile: 0 is not at all, and 1 replaces them."""
+    usual = {layer: layer.momentum for layer in network.modules() if isinstance(layer, _BatchNorm)}
+    for layer in usual:
+        layer.momentum = momentum
+    try:
+        yield
+    finally:
+        for layer, own in usual.items():
+            layer.momentum = own
 
 
 def running_statistics(network: nn.Module) -> dict[str, Tensor]:

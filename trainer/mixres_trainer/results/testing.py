@@ -72,9 +72,13 @@ class Test:
         return self._scorer.breakdown(*self._as_stored([_guesses(group, predict) for group in self.groups]))
 
     def evaluate(
-        self, model: bytes, trained: Collection[Resolution], enlarge: Callable[[Tensor], Tensor] | None = None
+        self,
+        model: bytes,
+        trained: Collection[Resolution],
+        subjects: Collection[str],
+        enlarge: Callable[[Tensor], Tensor] | None,
     ) -> Evaluation:
-        """Of a model file. `enlarge` is given for one that skips, to test it without skipping too."""
+        """Of a model file that was trained at those resolutions on those subjects. `enlarge` is for one that skips."""
         predict, stopwatch, guesses, scores = predictor(model), Stopwatch(model), [], []
         for group in self.groups:
             guesses.append(_guesses(group, predict))
@@ -98,7 +102,7 @@ class Test:
             test_split=self._split.how,
             confusion=self._scorer.confusion(*stored),
             resolutions=scores,
-            caveats=self._caveats(trained),
+            caveats=self._caveats(trained, subjects),
         )
 
     def _as_stored(self, guesses: Sequence[Integers]) -> tuple[Integers, Integers]:
@@ -118,7 +122,7 @@ class Test:
         header = BatchHeader(table="summaries", epoch="0" * 16, number=0, stream=windows.stream)
         return round(len(encode_batch(header, pa.table(summary_rows(summaries)))) / len(summaries), 1)
 
-    def _caveats(self, trained: Collection[Resolution]) -> list[str]:
+    def _caveats(self, trained: Collection[Resolution], subjects: Collection[str]) -> list[str]:
         windows, found = self._windows, []
         if FULL not in self.stored:
             found.append("No test window is at full resolution, so the accuracy does not show what the summaries lose.")
@@ -129,7 +133,7 @@ class Test:
             )
         if untested := [str(each) for each in trained if each not in {group.resolution for group in self.groups}]:
             found.append(f"No test window shows how the model does at {', '.join(untested)}.")
-        if set(windows.subject.among(self._mask)) & set(windows.subject.among(self._split.train)):
+        if set(windows.subject.among(self._mask)) & set(subjects):
             found.append("The same subjects train and test, so the accuracy does not show how new ones would fare.")
         tested = windows.label.among(self._mask)
         if unknown := [label for label in tested if label not in self._labels]:

@@ -9,7 +9,6 @@ from torch import nn
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.front_end import FrontEnd
 from mixres_shared.signal.resolution import Resolution
-from mixres_trainer.data.examples import input_size
 from mixres_trainer.models.classifier import Classifier
 from mixres_trainer.models.parts import Size
 from mixres_trainer.models.statistics import running_statistics
@@ -34,7 +33,7 @@ def new_classifier(
             raise MixresError(f"The recipe's model has {count:,} weights, and the limit is {MAX_PARAMETERS:,}.")
         return recipe.model.build(channels, size, classes)
 
-    sizes = dict.fromkeys(input_size(front_end, each) for each in resolutions)
+    sizes = dict.fromkeys(front_end.size(each) for each in resolutions)
     return Classifier(front_end, build, list(sizes) if recipe.feed == "own" else ())
 
 

@@ -65,7 +65,8 @@ class Job:
         self.resolutions = list(self.mix.counts)
         self.steps = recipe.total_steps(self.mix.steps_per_epoch)
         reduced = resolutions_to_test(self.resolutions, self.front_end) if tests_reduced else []
-        self.test = Test(windows, Split(self.train_mask, split.test, split.how), self.front_end, self.labels, reduced)
+        self.subjects = sorted({*windows.subject.among(self.train_mask), *(earlier.train_subjects if earlier else ())})
+        self.test = Test(windows, split, self.front_end, self.labels, reduced)
         torch.manual_seed(order.seed)
         self.classifier = new_classifier(self.front_end, recipe, self.resolutions, len(self.labels), order.network)
         if earlier:
@@ -90,13 +91,15 @@ class Job:
             classifier.input.load_state_dict(order.team.follow(classifier.input.state_dict))
         classifier.to(order.team.device)
         loop = Loop(classifier, self.mix, batches, order.recipe, order.team, fine_tunes=bool(order.start_from))
-        return loop.train(
+        curve = loop.train(
             seed=order.seed,
             checkpoint=checkpoint,
             fingerprint=self._fingerprint(),
             probe=lambda: self.test.probe(self.predict, self.resolutions + self.test.stored),
             title=title,
         )
+        loop.settle_statistics(order.seed)
+        return curve
 
     @torch.no_grad()
     def predict(self, batch: torch.Tensor) -> Any:

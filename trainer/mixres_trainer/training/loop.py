@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from mixres_shared.errors import MixresError
 from mixres_shared.progress import progress_bar
 from mixres_trainer.models.classifier import Classifier
+from mixres_trainer.models.statistics import running_statistics, with_momentum
 from mixres_trainer.results.figures import Point
 from mixres_trainer.training.batches import Batch, Batches
 from mixres_trainer.training.checkpoint import Checkpoint
@@ -26,6 +27,7 @@ _log = logging.getLogger(__name__)
 
 _POINTS = 60
 _PROBES = 12
+_SETTLING_BATCHES = 24
 _DIVERGED = 30
 """Times the loss of guessing."""
 
@@ -75,8 +77,19 @@ class Loop:
                     self._save(checkpoint, fingerprint, done, curve)
                     saved = time.monotonic()
                 update(done, f"loss {np.mean(list(by_resolution.values())):.3f}")
-        self._classifier.eval()
         return curve
+
+    @torch.no_grad()
+    def settle_statistics(self, seed: int) -> None:
+        """Measure batch normalisation's statistics anew, as those of a size that had few batches lag the weights."""
+        if running_statistics(self._classifier.network):
+            torch.manual_seed(seed)
+            self._classifier.train()
+            for size in self._mix.sizes if self._recipe.feed == "own" else [None]:
+                for count, draw in enumerate(islice(self._mix.draws(seed, size), _SETTLING_BATCHES), start=1):
+                    with with_momentum(self._classifier, 1 / count):
+                        self._classifier(self._batches.prepare(0, [draw])[0].inputs)
+        self._classifier.eval()
 
     def _step(self, batch: Batch, step: int) -> Tensor:
         settings, optimiser = self._recipe.optimiser, self._optimiser

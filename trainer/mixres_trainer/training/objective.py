@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from mixres_shared.errors import MixresError
 from mixres_trainer.models.classifier import Classifier
 from mixres_trainer.models.parts import Size
+from mixres_trainer.models.statistics import with_momentum
 from mixres_trainer.training.recipe import Recipe
 
 
@@ -32,7 +33,8 @@ class Objective(nn.Module):
             losses = _cross_entropy(self.classifier(inputs), targets)
             for size in self._lower_sizes:
                 smaller = _shrink(inputs[:high], size)
-                self.classifier(self.classifier.enlarge(smaller) if self._recipe.feed == "grid" else smaller)
+                with with_momentum(self.classifier, 0):  # these batches are unlike the mix
+                    self.classifier(self.classifier.enlarge(smaller) if self._recipe.feed == "grid" else smaller)
         weight = self._recipe.scale_consistency * high / len(inputs)
         return losses.mean() + weight * scale_consistency(features), losses.detach()
 

@@ -12,14 +12,14 @@ from mixres_trainer.models.parts import Rate, Settings
 
 class OptimiserSettings(Settings):
     name: Literal["adamw", "sgd"] = "adamw"
-    learning_rate: float = Field(3e-3, gt=0)
+    learning_rate: float = Field(3e-3, gt=0, le=1e4)
     final_learning_rate: float = Field(0.0, ge=0)
     warmup_share: Rate = 0.1
-    weight_decay: float = Field(0.05, ge=0)
+    weight_decay: float = Field(0.05, ge=0, le=1e4)
     momentum: Rate = 0.9
     """For AdamW, the first beta."""
     clip_norm: float | None = Field(None, gt=0)
-    fine_tune_factor: float = Field(0.3, gt=0)
+    fine_tune_factor: float = Field(0.3, gt=0, le=10)
     """What the learning rate is multiplied by when a fit starts from another run."""
 
     @model_validator(mode="after")

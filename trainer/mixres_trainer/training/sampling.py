@@ -40,12 +40,15 @@ class Mix:
         self.steps_per_epoch = sum(math.ceil(count / recipe.batch_size) for count in self.counts.values())
         finest, *others = stored
         self.low_ratio = 1 - self.counts[finest] / int(train.sum())
-        high = 1 - self.low_ratio
+        labels = np.bincount(self._labels[train], minlength=len(windows.label.names))
+        self._repeats = ((labels.max() / labels.clip(1)) ** recipe.balance).clip(max=_MOST_CLASS_REPEATS).astype(int)
+        drawn = {resolution: int(self._repeats[self._labels[rows]].sum()) for resolution, rows in stored.items()}
+        high = drawn[finest] / sum(drawn.values())
         # Some full-resolution windows are reduced as the others were, so that resolution says nothing of the subject.
         degraded = high * recipe.degraded_share if finest == FULL and others else 0.0
         planned = [(finest, stored[finest], high - degraded)]
         for each in others:
-            part = self.counts[each] / sum(self.counts[other] for other in others)
+            part = drawn[each] / sum(drawn[other] for other in others)
             planned += [(each, stored[each], (1 - high) * part), (each, stored[finest], degraded * part)]
         self.pools = [
             Pool(Examples(front_end, resolution, self._own(rows)), share, resolution != finest)
@@ -55,15 +58,12 @@ class Mix:
         self.low_batch_share = sum(pool.share for pool in self.pools if pool.is_low)
         self.sizes = list(dict.fromkeys(pool.examples.size for pool in self.pools))
 
-        counts = np.bincount(self._labels[train], minlength=len(windows.label.names))
-        self._repeats = ((counts.max() / counts.clip(1)) ** recipe.balance).clip(max=_MOST_CLASS_REPEATS).astype(int)
-
-    def draws(self, seed: int) -> Iterator[Draw]:
+    def draws(self, seed: int, only: Size | None = None) -> Iterator[Draw]:
         """Endless. Fed at their own size, a batch holds one size; on the common grid it holds all."""
         by_size: defaultdict[Size, list[int]] = defaultdict(list)
         for number, pool in enumerate(self.pools):
             by_size[pool.examples.size if self._recipe.feed == "own" else ()].append(number)
-        kinds = list(by_size.values())
+        kinds = [by_size[only]] if only else list(by_size.values())
         shares = [[self.pools[number].share for number in kind] for kind in kinds]
         count = max(2, len(range(self._team.rank, self._recipe.batch_size, self._team.size)))
         within = [_in_proportion(each, count) for each in shares]
