@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCHMARKS := bench-device bench-ingest bench-faults bench-trainer
+BENCHMARKS := bench-device bench-ingest bench-faults bench-trainer bench-fleet
 
 .PHONY: install demo test lint $(BENCHMARKS)
 

@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 
 from mixres_shared import synthetic
 from mixres_shared.signal.front_end import FrontEnd
-from mixres_shared.signal.resolution import FULL, parse_resolution
+from mixres_shared.signal.resolution import parse_resolution
 from mixres_shared.stream import Origin, Stream, Window
 from mixres_shared.wire.batch import BatchHeader, encode_batch
 from mixres_shared.wire.model_card import ModelCard
@@ -88,22 +88,55 @@ def write_config(folder, streams, **keys):
     return path
 
 
-def mean_model(stream=SENSOR, labels=("low", "high")):
-    """An ONNX model that gives its second label if the first channel's mean is positive."""
+def mean_model(stream=SENSOR, labels=("low", "high"), *, flaw=None, resolutions=("full",), ballast=0):
+    """An ONNX model that gives its second label if the first channel's mean is positive.
+
+    Flaws: `random` adds noise; `brittle` gives NaN past a mean of 100; `endless` loops for ever past that.
+    """
     weights = np.zeros((len(stream.channels), 2), np.float32)
     weights[0] = (-1, 1)
+    node, kinds = helper.make_node, onnx.TensorProto
+    value = helper.make_tensor_value_info
+    body = helper.make_graph(
+        [node("Identity", ["goes"], ["goes_on"]), node("Identity", ["held"], ["held_on"])],
+        "body",
+        [value("turn", kinds.INT64, []), value("goes", kinds.BOOL, []), value("held", kinds.FLOAT, None)],
+        [value("goes_on", kinds.BOOL, []), value("held_on", kinds.FLOAT, None)],
+    )
+    peak = node("ReduceMax", ["plain"], ["peak"], keepdims=0)
+    ending = {
+        None: [node("Identity", ["plain"], ["logits"])],
+        "random": [
+            node("RandomNormalLike", ["plain"], ["noise"], scale=1e4),
+            node("Add", ["plain", "noise"], ["logits"]),
+        ],
+        "brittle": [
+            peak,
+            node("Sub", ["limit", "peak"], ["room"]),
+            node("Sqrt", ["room"], ["root"]),
+            node("Add", ["plain", "root"], ["logits"]),
+        ],
+        "endless": [
+            peak,
+            node("Greater", ["peak", "limit"], ["past"]),
+            node("Loop", ["", "past", "plain"], ["logits"], body=body),
+        ],
+    }[flaw]
+    constants = {"weights": weights, "limit": np.float32(100), "ballast": np.random.default_rng(0).random(ballast // 8)}
     graph = helper.make_graph(
         [
-            helper.make_node("ReduceMean", ["window"], ["mean"], axes=[2], keepdims=0),
-            helper.make_node("MatMul", ["mean", "weights"], ["logits"]),
+            node("ReduceMean", ["window"], ["mean"], axes=[2], keepdims=0),
+            node("MatMul", ["mean", "weights"], ["plain"]),
+            *ending,
         ],
         "mean",
-        [helper.make_tensor_value_info("window", onnx.TensorProto.FLOAT, ["batch", len(stream.channels), "samples"])],
-        [helper.make_tensor_value_info("logits", onnx.TensorProto.FLOAT, ["batch", 2])],
-        [numpy_helper.from_array(weights, "weights")],
+        [value("window", kinds.FLOAT, ["batch", len(stream.channels), "samples"])],
+        [value("logits", kinds.FLOAT, ["batch", 2])],
+        [numpy_helper.from_array(np.asarray(each), name) for name, each in constants.items()],
     )
     model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
-    helper.set_model_props(model, ModelCard(labels, FrontEnd.of(stream, "waveform"), (FULL,)).to_metadata())
+    card = ModelCard(labels, FrontEnd.of(stream, "waveform"), tuple(map(parse_resolution, resolutions)))
+    helper.set_model_props(model, card.to_metadata())
     return model.SerializeToString()
 
 

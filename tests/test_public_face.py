@@ -14,12 +14,14 @@ NAMES = {
     "mixres_device": {
         "MixresError": None,
         "predict": "model path rate_hz time_column time_unit decimal",
-        "run": "config stop",
+        "run": "config stop on_prediction",
     },
     "mixres_ingest": {
         "Dataset": None,
         "Fleet": "folder",
         "MixresError": None,
+        "Release": "number stream model_bytes devices total_bytes slowest_seconds restores",
+        "export_predictions": "fleet path what min_confidence timezone stream selection",
         "Selection": "devices subjects labels resolutions since until",
         "export": "dataset path",
         "StoredWindow": "device recording start length time subject label fields resolution held_out",
@@ -37,7 +39,7 @@ NAMES = {
         "ResNet18": "channels size classes width",
         "Run": None,
         "ViT": "channels size classes patch width depth heads head_width mlp_width dropout",
-        "deploy": "fleet run",
+        "deploy": "fleet run devices percent stages soak_seconds force dry_run",
         "evaluate": "run data test version resolutions",
         "export": "run out int8 data network",
         "fit": "data stream version selection model recipe start_from test folds full_only steps seed out",
@@ -52,20 +54,26 @@ FLEET_METHODS = {
     "erase": "subject device dry_run",
     "label": "diary timezone dates stream dry_run",
     "predictions": "",
-    "release": "model stream",
+    "model": "release",
+    "policies": "",
+    "release": "model devices percent stages soak_seconds run dry_run",
+    "releases": "",
+    "request": "labels since until devices subjects stream limit dry_run",
+    "rollback": "stream to devices dry_run",
+    "set_policy": "resolution full_share budget duty_cycle batch_delay send devices stream reset",
     "revoke": "device",
     "status": "",
 }
 FLAGS = {
     "device": {
         "init": "bundle --source --name --broker --private --systemd --config --fleet",
-        "run": "--config --check --json",
+        "run": "--config --check --predictions --json",
         "status": "--config --json",
         "label": "text --clear --for --stream --config",
         "inspect": f"file {READING} --plot --resolution --window --json",
         "predict": "model path --rate --time-column --time-unit --decimal --json",
         "emulate": f"{PICKING} --held-out --devices --seconds --speed --batch-delay --broker --state --stream --seed "
-        "--fleet --json",
+        "--ring --fleet --json",
     },
     "ingest": {
         "init": "--host --port --name --store --instance-credentials --fleet --json",
@@ -73,7 +81,10 @@ FLAGS = {
         "revoke": "name --fleet --json",
         "serve": "--broker --port --share --http --ca --certificate --key --username --password-file --fleet --json",
         "label": "diary --timezone --dates --stream --dry-run --fleet --json",
-        "export": f"out {SELECTING} --fleet --json",
+        "export": f"out {SELECTING} --what --min-confidence --timezone --fleet --json",
+        "policy": "file --resolution --full-share --budget --duty-cycle --batch-delay --send --device --stream --reset "
+        "--fleet --json",
+        "request": "--label --since --until --device --subject --stream --limit --dry-run --fleet --json",
         "erase": "--subject --device --yes --dry-run --fleet --json",
         "import": f"path {PICKING} --stream --fleet --json",
         "status": "--fleet --json",
@@ -83,7 +94,8 @@ FLAGS = {
         "fit": f"{SELECTING} --model --recipe --from --test --folds --full-only --steps --seed --out --fleet --json",
         "evaluate": "run --test --version --resolution --fleet --json",
         "export": "run --int8 --out --fleet --json",
-        "deploy": "run --fleet --json",
+        "deploy": "run --device --percent --stages --soak --force --dry-run --wait --fleet --json",
+        "rollback": "--to --stream --device --dry-run --wait --fleet --json",
     },
 }
 

@@ -1,5 +1,6 @@
 """The agent: threads for each stream, for the model and for the disk, and the caller's for the network."""
 
+import faulthandler
 import logging
 import os
 import resource
@@ -12,15 +13,17 @@ from pathlib import Path
 
 from mixres_device.alarms import Alarms
 from mixres_device.config import DeviceConfig, load_config
+from mixres_device.control.control import Control
 from mixres_device.feed import Feed
 from mixres_device.inference import Inference
-from mixres_device.releases import Releases
+from mixres_device.outlets import Outlet, Outlets
 from mixres_device.spool.spool import Spool
 from mixres_device.status import LOCK_FILE, Status
 from mixres_device.uplink import Uplink
 from mixres_shared.disk import locked
 from mixres_shared.errors import MixresError
 from mixres_shared.mqtt import Connection
+from mixres_shared.wire.control import Heartbeat
 
 _log = logging.getLogger(__name__)
 
@@ -30,6 +33,8 @@ _FIRST_CONTACT_SECONDS = 10.0
 _NO_BROKER_SECONDS = 4.0
 _LAST_SEND_SECONDS = 5.0
 _STATUS_SECONDS = 1.0
+_NEWS_BYTES = 1_000_000
+"""Of a model that is being fetched."""
 
 
 @dataclass
@@ -47,21 +52,29 @@ class Report:
     problems: list[str] = field(default_factory=list)
 
 
-def run(config: str | os.PathLike[str] = "device.toml", *, stop: threading.Event | None = None) -> Report:
+def run(
+    config: str | os.PathLike[str] = "device.toml",
+    *,
+    stop: threading.Event | None = None,
+    on_prediction: Outlet | None = None,
+) -> Report:
     """Run the agent that a config file describes, until its sources end and all is delivered, or `stop` is set.
 
+    `on_prediction` is called with a dict for each prediction as it is made, on a thread of its own.
     Raises MixresError if the sources have ended and ingest cannot be reached. The spool keeps what was not sent.
     """
     loaded = load_config(Path(config))
     if loaded.private:  # a core dump would hold raw sound
         resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
     try:
-        return run_agent(loaded, stop or threading.Event())
+        return run_agent(loaded, stop or threading.Event(), on_prediction, is_alone=True)
     except MixresError as error:
         raise MixresError(loaded.in_own_words(str(error))) from None
 
 
-def run_agent(config: DeviceConfig, stop: threading.Event) -> Report:
+def run_agent(
+    config: DeviceConfig, stop: threading.Event, outlet: Outlet | None = None, *, is_alone: bool = False
+) -> Report:
     with ExitStack() as stack:
         busy = f"Another agent is using {config.state}. Stop it, or give this one its own `state` folder."
         stack.enter_context(locked(config.state / LOCK_FILE, if_taken=busy))
@@ -69,24 +82,37 @@ def run_agent(config: DeviceConfig, stop: threading.Event) -> Report:
             config.state / "spool", max_bytes=config.spool_max_bytes, batch_delay_seconds=config.batch_delay_seconds
         )
         stack.enter_context(closing(spool))
-        connection = config.connection()
-        agent = _Agent(config, spool, connection, stop)
+        connection, control = config.connection(), Control(config, spool)
+        for ring in control.requests.rings.values():
+            stack.callback(ring.close)
+        if is_alone and not faulthandler.is_enabled():
+            stack.enter_context(control.releases.crashes.watching())
+        agent = _Agent(config, spool, connection, control, outlet, stop)
         stack.enter_context(connection)
         return agent.run()
 
 
 class _Agent:
-    def __init__(self, config: DeviceConfig, spool: Spool, connection: Connection, stop: threading.Event) -> None:
+    def __init__(
+        self,
+        config: DeviceConfig,
+        spool: Spool,
+        connection: Connection,
+        control: Control,
+        outlet: Outlet | None,
+        stop: threading.Event,
+    ) -> None:
         self._config = config
         self._spool = spool
         self._connection = connection
         self._stop = stop
         self._halt = threading.Event()
         """Tells the other threads to end, whether the user asked or not."""
-        releases = Releases(config)
-        self._inference = Inference(spool, self._halt)
-        self._feeds = [Feed(name, config, spool, releases, self._inference, self._halt) for name in config.streams]
-        self._uplink = Uplink(config, connection, spool, releases)
+        self._control = control
+        self._outlets = Outlets(config, outlet, spool.tally, self._halt)
+        self._inference = Inference(spool, control.releases, self._outlets, self._halt)
+        self._feeds = [Feed(name, config, spool, control, self._inference, self._halt) for name in config.streams]
+        self._uplink = Uplink(config, connection, spool, control, self._describe)
         self._alarms = Alarms(config.name, spool.tally)
         self._readers: dict[Feed, threading.Thread] = {}
         self._crash: BaseException | None = None
@@ -95,8 +121,12 @@ class _Agent:
         self._last_heard = self._last_busy = self._started
 
     def run(self) -> Report:
+        classifying = self._start(lambda: self._inference.run(lambda: self._halt.is_set() and not self._is_reading()))
         helpers = [
-            self._start(lambda: self._inference.run(lambda: self._halt.is_set() and not self._is_reading())),
+            classifying,
+            self._start(lambda: self._outlets.run(lambda: not classifying.is_alive())),
+            self._start(lambda: self._control.releases.run(self._halt)),
+            self._start(lambda: self._control.requests.run(self._halt)),
             self._start(self._tend_spool),
         ]
         try:
@@ -115,7 +145,9 @@ class _Agent:
         deadline = time.monotonic() + _LAST_SEND_SECONDS
         while self._spool.batches() and self._uplink.is_heard and time.monotonic() < deadline:
             self._uplink.step(0.05)
-        self._uplink.send_heartbeat()
+            if self._uplink.is_rationed:
+                break
+        self._uplink.send_heartbeat(stopping=True)
         self._report()
         return Report(
             windows_sent=sum(feed.windows_spooled for feed in self._feeds),
@@ -141,12 +173,23 @@ class _Agent:
         """A source that can wait does so until it is clear which model should classify it."""
         now = time.monotonic()
         if self._uplink.is_heard:
-            is_settled = not self._uplink.lacks_release or now - self._uplink.last_progress > PATIENCE_SECONDS
+            is_settled = self._is_up_to_date()
         else:
-            is_settled = self._connection.problem is not None or now - self._started > _FIRST_CONTACT_SECONDS
+            is_settled = (
+                self._connection.problem is not None
+                or self._uplink.is_rationed
+                or now - self._started > _FIRST_CONTACT_SECONDS
+            )
         for feed in self._feeds:
             if feed not in self._readers and (is_settled or not feed.source.can_wait):
                 self._readers[feed] = self._start(feed.run)
+
+    def _is_up_to_date(self) -> bool:
+        """Or else not worth waiting for: nothing moves, or the budget would make it take long."""
+        if self._control.releases.is_trying:  # which has a limit of its own
+            return False
+        is_stuck = time.monotonic() - self._uplink.last_progress > PATIENCE_SECONDS
+        return self._uplink.is_up_to_date or self._uplink.is_rationed or is_stuck
 
     def _is_reading(self) -> bool:
         return any(thread.is_alive() for thread in list(self._readers.values()))
@@ -156,7 +199,8 @@ class _Agent:
         if len(self._readers) < len(self._feeds):
             return False
         alive = [feed for feed, thread in self._readers.items() if thread.is_alive()]
-        if not all(feed.is_held_up and feed.source.is_backlog for feed in alive) or not self._inference.is_idle:
+        is_idle = self._inference.is_idle and self._outlets.is_idle and self._control.requests.is_idle
+        if not all(feed.is_held_up and feed.source.is_backlog for feed in alive) or not is_idle:
             self._last_busy = time.monotonic()
             return False
         self._spool.tend(seal_all=True)
@@ -187,6 +231,8 @@ class _Agent:
             if self._outage:
                 _log.info("%s reaches ingest again", self._config.name)
                 self._outage = None
+        elif self._uplink.is_rationed:  # it has not been able to ask
+            self._last_heard = time.monotonic()
         elif not self._outage and not all(feed.source.is_backlog for feed in self._feeds):
             grace = _FIRST_CONTACT_SECONDS if self._connection.problem is None else 0.0
             if time.monotonic() - self._last_heard > grace:
@@ -198,12 +244,33 @@ class _Agent:
         next_sync, next_report = time.monotonic() + period, 0.0
         while not self._halt.wait(min(0.25, period)):
             self._spool.tend()
+            self._inference.watch()
             if time.monotonic() >= next_sync:
                 self._spool.sync()
                 next_sync = time.monotonic() + period
             if time.monotonic() >= next_report:
                 self._report()
                 next_report = time.monotonic() + _STATUS_SECONDS
+
+    def _describe(self) -> tuple[Heartbeat, object]:
+        control, streams = self._control, {feed.name: feed.state() for feed in self._feeds}
+        oldest = next((batch.sealed for batch in self._spool.batches() if not batch.is_detail), time.time())
+        heartbeat = Heartbeat(
+            time=round(time.time(), 2),
+            has_key=self._config.release_key is not None,
+            streams=streams,
+            policy=control.policies.number,
+            refusals=control.refusals(),
+            replies=control.requests.replies,
+            answering=not control.requests.is_idle,
+            spooled=self._spool.waiting_rows(),
+            overdue_seconds=max(0, round(time.time() - oldest)),
+            counts={name: count for name, count in self._spool.tally.counts().items() if not name.startswith("stored")},
+        )
+        states = [
+            (each.release, each.fetching, each.fetched_bytes // _NEWS_BYTES, each.stalled) for each in streams.values()
+        ]
+        return heartbeat, (states, heartbeat.policy, heartbeat.refusals, heartbeat.replies, heartbeat.answering)
 
     def _report(self) -> None:
         self._alarms.check()
@@ -217,5 +284,8 @@ class _Agent:
             spool_bytes=self._spool.size,
             spool_max_bytes=self._config.spool_max_bytes,
             counts=self._spool.tally.counts(),
+            policy=self._control.policies.number or None,
+            rationed=self._uplink.is_rationed,
+            refusals=[f"{each.kind} {each.number}: {each.reason}" for each in self._control.refusals()],
             streams={feed.name: feed.status() for feed in self._feeds},
         ).write(self._config.state)

@@ -10,10 +10,11 @@ _log = logging.getLogger(__name__)
 _REPEAT_SECONDS = 3600
 _JUMP_SECONDS = 2.0
 _MEANINGS = {
-    "lowered": "the spool is nearly full, so windows go at a lower resolution",
+    "lowered": "the spool is nearly full or the budget is short, so windows go at a lower resolution",
     "evicted": "the spool is full, so its oldest windows are evicted",
     "unconfirmed": "the spool is full, so windows are evicted that were sent but have no receipt",
     "dropped_disk_full": "the disk is full, so new windows are dropped",
+    "hook_missed": "the hook fails or does not keep up, so it misses some predictions",
     "unclassified": "the model does not keep up or fails, so some windows get no prediction",
 }
 

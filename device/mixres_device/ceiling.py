@@ -6,7 +6,7 @@ from mixres_device.config import DeviceConfig
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.bands import Bands
 from mixres_shared.signal.full import Full
-from mixres_shared.signal.resolution import Resolution, default_resolution, parse_resolution
+from mixres_shared.signal.resolution import FULL, Resolution, default_resolution, parse_resolution
 from mixres_shared.stream import Stream
 
 PRIVATE_BANDS = 16
@@ -39,6 +39,11 @@ class Ceiling:
 
     def choose(self) -> Resolution:
         """The config's resolution, or else the usual one or the finest that is allowed."""
+        if self._config.ring_max_bytes and not self.allows(FULL):
+            raise MixresError(
+                f"The stream '{self._stream.name}' would keep full-resolution windows, which are above its ceiling. "
+                "Remove its ring_max_bytes."
+            )
         if self._config.resolution:
             wanted = [parse_resolution(self._config.resolution)]
         else:

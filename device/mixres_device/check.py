@@ -1,6 +1,7 @@
 """`device run --check`: trying a config and its sources, while storing and sending nothing."""
 
 import os
+import shutil
 import threading
 import time
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ def check_streams(config: DeviceConfig) -> dict[str, CheckedStream]:
     nearest = next(folder for folder in (config.state, *config.state.parents, Path()) if folder.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise MixresError(f"The agent cannot write to {config.state}. Choose another `state` folder.")
+    if config.hook and not shutil.which(config.folder.absolute() / name if "/" in (name := config.hook[0]) else name):
+        raise MixresError(f"The hook {config.hook[0]!r} is no program that can be run. Correct it, or chmod +x it.")
     checked = {}
     for name in config.streams:
         try:

@@ -2,7 +2,9 @@
 
 import shlex
 import socket
+import sys
 import threading
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +15,7 @@ from mixres_device import agent, emulator, installing, predicting
 from mixres_device.check import broker_problem, check_streams
 from mixres_device.config import load_config
 from mixres_device.labels import set_label
+from mixres_device.outlets import print_line
 from mixres_device.previews import preview
 from mixres_device.printing import print_description, print_predictions, print_predictions_as_json, print_status
 from mixres_device.sources.recordings import Recordings
@@ -20,6 +23,7 @@ from mixres_device.sources.source import Source
 from mixres_device.sources.synthetic import Synthetic
 from mixres_device.status import read_status
 from mixres_shared import flags
+from mixres_shared.amounts import parse_bytes
 from mixres_shared.command_line import new_app, print_json, print_table, printable, stop_on_signals
 from mixres_shared.credentials import Bundle
 from mixres_shared.errors import MixresError, unreadable_files
@@ -86,12 +90,19 @@ def init(
 def run(
     config: ConfigFile = DEFAULT_CONFIG,
     check: Annotated[bool, Option("--check", help="Only try the config, the sources and the broker.")] = False,
+    predictions: Annotated[
+        bool, Option("--predictions", help="Print each prediction as it is made, as a line of JSON.")
+    ] = False,
     as_json: flags.Json = False,
 ) -> None:
     """Run the agent until its sources end or it is stopped."""
+    if predictions and (as_json or check):
+        raise MixresError("--predictions takes standard output for itself. Leave out --json and --check.")
     if not check:
         stop = stop_on_signals()
-        _finish({"": agent.run(config, stop=stop)}, stop, as_json)
+        report = agent.run(config, stop=stop, on_prediction=print_line if predictions else None)
+        with redirect_stdout(sys.stderr if predictions else sys.stdout):
+            _finish({"": report}, stop, as_json)
         return
     loaded = load_config(config)
     streams, problem = check_streams(loaded), broker_problem(loaded)
@@ -202,6 +213,9 @@ def emulate(
     seconds: Annotated[float, Option(metavar="S", help="How much signal a synthetic wearable makes.")] = 600,
     speed: Annotated[float | None, Option(metavar="X", help="Times real time. [default: as fast as it goes]")] = None,
     batch_delay: Annotated[float, Option(metavar="SECONDS", help="How long summaries wait for others.")] = 300,
+    ring: Annotated[
+        str | None, Option(metavar="SIZE", help="Keep this much at full resolution for requests, like 10MB.")
+    ] = None,
     broker: BrokerUrl = DEFAULT_BROKER,
     state: Annotated[Path | None, Option(metavar="DIR", help="Keep the devices' spools and models here.")] = None,
     stream: flags.StreamName = None,
@@ -234,7 +248,7 @@ def emulate(
     reports = emulator.emulate(
         sources,
         stream_name=stream or "sensor",
-        stream_keys=stream_keys | {"send_summaries": not held_out},
+        stream_keys=stream_keys | {"send_summaries": not held_out, "ring_max_bytes": parse_bytes(ring or "0")},
         device_keys={"broker": str(Broker.parse(broker)), "batch_delay_seconds": batch_delay},
         fleet=FleetIdentity.read(fleet),
         state=state,

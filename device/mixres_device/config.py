@@ -23,16 +23,16 @@ from mixres_shared.errors import MixresError, explain
 from mixres_shared.layout import ChannelSource
 from mixres_shared.mqtt import DEFAULT_BROKER, Broker, Connection
 from mixres_shared.names import Name
-from mixres_shared.signal.resolution import parse_resolution
-from mixres_shared.stream import MAX_TEXT_LENGTH
+from mixres_shared.signal.resolution import ResolutionText
+from mixres_shared.stream import MAX_TEXT_LENGTH, Stream
 from mixres_shared.stream_settings import Positive, StreamSettings
 from mixres_shared.toml_file import read_toml
-from mixres_shared.wire.control import MAX_STREAMS
+from mixres_shared.wire.control import HEARTBEAT_SECONDS, MAX_STREAMS
+from mixres_shared.wire.release import MAX_MODEL_BYTES
 from mixres_shared.wire.signed import DEFAULT_FLEET_NAME, PublicKey
 from mixres_shared.wire.topics import Topic
 
 _FLAG = re.compile(r"--(rate|time-column|time-unit|label-column|decimal|timezone|labels|pattern)\b(?: HZ)?")
-ResolutionText = Annotated[str, AfterValidator(lambda text: str(parse_resolution(text)))]
 
 
 class StreamConfig(StreamSettings):
@@ -42,6 +42,13 @@ class StreamConfig(StreamSettings):
     """The methods that may leave the device, each at its finest size. By default, all."""
     send_summaries: bool = True
     """False sends predictions alone."""
+    ring_max_bytes: int = Field(default=0, ge=0)
+    """Of recent full-resolution windows, kept for requests."""
+    latency_budget_ms: Positive | None = None
+
+    def latency_budget(self, stream: Stream) -> float:
+        """By default, half the time from one window to the next; for images, a second."""
+        return self.latency_budget_ms or 500 * (self.hop_seconds or stream.window_seconds or 2)
 
 
 class DeviceConfig(BaseModel):
@@ -61,17 +68,26 @@ class DeviceConfig(BaseModel):
     spool_max_bytes: int = Field(default=500_000_000, ge=20_000)
     sync_seconds: Positive = 10
     """The most that a power cut may lose."""
+    heartbeat_seconds: float = Field(default=HEARTBEAT_SECONDS, ge=0.1, le=86_400)
+    model_max_bytes: int = Field(default=MAX_MODEL_BYTES, ge=1)
+    hook: tuple[str, ...] | None = Field(default=None, min_length=1)
+    """A command that gets each prediction on its standard input."""
     streams: dict[Name, StreamConfig] = Field(min_length=1, max_length=MAX_STREAMS)
 
-    _is_from_file: bool = PrivateAttr(False)
+    _folder: Path | None = PrivateAttr(None)
 
     @model_validator(mode="after")
     def _has_one_reader_of_stdin(self, info: ValidationInfo) -> Self:
         readers = [name for name, stream in self.streams.items() if stream.source.reads_stdin]
         if len(readers) > 1:
             raise ValueError(f"the streams {' and '.join(readers)} both read standard input, which can feed only one")
-        self._is_from_file = info.context is not None
+        self._folder = info.context["folder"] if info.context else None
         return self
+
+    @property
+    def folder(self) -> Path:
+        """Where its paths start."""
+        return self._folder or Path()
 
     def connection(self) -> Connection:
         topic = Topic(self.fleet, "down", self.name, "+")
@@ -79,7 +95,7 @@ class DeviceConfig(BaseModel):
 
     def in_own_words(self, message: str) -> str:
         """Readers name the flag that settles a file. In a config, that is a key of the source."""
-        if not self._is_from_file:
+        if self._folder is None:
             return message
         return _FLAG.sub(lambda flag: f"the source's `{flag[1].replace('-', '_').replace('rate', 'rate_hz')}`", message)
 

@@ -40,9 +40,9 @@ class Delivery:
         for attempt in self._attempts.values():
             attempt.deadline = None
 
-    def should_probe(self, now: float, *, lacks_release: bool = False) -> bool:
+    def should_probe(self, now: float, *, is_pending: bool = False) -> bool:
         """If so, the caller sends a probe."""
-        if self.is_heard and not lacks_release:
+        if self.is_heard and not is_pending:
             self._probes = 0
             return False
         if now < self._next_probe:

@@ -8,23 +8,24 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from mixres_device.ceiling import Ceiling
 from mixres_device.check import no_windows, windowless_seconds
 from mixres_device.config import DeviceConfig
+from mixres_device.control.control import Control
 from mixres_device.forms import Forms
-from mixres_device.inference import Inference
-from mixres_device.releases import Releases
+from mixres_device.inference import Inference, prediction_lane
+from mixres_device.sending import Sending
 from mixres_device.spool.spool import Lane, Spool
 from mixres_device.status import StreamStatus
 from mixres_device.surroundings import AgentSurroundings
 from mixres_shared.errors import MixresError
 from mixres_shared.replay import WarningLog
-from mixres_shared.signal.resolution import Resolution
+from mixres_shared.signal.resolution import FULL, Resolution
 from mixres_shared.stream import Stream, Window
 from mixres_shared.windows import Capture, Windowing
+from mixres_shared.wire.control import StreamState
 
 _WAITS_ABOVE_FULLNESS = 0.5
-_LOWERS_ABOVE_FULLNESS = (0.75, 0.9)
+_STALLED_SECONDS = 60.0
 _GROUP_WINDOWS = 32
 
 
@@ -34,7 +35,7 @@ class Feed:
         name: str,
         device: DeviceConfig,
         spool: Spool,
-        releases: Releases,
+        control: Control,
         inference: Inference,
         stop: threading.Event,
     ) -> None:
@@ -48,7 +49,7 @@ class Feed:
         self._config = device.streams[name]
         self.source = self._config.source
         self._spool = spool
-        self._releases = releases
+        self._control = control
         self._inference = inference
         self._stop = stop
         self._surroundings = AgentSurroundings(device, name, spool, stop)
@@ -57,8 +58,8 @@ class Feed:
         self._labels_played: deque[str | None] = deque()
         self._last_window: float | None = None
         self._stream: Stream | None = None
-        self._resolutions: list[Resolution] = []
-        """The one to send, then those for a spool that is filling up."""
+        self._plan: Sending | None = None
+        self._made, self._has_ended = time.monotonic(), False
         self._forms = Forms(self._config, self._surroundings)
         if self._forms.first:
             self._begin(self._forms.first)
@@ -67,16 +68,39 @@ class Feed:
     def problems(self) -> list[str]:
         return list(self._surroundings.problems)
 
+    def state(self) -> StreamState:
+        """For the heartbeat."""
+        releases, now, stream = self._control.releases, time.monotonic(), self._stream
+        release, download = releases.running.get(self.name), releases.downloads.get(self.name)
+        number, idle = release.number if release else 0, max(0, now - (self._last_window or self._made))
+        is_live = not self.source.can_wait and not self._has_ended
+        patience = windowless_seconds(stream, self._config) if stream else 0
+        return StreamState(
+            idle_seconds=self._last_window and round(idle, 1),
+            stalled=is_live and (bool(self.problems) or idle > max(patience, _STALLED_SECONDS)),
+            resolution=str(self._resolution(self._sending())) if stream and self._sending().sends_summaries else None,
+            release=number,
+            release_seconds=round(max(0, now - release.since), 1) if release else 0,
+            highest=highest if (highest := releases.highest(self.name)) != number else 0,
+            fetching=download.number if download else 0,
+            fetched_bytes=download.have if download else 0,
+            classifies_at=str(release.pace.resolution) if release else None,
+            latency_ms=round(release.pace.latency_ms, 2) if release else None,
+        )
+
     def status(self) -> StreamStatus:
-        release, last = self._releases.running.get(self.name), self._last_window
+        state, unmet = self.state(), self._sending().problem if self._stream else None
         return StreamStatus(
             source=self.source.type,
             description=str(self._stream) if self._stream else None,
-            resolution=str(self._resolution()) if self._stream and self._config.send_summaries else None,
-            release=release.number if release else None,
+            resolution=state.resolution,
+            release=state.release or None,
+            classifies_at=state.classifies_at,
+            latency_ms=state.latency_ms,
+            fetching=state.fetching or None,
             windows=self.windows_spooled,
-            last_window=None if last is None else time.time() - (time.monotonic() - last),
-            problem=next(reversed(self.problems), None),
+            last_window=self._last_window and time.time() - (time.monotonic() - self._last_window),
+            problem=next(reversed(self.problems), unmet and f"a key of the policy is not followed: {unmet}"),
         )
 
     def run(self) -> None:
@@ -91,22 +115,25 @@ class Feed:
             except MixresError as error:
                 self._surroundings.report(error)
             self._warnings.log(capture.recording)
+        self._has_ended = True
 
     def _begin(self, stream: Stream) -> None:
-        ceiling = Ceiling(self._device, stream)
-        resolutions = [ceiling.choose()]
-        for _ in _LOWERS_ABOVE_FULLNESS:
-            coarser = resolutions[-1].coarser(stream)
-            resolutions.append(coarser if ceiling.allows(coarser) else resolutions[-1])
-        self._resolutions = resolutions
+        self._plan = Sending(self._device, stream, self._control.policies.current)
         cutting = f"{stream.model_dump_json()} {self._config.hop_seconds}"
         self._key = hashlib.sha256(cutting.encode()).hexdigest()[:12]
-        self._releases.add_stream(stream)
+        self._control.add_stream(stream)
         self._stream = stream
 
-    def _resolution(self) -> Resolution:
-        fullness = 0.0 if self.source.can_wait else self._spool.fullness
-        return self._resolutions[sum(fullness > each for each in _LOWERS_ABOVE_FULLNESS)]
+    def _sending(self) -> Sending:
+        """Under the policy of the moment."""
+        plan, stream, policy = self._plan, self._stream, self._control.policies.current
+        assert stream is not None
+        if plan is None or plan.policy is not policy or plan.stream is not stream:
+            plan = self._plan = Sending(self._device, stream, policy)
+        return plan
+
+    def _resolution(self, sending: Sending) -> Resolution:
+        return sending.resolution if self.source.can_wait else sending.under_pressure(self._spool)
 
     def _take(self, capture: Capture, stream: Stream) -> None:
         if self._device.subject:
@@ -131,12 +158,7 @@ class Feed:
                     overdue = None
             for windows in self._when_due(group, stream):
                 self._last_window = time.monotonic()
-                if self._config.send_summaries:
-                    self._summarise(windows, stream)
-                if release := self._releases.running.get(stream.name):
-                    lane = Lane("predictions", stream, f"{self._key}/{release.number}")
-                    if new := self._not_yet_in(lane, windows):
-                        self._inference.submit(release, lane, new, can_wait=self.source.can_wait)
+                self._pass_on(windows, stream)
             if self._stop.is_set() and not capture.is_live:  # a live source ends itself, after what it holds
                 return
 
@@ -170,9 +192,33 @@ class Feed:
         current = self._surroundings.label()
         return current and current[0]
 
-    def _summarise(self, windows: Sequence[Window], stream: Stream) -> None:
-        lane, resolution = Lane("summaries", stream, self._key), self._resolution()
-        summaries = resolution.summarise(self._not_yet_in(lane, windows), stream)
+    def _pass_on(self, windows: Sequence[Window], stream: Stream) -> None:
+        sending, lane = self._sending(), Lane("summaries", stream, self._key)
+        on_duty = [window for window in windows if sending.is_on_duty(window.origin)]
+        self._spool.tally.add({"off_duty": len(windows) - len(on_duty)})
+        if not on_duty:
+            return
+        if new := self._not_yet_in(lane, on_duty):
+            if (ring := self._control.requests.rings[self.name]).is_kept:
+                ring.keep(new, stream)
+            if sending.sends_summaries:
+                self._send_share([window for window in new if sending.is_in_share(window.origin)], sending)
+                self._summarise(lane, new, sending)
+        release = self._control.releases.running.get(self.name)
+        if release and (new := self._not_yet_in(prediction_lane(stream, self._key, release.number), on_duty)):
+            self._inference.submit(stream, self._key, new, can_wait=self.source.can_wait)
+
+    def _send_share(self, windows: Sequence[Window], sending: Sending) -> None:
+        """As well as their summaries, which cost little more, and which go first when bytes are short."""
+        if windows:
+            lane, taken = Lane("summaries", sending.stream, f"{self._key}/full", is_detail=True), 0
+            if self.source.can_wait or sending.has_room_for_share(self._spool):
+                taken = self._spool.append(lane, FULL.summarise(windows, sending.stream))
+            self._spool.tally.add({"skipped_details": len(windows) - taken})
+
+    def _summarise(self, lane: Lane, windows: Sequence[Window], sending: Sending) -> None:
+        stream, resolution = lane.stream, self._resolution(sending)
+        summaries = resolution.summarise(windows, stream)
         while summaries:
             taken = self._spool.append(lane, summaries)
             origins = [summary.origin for summary in summaries[:taken]]
@@ -182,7 +228,7 @@ class Feed:
                 {
                     "missing_values": sum(each.missing for each in origins),
                     "clipped_values": sum(each.clipped for each in origins),
-                    "lowered": 0 if resolution == self._resolutions[0] else taken,
+                    "lowered": 0 if resolution == sending.resolution else taken,
                 }
             )
             summaries = summaries[taken:]

@@ -24,6 +24,7 @@ class Prediction:
     end_seconds: float
     label: str
     confidence: float
+    resolution: str
 
 
 def predict(
@@ -59,7 +60,13 @@ def _predictions(model: Model, entries: list[Entry], options: ReadOptions) -> It
                     windows = group[start : start + _GROUP_WINDOWS]
                     for window, answer in zip(windows, model.classify(windows), strict=True):
                         edges = (window.origin.start, window.origin.start + window.origin.length)
-                        yield Prediction(entry.path, round(edges[0] * period, 6), round(edges[1] * period, 6), *answer)
+                        yield Prediction(
+                            entry.path,
+                            round(edges[0] * period, 6),
+                            round(edges[1] * period, 6),
+                            *answer,
+                            str(model.resolutions[0]),
+                        )
             warnings.log(capture.recording)
         except MixresError as error:
             problems.append(str(error))

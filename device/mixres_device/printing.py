@@ -36,7 +36,15 @@ def print_status(status: Status) -> None:
     )
     if status.counts:
         print_table(("so far", ""), ((name.replace("_", " "), count) for name, count in sorted(status.counts.items())))
+    if status.policy:
+        print(f"It follows policy {status.policy}{', and is waiting for its budget' * status.rationed}.")
+    for refusal in status.refusals:
+        print(printable(f"It refused {refusal}."))
     for name, each in status.streams.items():
+        if each.classifies_at:
+            print(f"{name} is classified at {each.classifies_at}, in {each.latency_ms} ms a window.")
+        if each.fetching:
+            print(f"{name} is fetching release {each.fetching}.")
         if each.problem:
             print(printable(f"{name}: {each.problem}"))
 

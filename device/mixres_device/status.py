@@ -23,6 +23,9 @@ class StreamStatus(BaseModel):
     description: str | None = None
     resolution: str | None = None
     release: int | None = None
+    classifies_at: str | None = None
+    latency_ms: float | None = None
+    fetching: int | None = None
     label: str | None = None
     windows: int = 0
     """Spooled since the agent started."""
@@ -42,6 +45,10 @@ class Status(Message):
     spool_bytes: int = 0
     spool_max_bytes: int
     counts: dict[str, int] = Field(default={})
+    policy: int | None = None
+    rationed: bool = False
+    """Whether something waits for the budget."""
+    refusals: list[str] = Field(default=[])
     streams: dict[str, StreamStatus]
 
     def write(self, state: Path) -> None:

@@ -8,8 +8,10 @@ from typing import Annotated
 
 from typer import Argument, Option, confirm
 
+from mixres_ingest.control import commands
 from mixres_ingest.datasets.export import export as export_dataset
 from mixres_ingest.datasets.importing import import_recordings
+from mixres_ingest.datasets.predictions import export_predictions
 from mixres_ingest.datasets.selection import Selection
 from mixres_ingest.fleet import Fleet
 from mixres_ingest.printing import describe_erased, print_labelled, print_status
@@ -24,7 +26,6 @@ from mixres_shared.errors import MixresError, unreadable_files
 app = new_app("Receive devices' batches, keep the store, and look after the fleet.")
 
 DeviceName = Annotated[str, Argument(metavar="NAME", help="The device's name.", show_default=False)]
-DryRun = Annotated[bool, Option("--dry-run", help="Only say what it would do.")]
 _NOT_TOLD = " The broker is not running on this machine, and will know when it starts."
 
 
@@ -104,7 +105,7 @@ def serve(
         bool, Option("--share", help="Split the load with other workers, by a shared subscription.")
     ] = False,
     http: Annotated[
-        str | None, Option(metavar="[HOST:]PORT", help="For /metrics and /healthz. [default: 127.0.0.1:9883]")
+        str | None, Option(metavar="[HOST:]PORT", help="For the page and /metrics. [default: 127.0.0.1:9883]")
     ] = None,
     ca: Annotated[Path | None, Option(metavar="FILE", help="Who vouches for --broker. [default: the system's]")] = None,
     certificate: Annotated[Path | None, Option(metavar="FILE", help="A client certificate for --broker.")] = None,
@@ -114,14 +115,15 @@ def serve(
     fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
     as_json: flags.Json = False,
 ) -> None:
-    """Store devices' batches and deliver releases, until stopped."""
+    """Store devices' batches and deliver releases, policies and requests, until stopped."""
 
     def announce(urls: dict[str, str]) -> None:
         if as_json:
             print_json(urls)
         else:
             print(
-                f"Serving {fleet} at {urls['broker']}, with {urls['http']}/metrics. Stop with Ctrl-C.", file=sys.stderr
+                f"Serving {fleet} at {urls['broker']}, and its page at {urls['http']}. Stop with Ctrl-C.",
+                file=sys.stderr,
             )
 
     run_service(
@@ -199,7 +201,7 @@ def label(
         str | None, Option(metavar="day-first|month-first", help="The order of dates like 01/02/2024.")
     ] = None,
     stream: Annotated[str | None, Option(metavar="NAME", help="Label only this stream.")] = None,
-    dry_run: DryRun = False,
+    dry_run: flags.DryRun = False,
     fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
     as_json: flags.Json = False,
 ) -> None:
@@ -213,7 +215,12 @@ def label(
 
 @app.command()
 def export(
-    out: Annotated[Path, Argument(help="The Parquet file to write.", show_default=False)],
+    out: Annotated[Path, Argument(help="The Parquet file to write; for predictions, also CSV.", show_default=False)],
+    what: Annotated[
+        str, Option(metavar="windows|predictions|bouts|daily", help="The signal, or what models said of it.")
+    ] = "windows",
+    min_confidence: Annotated[float | None, Option(metavar="P", help="A prediction below this is `unknown`.")] = None,
+    timezone: Annotated[str | None, Option(metavar="ZONE", help="Whose days and clock to use. [default: UTC]")] = None,
     stream: flags.StreamName = None,
     version: flags.Version = None,
     device: flags.Devices = None,
@@ -225,8 +232,27 @@ def export(
     fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
     as_json: flags.Json = False,
 ) -> None:
-    """Write a dataset as decoded Parquet, for pandas, Polars or DuckDB."""
+    """Write a dataset as decoded Parquet; or predictions, by window, as timed bouts, or as daily totals."""
     selection = Selection(**flags.selection(device, subject, label, resolution), since=since, until=until)
+    if what != "windows":
+        if version:
+            raise MixresError("Predictions have no versions. Leave out --version.")
+        rows = export_predictions(
+            Fleet(fleet),
+            out,
+            what=what,
+            min_confidence=min_confidence or 0,
+            timezone=timezone,
+            stream=stream,
+            selection=selection,
+        )
+        if as_json:
+            print_json({"path": str(out), "rows": rows})
+        else:
+            print(printable(f"Wrote {rows:,} rows to {out}."))
+        return
+    if min_confidence is not None or timezone:
+        raise MixresError("--min-confidence and --timezone are for --what predictions, bouts or daily.")
     dataset = Fleet(fleet).dataset(stream, version=version, selection=selection)
     windows = export_dataset(dataset, out)
     if as_json:
@@ -240,7 +266,7 @@ def erase(
     subject: Annotated[str | None, Option(metavar="NAME", help="The subject to erase.")] = None,
     device: Annotated[str | None, Option(metavar="NAME", help="The device to erase.")] = None,
     yes: Annotated[bool, Option("--yes", help="Do not ask first.")] = False,
-    dry_run: DryRun = False,
+    dry_run: flags.DryRun = False,
     fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
     as_json: flags.Json = False,
 ) -> None:
@@ -256,13 +282,17 @@ def erase(
         print(describe_erased(erased, "Would erase" if dry_run else "Erased"))
 
 
+app.command()(commands.policy)
+app.command()(commands.request)
+
+
 @app.command()
 def status(fleet: flags.FleetFolder = flags.DEFAULT_FLEET, as_json: flags.Json = False) -> None:
-    """Show windows and bytes by device, resolution and label, and what the store takes."""
+    """Show each device's state, the rollout, and windows and bytes by resolution and label."""
     report = Fleet(fleet).status()
     if as_json:
         print_json(report)
-    elif not report["devices"] and not report["quarantined"]:
+    elif not any(report[key] for key in ("devices", "quarantined", "releases", "policies")):
         print(printable(f"{fleet} holds nothing yet. Add recordings with `ingest import`, or start `ingest serve`."))
     else:
         print_status(report)

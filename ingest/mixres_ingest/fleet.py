@@ -1,11 +1,18 @@
 """A fleet folder, as programs see it."""
 
 import os
+from collections.abc import Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
+from mixres_ingest.control import releasing, requesting
+from mixres_ingest.control.ledger import Ledger, Signer
+from mixres_ingest.control.members import Members
+from mixres_ingest.control.policies import KEYS, describe_policies, set_policy
+from mixres_ingest.control.rollouts import describe_releases
 from mixres_ingest.datasets.catalogue import Catalogue
 from mixres_ingest.datasets.dataset import Dataset
 from mixres_ingest.datasets.erasing import Erased, erase
@@ -13,7 +20,7 @@ from mixres_ingest.datasets.labelling import Labelled, apply_diary
 from mixres_ingest.datasets.selection import Selection
 from mixres_ingest.datasets.status import fleet_status
 from mixres_ingest.store.erasures import Erasures
-from mixres_ingest.store.releases import Releases
+from mixres_ingest.store.roster import last_sightings
 from mixres_ingest.store.storage import open_storage
 from mixres_ingest.store.tables import Store
 from mixres_ingest.store.timelines import Timelines
@@ -55,9 +62,9 @@ class Fleet:
         dry_run: bool = False,
     ) -> Labelled:
         """Apply a table of subject, start, end and label; or of subject, start, end and device."""
-        if not self.folder.is_dir():
-            raise MixresError(f"There is no fleet {self.folder}. Name it with --fleet, or make it with `ingest init`.")
-        return apply_diary(self._store(), diary, timezone=timezone, dates=dates, stream=stream, dry_run=dry_run)
+        return apply_diary(
+            self._existing_store(), diary, timezone=timezone, dates=dates, stream=stream, dry_run=dry_run
+        )
 
     def erase(self, *, subject: str | None = None, device: str | None = None, dry_run: bool = False) -> Erased:
         """Remove one subject or one device from every version of the store, and refuse what they send later."""
@@ -75,11 +82,107 @@ class Fleet:
         """End a device's enrolment. Its data stays. Returns whether the broker was running."""
         return enrolment.revoke(self.folder, device)
 
-    def release(self, model: bytes, *, stream: str) -> int:
-        """Sign a model for every device that has this stream; `serve` delivers it. Returns its number."""
+    def release(
+        self,
+        model: bytes,
+        *,
+        devices: Sequence[str] = (),
+        percent: float | None = None,
+        stages: Sequence[float] = (),
+        soak_seconds: float = releasing.SOAK_SECONDS,
+        run: str | None = None,
+        dry_run: bool = False,
+    ) -> releasing.Release:
+        """Sign a model file's bytes for the devices that have its stream; `serve` delivers it.
+
+        `stages` are percentages that come first, each once the last has run it for `soak_seconds`.
+        `run` is only noted, to say where the model came from.
+        """
+        store, signer = self._store(), None if dry_run else self._signer
+        return releasing.release(
+            Ledger(store.control),
+            self._members(store),
+            signer,
+            model,
+            devices=devices,
+            percent=percent,
+            stages=stages,
+            soak_seconds=soak_seconds,
+            run=run,
+        )
+
+    def rollback(
+        self, *, stream: str | None = None, to: int | None = None, devices: Sequence[str] = (), dry_run: bool = False
+    ) -> releasing.Release:
+        """Sign the model before the latest, or that of release `to`, as a new release."""
+        store, signer = self._store(), None if dry_run else self._signer
+        return releasing.rollback(
+            Ledger(store.control), self._members(store), signer, stream=stream, to=to, devices=devices
+        )
+
+    def releases(self) -> list[dict[str, Any]]:
+        """Each release and how far it has come, oldest first."""
+        store = self._store()
+        return describe_releases(Ledger(store.control), self._members(store).sightings)
+
+    def model(self, release: int) -> bytes:
+        """A release's model file."""
+        ledger = Ledger(self._store().control)
+        return ledger.model(ledger.release(release).manifest.model_sha256)
+
+    def set_policy(
+        self,
+        *,
+        resolution: str | None = None,
+        full_share: str | float | None = None,
+        budget: str | None = None,
+        duty_cycle: str | float | None = None,
+        batch_delay: str | float | None = None,
+        send: str | None = None,
+        devices: Sequence[str] = (),
+        stream: str | None = None,
+        reset: bool = False,
+    ) -> list[int]:
+        """Change what the fleet, or some devices, send. "none" unsets. Returns the numbers of the signed policies."""
+        given = dict(zip(KEYS, (resolution, full_share, budget, duty_cycle, batch_delay, send), strict=True))
+        store = self._existing_store()
+        return set_policy(store, self._members(store), self._signer, given, devices=devices, stream=stream, reset=reset)
+
+    def policies(self) -> list[dict[str, Any]]:
+        """What is in force for the fleet, and for each device that has settings of its own."""
+        return describe_policies(Ledger(self._store().control))
+
+    def request(
+        self,
+        *,
+        labels: Sequence[str] = (),
+        since: datetime | str | None = None,
+        until: datetime | str | None = None,
+        devices: Sequence[str] = (),
+        subjects: Sequence[str] = (),
+        stream: str | None = None,
+        limit: int = requesting.DEFAULT_LIMIT,
+        dry_run: bool = False,
+    ) -> list[requesting.Requested]:
+        """Ask each device for up to `limit` of its recent windows at full resolution."""
+        wanted = Selection(devices=devices, subjects=subjects, labels=labels, since=since, until=until)
+        store = self._existing_store()
+        return requesting.request(store, self._members(store), None if dry_run else self._signer, stream, wanted, limit)
+
+    def _signer(self) -> Signer:
         identity = ensure_identity(self.folder)
-        key = signing_key(self.folder, identity)
-        return Releases(self._store().control).add(model, fleet=identity.name, stream=stream, key=key).number
+        return Signer(identity.name, signing_key(self.folder, identity))
+
+    def _members(self, store: Store) -> Members:
+        broker = OwnBroker.read(self.folder)
+        enrolled = {each.device: not each.is_revoked for each in broker.enrolments} if broker else {}
+        sightings = {name: each for name, each in last_sightings(store.storage).items() if enrolled.get(name, True)}
+        return Members(sightings, [name for name, is_in in enrolled.items() if is_in])
+
+    def _existing_store(self) -> Store:
+        if not self.folder.is_dir():
+            raise MixresError(f"There is no fleet {self.folder}. Name it with --fleet, or make it with `ingest init`.")
+        return self._store()
 
     def _store(self) -> Store:
         return Store(open_storage(self.folder))

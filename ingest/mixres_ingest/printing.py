@@ -7,28 +7,11 @@ from mixres_ingest.datasets.labelling import Labelled
 from mixres_shared.command_line import print_table, printable
 
 _MOST_LISTED = 50
+_MOST_RECENT = 10
 
 
 def print_status(report: dict[str, Any]) -> None:
-    def pairs(mapping: dict[str, object]) -> str:
-        return ", ".join(f"{key}: {value}" for key, value in mapping.items() if value)
-
-    def row(device: dict[str, Any]) -> tuple[object, ...]:
-        counts = dict(device.get("counts", {}))
-        refusals = {f"refused release {each['number']}": each["reason"] for each in device.get("refusals", {}).values()}
-        return (
-            *(device[key] for key in ("name", "windows", "wire_bytes")),
-            counts.pop("evicted", 0),
-            device["predictions"],
-            pairs(device.get("releases", {})),
-            "revoked"
-            if device["revoked"]
-            else (device["last_heard"] or "").replace("T", " ").replace("+00:00", " UTC"),
-            pairs(counts | refusals),
-        )
-
-    headings = ("device", "windows", "wire bytes", "evicted", "predictions", "release", "last heard", "notes")
-    print_table(headings, map(row, report["devices"]))
+    _print_devices(report["devices"])
     for stream in report["streams"]:
         unlabelled = [("(unlabelled)", stream["unlabelled"])] if stream["unlabelled"]["windows"] else []
         print(printable(f"Stream {stream['name']}: {stream['windows']:,} windows; {stream['description']}"))
@@ -37,6 +20,13 @@ def print_status(report: dict[str, Any]) -> None:
             ("label", [*stream["labels"].items(), *unlabelled]),
         ):
             print_table((heading, "windows", "wire bytes"), ((key, *share.values()) for key, share in shares))
+    _print_releases([each for each in report["releases"] if each["state"] != "replaced"][-_MOST_RECENT:])
+    if report["policies"]:
+        print_policies(report["policies"])
+    if requests := report["requests"][-_MOST_RECENT:]:
+        keys = ("number", "device", "stream", "state", "sent", "gone", "reason")
+        rows = (["" if each[key] is None else each[key] for key in keys] for each in requests)
+        print_table(("request", *keys[1:-1], ""), rows)
     if report["raw_bytes"]:
         print(
             f"At version {report['version']}, the summaries take {report['stored_bytes']:,} bytes in the store: "
@@ -45,6 +35,54 @@ def print_status(report: dict[str, Any]) -> None:
         )
     if report["quarantined"]:
         print(f"Rejected batches in the store's quarantine: {report['quarantined']:,}.")
+
+
+def print_policies(policies: list[dict[str, Any]]) -> None:
+    if not policies:
+        print("There is no policy: each device sends what its own config says.")
+        return
+    keys = [key for key in policies[0] if key in ("number", "device") or any(each[key] for each in policies)]
+    rows = ([each[key] or ("all" if key in ("device", "stream") else "") for key in keys] for each in policies)
+    print_table(["policy", *(key.replace("_", " ") for key in keys[1:])], rows)
+
+
+def _print_devices(devices: list[dict[str, Any]]) -> None:
+    def row(device: dict[str, Any]) -> tuple[object, ...]:
+        streams = device["streams"].values()
+        last_window = max((each["last_window"] or "" for each in streams), default="")
+        return (
+            device["name"],
+            "revoked" if device["revoked"] else ", ".join(device["marks"]) or ("well" if device["last_heard"] else ""),
+            *(device[key] for key in ("windows", "wire_bytes", "predictions")),
+            device.get("spooled", 0),
+            device["counts"].get("evicted", 0),
+            ", ".join(f"{each['release']} ({each['latency_ms']:g} ms)" for each in streams if each["release"]),
+            device.get("policy") or "",
+            last_window.replace("T", " ").replace("+00:00", " UTC"),
+        )
+
+    headings = ("device", "state", "windows", "wire bytes", "predictions", "spooled", "evicted", "release", "policy")
+    print_table((*headings, "last window"), map(row, devices))
+    lines = []
+    for device in devices:
+        counts = [
+            f"{name.replace('_', ' ')}: {count:,}" for name, count in device["counts"].items() if name != "evicted"
+        ]
+        if remarks := [*device["marks"].values(), *device["notes"], *counts]:
+            lines.append(printable(f"{device['name']}: {'; '.join(remarks)}"))
+    if lines:
+        print(*lines, "", sep="\n")
+
+
+def _print_releases(releases: list[dict[str, Any]]) -> None:
+    def row(each: dict[str, Any]) -> tuple[object, ...]:
+        stage = f", stage {each['stage']} of {each['stages']}" if each["stages"] > 1 else ""
+        groups = (each["running"], each["fetching"], each["waiting"] + each["later"], each["offline"], each["failed"])
+        return each["number"], each["stream"], each["state"] + stage, *map(len, groups), each["halted"] or ""
+
+    if releases:
+        headings = ("release", "stream", "state", "running", "fetching", "to come", "offline", "failed", "")
+        print_table(headings, map(row, releases))
 
 
 def print_labelled(result: Labelled, *, dry_run: bool) -> None:

@@ -23,8 +23,8 @@ if TYPE_CHECKING:  # rich is imported when it is needed, as an agent that prints
 PARENT_VARIABLE = "MIXRES_PARENT_PID"
 """A command that finds this in its environment stops when that process, its parent, is gone."""
 
-_INGEST_EXTRA = ("amqtt", "deltalake", "openpyxl", "prometheus_client")
-_EXTRAS = {"ingest": _INGEST_EXTRA, "trainer": (*_INGEST_EXTRA, "jinja2", "onnx", "onnxscript", "torch")}
+_INGEST_EXTRA = ("amqtt", "deltalake", "jinja2", "openpyxl", "prometheus_client")
+_EXTRAS = {"ingest": _INGEST_EXTRA, "trainer": (*_INGEST_EXTRA, "onnx", "onnxscript", "torch")}
 
 
 def new_app(description: str) -> typer.Typer:

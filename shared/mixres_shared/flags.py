@@ -4,13 +4,17 @@ import csv
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 Json = Annotated[bool, Option("--json", help="Print one JSON document on standard output.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Only say what it would do.")]
 FleetFolder = Annotated[
     Path, Option("--fleet", envvar="MIXRES_FLEET", metavar="DIR", help="The folder of the fleet's state.")
 ]
 DEFAULT_FLEET = Path("fleet")
+RunFolder = Annotated[
+    Path | None, Argument(help="A run's folder, or a model in it. [default: the fleet's latest]", show_default=False)
+]
 
 Pattern = Annotated[
     str | None,
@@ -63,9 +67,11 @@ Since = Annotated[str | None, Option("--since", metavar="TIME", help="Like 2024-
 Until = Annotated[str | None, Option("--until", metavar="TIME", help="Take only windows that start before this.")]
 
 
+def names(given: list[str] | None) -> list[str]:
+    """The values of a flag like --device A,B. One that holds a comma goes in quotes."""
+    return [value.strip() for row in csv.reader(given or (), skipinitialspace=True) for value in row]
+
+
 def selection(*given: list[str] | None) -> dict[str, list[str]]:
-    """The values of --device, --subject, --label and --resolution. A value that holds a comma goes in quotes."""
-    lists = (
-        [value.strip() for row in csv.reader(texts or (), skipinitialspace=True) for value in row] for texts in given
-    )
-    return dict(zip(("devices", "subjects", "labels", "resolutions"), lists, strict=True))
+    """The values of --device, --subject, --label and --resolution."""
+    return dict(zip(("devices", "subjects", "labels", "resolutions"), map(names, given), strict=True))

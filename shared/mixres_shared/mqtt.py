@@ -33,6 +33,10 @@ DEFAULT_BROKER = f"mqtt://127.0.0.1:{DEFAULT_PORT}"
 _INBOX_MESSAGES = 1000
 _MAX_UNSENT_BYTES = 4_000_000
 _PUBLISH_WAIT_SECONDS = 2.0
+_KEEPALIVE_SECONDS = 60
+_PING_BYTES = 4
+_GREETING_BYTES = 50
+"""CONNECT, SUBSCRIBE and their answers, but for the credentials and the topics."""
 _TLS_REFUSED = "it hung up; it may not speak TLS, or this client's certificate may be missing, unknown or revoked"
 
 
@@ -87,8 +91,12 @@ class Connection:
         self._deliver = deliver or (lambda *message: self._inbox.put_nowait(message))
         self._unsent: deque[tuple[MQTTMessageInfo, int]] = deque()
         self._unsent_bytes = 0
+        self._published_bytes = self._other_bytes = 0  # one for each thread that counts
+        self._made = time.monotonic()
         client = self._client = Client(CallbackAPIVersion.VERSION2, client_id=f"mixres{secrets.token_hex(8)}")
         _give_credentials(client, broker, credentials or Credentials())
+        words = (*subscriptions, client.username or "", client.password or "")
+        self._greeting_bytes = _GREETING_BYTES + sum(len(each) + 3 for each in words if each)
         jitter = random.uniform(0.5, 1.5)  # paho has none, and a fleet loses its broker all at once
         client.reconnect_delay_set(jitter, 15 * jitter)  # type: ignore[arg-type]
         client.on_socket_open = self._on_socket_open
@@ -99,7 +107,7 @@ class Connection:
         client.on_message = self._on_message
 
     def __enter__(self) -> Self:
-        self._client.connect_async(self.broker.host, self.broker.port, keepalive=60)
+        self._client.connect_async(self.broker.host, self.broker.port, keepalive=_KEEPALIVE_SECONDS)
         self._client.loop_start()
         return self
 
@@ -109,6 +117,12 @@ class Connection:
         stopper = threading.Thread(target=self._client.loop_stop, daemon=True)
         stopper.start()
         stopper.join(2)
+
+    @property
+    def traffic(self) -> int:
+        """The bytes of all MQTT packets so far, both ways. Pings are counted as if the link were always idle."""
+        pings = int((time.monotonic() - self._made) // _KEEPALIVE_SECONDS)
+        return self._published_bytes + self._other_bytes + _PING_BYTES * pings
 
     def wait_until_ready(self, timeout: float) -> bool:
         """Gives up early if an attempt to connect fails."""
@@ -130,6 +144,7 @@ class Connection:
         if not self.ready.is_set():
             return False
         info = self._client.publish(topic, payload)
+        self._published_bytes += packet_bytes(topic, len(payload))
         self._unsent.append((info, len(payload)))
         self._unsent_bytes += len(payload)
         return info.rc == MQTTErrorCode.MQTT_ERR_SUCCESS
@@ -157,6 +172,7 @@ class Connection:
 
     def _on_socket_open(self, _client: Client, _data: Any, opened: Any) -> None:
         opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._other_bytes += self._greeting_bytes
 
     def _on_connect(self, client: Client, _data: Any, _flags: Any, reason: ReasonCode, _properties: Any) -> None:
         if reason.is_failure:
@@ -189,10 +205,17 @@ class Connection:
 
     def _on_message(self, _client: Client, _data: Any, message: MQTTMessage) -> None:
         try:
+            self._other_bytes += packet_bytes(message.topic, len(message.payload))
             if len(message.payload) <= MAX_PAYLOAD_BYTES:
                 self._deliver(message.topic, bytes(message.payload))
         except (queue.Full, UnicodeDecodeError):
             pass  # whatever matters is sent again
+
+
+def packet_bytes(topic: str, payload_bytes: int) -> int:
+    """Of a PUBLISH at QoS 0: a type, a length in groups of 7 bits, the topic with its length, and the payload."""
+    rest = 2 + len(topic) + payload_bytes
+    return 1 + -(-rest.bit_length() // 7) + rest
 
 
 def _give_credentials(client: Client, broker: Broker, credentials: Credentials) -> None:

@@ -1,5 +1,6 @@
 """FIELD=A,B: picking recordings or windows by a field of their path."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Self
@@ -41,9 +42,9 @@ class Pick:
         return self
 
 
-def natural_order(text: str) -> tuple[bool, int, str]:
-    """A sort key that puts 2 before 10."""
-    return (not text.isdecimal(), len(text) if text.isdecimal() else 0, text)
+def natural_order(text: str) -> tuple[str, str]:
+    """A sort key that puts 2 before 10, and pi-2 before pi-10."""
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), text), text
 
 
 def _some(values: set[str]) -> str:

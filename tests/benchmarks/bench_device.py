@@ -19,9 +19,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from making import audio, sensor, write_config, write_csv
 from mixres_device.config import load_config
+from mixres_device.control.control import Control
 from mixres_device.feed import Feed
 from mixres_device.inference import Inference
-from mixres_device.releases import Releases
+from mixres_device.outlets import Outlets
 from mixres_device.spool.spool import Spool
 from mixres_ingest import Fleet, import_recordings
 from mixres_shared import synthetic
@@ -70,7 +71,9 @@ def realtime_factor(folder, kind, recording, resolution):
     config = load_config(write_config(folder, {kind: stream | {"window_seconds": STREAMS[kind].window_seconds}}))
     spool, stop = Spool(folder / "spool", max_bytes=10**9, batch_delay_seconds=300), threading.Event()
     began = time.perf_counter()
-    feed = Feed(kind, config, spool, Releases(config), Inference(spool, stop), stop)
+    control = Control(config, spool)
+    inference = Inference(spool, control.releases, Outlets(config, None, spool.tally, stop), stop)
+    feed = Feed(kind, config, spool, control, inference, stop)
     feed.run()
     spool.close()
     elapsed = time.perf_counter() - began

@@ -4,10 +4,10 @@ import asyncio
 import random
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
 
-from benchmarks.mqtt_packets import PUBACK, PUBLISH, after_topic, packet, take_packets
+from benchmarks.mqtt_packets import PUBACK, PUBLISH, SUBSCRIBE, after_topic, packet, take_packets
 from running import free_port
 
 
@@ -16,6 +16,8 @@ class FaultyLink:
         self.port = free_port()
         self.mischief = Counter()
         """How many messages were dropped, repeated and delayed."""
+        self.traffic = defaultdict(list)
+        """By device: when each MQTT packet passed, either way, and its bytes."""
         self._broker_port = broker_port
         self._chance = random.Random(seed)
         self._until = {}
@@ -42,6 +44,9 @@ class FaultyLink:
         """For that long, `drop`, `repeat` or `reorder` a third of what is published."""
         self._until[how] = time.monotonic() + seconds
 
+    def spent(self, device, start, seconds):
+        return sum(size for at, size in list(self.traffic[device]) if start <= at < start + seconds)
+
     async def _serve(self, from_client, to_client):
         try:
             from_broker, to_broker = await asyncio.open_connection("127.0.0.1", self._broker_port)
@@ -49,12 +54,20 @@ class FaultyLink:
             to_client.transport.abort()
             return
 
+        passed = []
+
         async def pump(reader, forward):
+            nonlocal passed
             buffer = bytearray()
             with suppress(OSError):
                 while data := await reader.read(65536):
                     buffer += data
                     for first_byte, body in take_packets(buffer):
+                        if first_byte >> 4 == SUBSCRIBE:  # which is when a connection says whose it is
+                            own = self.traffic[body.split(b"/")[-2].decode()]
+                            own += passed
+                            passed = own
+                        passed.append((time.monotonic(), len(packet(first_byte, body))))
                         forward(first_byte, body)
             for writer in (to_client, to_broker):
                 self._writers.discard(writer)

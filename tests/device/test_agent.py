@@ -89,7 +89,7 @@ def test_a_running_device_takes_a_release_and_its_predictions_are_stored(tmp_pat
     config = write_config(tmp_path, streams, broker=broker, release_key=key, batch_delay_seconds=0.1)
     with in_background(lambda stop: mixres_device.run(config, stop=stop)) as running:
         wait_for(lambda: fleet.status()["windows"])
-        fleet.release(mean_model(), stream="sensor")
+        fleet.release(mean_model())
         wait_for(lambda: len(fleet.predictions()))
     predictions = fleet.predictions().to_pylist()
     assert len(predictions) == running.result().predictions_sent

@@ -58,7 +58,7 @@ def test_capture_goes_on_while_the_model_is_stuck(configure, agent, fleet, monke
         return classify(model, windows)
 
     monkeypatch.setattr(Model, "classify", stuck_on_real_windows)
-    fleet.release(mean_model(sensor().model_copy(update={"name": "s"})), stream="s")
+    fleet.release(mean_model(sensor().model_copy(update={"name": "s"})))
     with agent(configure(RACING, {"release_key": FleetIdentity.read(fleet.folder).release_key})) as status:
         try:
             wait_for(lambda: status().counts.get("unclassified", 0) > 50)

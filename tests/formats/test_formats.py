@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,8 @@ import torch
 from making import SENSOR, summarise
 from mixres_device.agent import run_agent
 from mixres_device.config import load_config
+from mixres_device.control.control import Control
+from mixres_device.spool.spool import Spool
 from mixres_ingest import Fleet
 from mixres_shared.model import Model, open_session
 from mixres_shared.stream import Origin, Window
@@ -41,12 +44,24 @@ def test_a_device_resumes_its_spool_and_its_release_and_the_store_takes_more(sam
     assert Counter(each.label for each in fleet.dataset("sensor").windows) == {None: 1, "sealed": 3, "journalled": 2}
     assert fleet.predictions()["prediction"].to_pylist() == ["high"]
     assert fleet.status()["devices"][0]["releases"]["sensor"] == 1
+    assert (fleet.status()["devices"][0]["policy"], fleet.policies()[0]["budget"]) == (1, "1GB/day")
+    assert fleet.rollback(to=1, dry_run=True).model_bytes == len(fleet.model(1))
+
+
+def test_a_device_keeps_its_ring_and_what_it_has_answered(sample):
+    config = load_config(sample / "device.toml")
+    with closing(Spool(config.state / "spool", max_bytes=10**6, batch_delay_seconds=1)) as spool:
+        requests = Control(config, spool).requests
+    ((stream, (summary,)),) = requests.rings["sensor"].read()
+    recording = np.loadtxt(sample / "recording.csv", delimiter=",", skiprows=1).T
+    np.testing.assert_allclose(summary.values(stream), recording)
+    assert [reply.number for reply in requests.replies] == [1]
 
 
 def test_a_run_opens_and_its_model_classifies_and_deploys(sample, fleet):
     run = Run.open(sample / "run")
     ((label, _),) = Model(run.model.read_bytes()).classify([Window(Origin(0, 0, 128), np.ones((3, 128)))])
-    assert (label, run.labels, deploy(fleet, run)) == ("high", ["high", "low"], 1)
+    assert (label, run.labels, deploy(fleet, run).number) == ("high", ["high", "low"], 1)
     inputs = np.linspace(-1, 1, 3 * 50, dtype=np.float32).reshape(1, 3, 50)
     expected = open_session(run.model.read_bytes()).run(None, {"window": inputs})[0]
     np.testing.assert_allclose(run.load()(torch.tensor(inputs)).detach(), expected, atol=1e-4)

@@ -14,23 +14,27 @@ from mixres_device.spool.spool import Lane, Spool
 from mixres_ingest import Fleet
 from mixres_shared.wire.signed import FleetIdentity
 from mixres_trainer import Arrays, fit
-from running import serving
+from running import serving, wait_for
 
 RESOLUTIONS = ("full", "wavelet:db2/3", "pool:minmax/16", "lowpass:10", "bands:4x2")
 
 
 def write_sample(target):
-    """One recording at every resolution, a release and its predictions, and a spool that still holds five rows."""
+    """One recording at every resolution, a release, a policy and a request, and a spool that still holds five rows."""
     fleet = Fleet(target / "fleet")
-    fleet.release(mean_model(), stream="sensor")
+    fleet.release(mean_model())
+    fleet.set_policy(budget="1GB/day")
     time = np.arange(128) / 50
     write_csv(target / "recording.csv", [1 + np.sin(3 * time), np.cos(20 * time), time])
     source = {"type": "recordings", "path": "recording.csv", "rate_hz": 50}
-    streams = {"sensor": {"source": source}}
+    streams = {"sensor": {"source": source, "ring_max_bytes": 10**5}}
     streams |= {text.partition(":")[0]: {"source": source, "resolution": text} for text in RESOLUTIONS}
     keys = {"release_key": FleetIdentity.read(fleet.folder).release_key}
     with serving(fleet) as url:
         mixres_device.run(write_config(target, streams, broker=url, **keys))
+        wait_for(lambda: fleet.status()["devices"][0]["last_heard"])
+        fleet.request(stream="sensor", labels=["none such"])
+        mixres_device.run(target / "device.toml")
     write_config(target, streams, **keys)
 
     spool, lane = Spool(target / "state/spool", max_bytes=10**6, batch_delay_seconds=300), Lane("summaries", SENSOR, "")

@@ -1,7 +1,7 @@
+from mixres_ingest.control.ledger import Ledger
 from mixres_ingest.receiving import inbox
 from mixres_ingest.receiving.answering import ADMITTED_PER_SECOND, Answering
 from mixres_ingest.receiving.inbox import Inbox
-from mixres_ingest.store.releases import Releases
 from mixres_ingest.store.roster import Roster
 from mixres_shared.wire.control import Answer, Heartbeat, Receipt
 from mixres_shared.wire.parts import Assembler, split
@@ -27,7 +27,7 @@ def test_a_flood_of_parts_that_never_finish_does_not_push_out_anothers():
 
 def test_a_fleet_that_returns_at_once_is_given_turns(open_store, monkeypatch):
     store = open_store()
-    answering = Answering(Releases(store.control), Roster(store.storage, "worker"))
+    answering = Answering(Ledger(store.control), Roster(store.storage, "worker"))
     monkeypatch.setattr("time.monotonic", lambda: 1000.0)
 
     def wait(device, spooled=5):

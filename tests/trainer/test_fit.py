@@ -14,7 +14,7 @@ from PIL import Image
 from torch import nn
 from typer.testing import CliRunner
 
-from making import WEARERS_PATTERN, write_wearers
+from making import WEARERS_PATTERN, mean_model, write_wearers
 from mixres_device import predict
 from mixres_ingest import Fleet, import_recordings
 from mixres_shared import synthetic
@@ -150,7 +150,10 @@ def test_int8_says_why_it_is_kept_or_not(speedup, size_ratio, points, verdict):
 
 def test_deploy_numbers_releases_and_nothing_overwrites_a_run(fitted):
     fleet, run = fitted
-    assert [deploy(fleet), json.loads(command("deploy", run.folder, "--fleet", fleet.folder, "--json"))["release"]] == [
+    assert [
+        deploy(fleet).number,
+        json.loads(command("deploy", run.folder, "--fleet", fleet.folder, "--json"))["release"],
+    ] == [
         1,
         2,
     ]
@@ -158,6 +161,17 @@ def test_deploy_numbers_releases_and_nothing_overwrites_a_run(fitted):
         fit(fleet, out=run.folder)
     with pytest.raises(MixresError, match="left as it is"):
         export(run, run.model)
+
+
+def test_a_model_that_is_clearly_worse_than_the_current_one_is_deployed_only_by_force(fitted, tmp_path):
+    fleet, good = Fleet(shutil.copytree(fitted[0].folder, tmp_path / "fleet")), fitted[1]
+    first, worse = deploy(fleet, good), shutil.copytree(good.folder, tmp_path / "worse") / "model.onnx"
+    worse.write_bytes(mean_model(labels=good.labels[:2]))
+    with pytest.raises(
+        MixresError, match=rf"against the {good.accuracy:.1%} of release {first.number}, on 60 held-out"
+    ):
+        deploy(fleet, worse)
+    assert [deploy(fleet, worse, force=True).number, deploy(fleet, good).number] == [first.number + 1, first.number + 2]
 
 
 def test_fine_tuning_starts_from_a_runs_weights_also_for_other_labels(fitted):
@@ -266,7 +280,7 @@ def test_int8_is_kept_when_it_is_smaller_for_under_a_point_and_deploys(stripes):
     assert (done["int8"]["kept"], done["int8"]["smaller"], done["model"]) == (True, True, str(small))
     assert small.stat().st_size < run.model.stat().st_size / 2
     assert evaluate(small, fleet).accuracy == 1
-    assert deploy(fleet, small) == 1
+    assert fleet.model(deploy(fleet, small).number) == small.read_bytes()
 
 
 def test_images_train_with_no_full_resolution_data_and_the_fit_says_what_that_hides(stripes):

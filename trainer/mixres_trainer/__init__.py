@@ -7,7 +7,7 @@ from mixres_shared.lazy import lazy_names
 
 if TYPE_CHECKING:
     from mixres_trainer.data.arrays import Arrays
-    from mixres_trainer.deploying import deploy
+    from mixres_trainer.deploying.releasing import deploy
     from mixres_trainer.evaluating import evaluate
     from mixres_trainer.exporting.command import export
     from mixres_trainer.fitting import fit
@@ -46,7 +46,7 @@ __getattr__ = lazy_names(
         "ResNet18": "models.resnet",
         "Run": "runs",
         "ViT": "models.vit",
-        "deploy": "deploying",
+        "deploy": "deploying.releasing",
         "evaluate": "evaluating",
         "export": "exporting.command",
         "fit": "fitting",

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Exit, Option
 
 from mixres_ingest import Fleet, Selection
 from mixres_shared import flags
@@ -17,10 +17,10 @@ from mixres_shared.command_line import new_app, print_json, print_table, printab
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings import ReadOptions
 from mixres_shared.signal.resolution import parse_resolution
-from mixres_trainer import deploying
 from mixres_trainer.demo.processes import CommandFailed
 from mixres_trainer.demo.task import Task, fsdd_task, settle, synthetic_task
 from mixres_trainer.demo.walk import Outcome, walk
+from mixres_trainer.deploying import commands
 from mixres_trainer.results import tables
 from mixres_trainer.results.figures import Evaluation
 from mixres_trainer.runs import Run, check_free, latest_run
@@ -31,9 +31,6 @@ _log = logging.getLogger(__name__)
 
 ModelName = Annotated[str | None, Option("--model", metavar="cnn|vit|arrn", help="The kind of model. [default: cnn]")]
 Steps = Annotated[int | None, Option(min=1, metavar="N", help="Optimiser steps. [default: the recipe's]")]
-RunFolder = Annotated[
-    Path | None, Argument(help="A run's folder, or a model in it. [default: the fleet's latest]", show_default=False)
-]
 
 
 @app.command()
@@ -149,7 +146,7 @@ def fit(
 
 @app.command()
 def evaluate(
-    run: RunFolder = None,
+    run: flags.RunFolder = None,
     test: Annotated[
         str | None, Option(metavar="FIELD=A,B", help="Test on these windows of today's store. [default: the run's own]")
     ] = None,
@@ -163,7 +160,7 @@ def evaluate(
     Run.open(chosen)
     from mixres_trainer import evaluating
 
-    resolutions = flags.selection(None, None, None, resolution)["resolutions"]
+    resolutions = flags.names(resolution)
     found = evaluating.evaluate(chosen, Fleet(fleet), test=test, version=version, resolutions=resolutions)
     if as_json:
         print_json(found.model_dump(mode="json"))
@@ -173,7 +170,7 @@ def evaluate(
 
 @app.command()
 def export(
-    run: RunFolder = None,
+    run: flags.RunFolder = None,
     int8: Annotated[bool, Option("--int8", help="Quantise, if that is faster or smaller for under a point.")] = False,
     out: Annotated[Path | None, Option(metavar="FILE", help="The model file. [default: in the run's folder]")] = None,
     fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
@@ -193,18 +190,8 @@ def export(
     print(printable(f"The model is {done.model}"))
 
 
-@app.command()
-def deploy(
-    run: RunFolder = None,
-    fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
-    as_json: flags.Json = False,
-) -> None:
-    """Sign a run's model as a release. `ingest serve` delivers it, also to devices that connect later."""
-    number = deploying.deploy(Fleet(fleet), run)
-    if as_json:
-        print_json({"release": number})
-    else:
-        print(f"Signed release {number}. `ingest serve` delivers it, and `ingest status` shows who runs it.")
+app.command()(commands.deploy)
+app.command()(commands.rollback)
 
 
 def _print_results(found: Evaluation, *shown: tables.Table) -> None:

@@ -8,7 +8,8 @@ from mixres_shared.model import Model
 from mixres_shared.signal.resolution import FULL, parse_resolution
 from mixres_trainer.data.arrays import Arrays
 from mixres_trainer.data.examples import loaded
-from mixres_trainer.data.opening import Data, open_as_run, recorded_split
+from mixres_trainer.data.opening import Data, open_as_run
+from mixres_trainer.data.record import recorded_split
 from mixres_trainer.data.split import Split, held_out, labelled, unseen
 from mixres_trainer.results.figures import Evaluation
 from mixres_trainer.results.testing import Test, resolutions_to_test

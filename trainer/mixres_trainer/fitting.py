@@ -15,7 +15,8 @@ from mixres_ingest import Selection
 from mixres_shared.errors import MixresError
 from mixres_shared.wire.model_card import ModelCard
 from mixres_trainer.data.arrays import Arrays
-from mixres_trainer.data.opening import Data, open_windows, pack_split, recorded_split, runs_folder
+from mixres_trainer.data.opening import Data, open_windows, runs_folder
+from mixres_trainer.data.record import pack_split, recorded_split
 from mixres_trainer.data.split import Split, fold_windows, held_out, split_windows
 from mixres_trainer.exporting.graph import finish, largest_error, trace, trial_batches
 from mixres_trainer.models.arrn import ARRN

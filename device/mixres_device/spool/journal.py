@@ -25,6 +25,7 @@ class JournalHeader(Message):
     batch: BatchHeader
     lane: str
     """Names what the rows are, so that a restart can tell which windows it has done."""
+    is_detail: bool = False
 
 
 class Journal:

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -32,7 +32,7 @@ BATCH_TARGET_BYTES = 110_000
 _MAX_JOURNAL_BYTES = 1_500_000
 """Sealing holds a journal in memory."""
 _ROW_BYTES = 12
-_BATCH_NAME = re.compile(r"([0-9]+)-([0-9a-f]{16})-(summaries|predictions)-([0-9]+)\.parquet")
+_BATCH_NAME = re.compile(r"([0-9]+)-([0-9a-f]{16})-(summaries|predictions|details)-([0-9]+)\.parquet")
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,8 @@ class Lane:
     stream: Stream
     key: str
     """Windows that were spooled under this key are not spooled under it again."""
+    is_detail: bool = False
+    """Full-resolution copies of windows. They are sent last, and evicted first."""
 
 
 @dataclass(eq=False)
@@ -54,13 +56,16 @@ class Batch:
     rows: int
     size: int
     maybe_sent: bool
+    is_detail: bool = False
+    sealed: float = field(default_factory=time.time)
 
     @classmethod
     def found_at(cls, path: Path) -> Self | None:
         if not (name := _BATCH_NAME.fullmatch(path.name)):
             return None
-        table: TableName = "summaries" if name[3] == "summaries" else "predictions"
-        return cls(path, int(name[1]), table, int(name[4]), path.stat().st_size, maybe_sent=True)
+        table: TableName = "predictions" if name[3] == "predictions" else "summaries"
+        found = path.stat()
+        return cls(path, int(name[1]), table, int(name[4]), found.st_size, True, name[3] == "details", found.st_mtime)
 
 
 class Spool:
@@ -71,19 +76,21 @@ class Spool:
         self.folder = folder
         self.tally = Tally(folder / "tally.json")
         self._max_bytes = max_bytes
-        self._batch_delay_seconds = batch_delay_seconds
+        self.batch_delay_seconds = batch_delay_seconds
+        self.batch_target_bytes: float = BATCH_TARGET_BYTES
+        self.backlog_bytes = self.detail_bytes = 0
+        """Of the sealed batches: all but the details, and those."""
         self._lock = threading.RLock()
         self._progress = Progress(folder / "progress.sqlite")
         self._epoch = secrets.token_hex(8)
         self._journals: dict[Lane, Journal] = {}
         self._batches: dict[Batch, None] = {}
-        self._batch_bytes = 0
         self._next_number = self._recover()
 
     @property
     def size(self) -> int:
         with self._lock:
-            return self._batch_bytes + sum(each.size for each in self._journals.values())
+            return self.backlog_bytes + self.detail_bytes + sum(each.size for each in self._journals.values())
 
     @property
     def fullness(self) -> float:
@@ -94,9 +101,9 @@ class Spool:
             return sum(each.rows for each in self._batches) + sum(each.rows for each in self._journals.values())
 
     def batches(self) -> list[Batch]:
-        """The sealed ones, oldest first."""
+        """The sealed ones in the order to send them: oldest first, and details last."""
         with self._lock:
-            return list(self._batches)
+            return sorted(self._batches, key=lambda each: each.is_detail) if self.detail_bytes else list(self._batches)
 
     def last_start(self, lane: Lane, recording: int) -> int:
         """Where the recording's last spooled window starts; −1, before all of them, if there is none."""
@@ -140,22 +147,23 @@ class Spool:
                 end, cost = done + 1, costs[done]
                 while (
                     end < min(len(rows), done + most_rows)
-                    and journal.estimate + cost + costs[end] <= BATCH_TARGET_BYTES
+                    and journal.estimate + cost + costs[end] <= self.batch_target_bytes
                 ):
                     end, cost = end + 1, cost + costs[end]
                 journal.append(rows[done:end], cost)
                 done = end
-                is_batch_full = journal.estimate + costs[min(end, len(rows) - 1)] > BATCH_TARGET_BYTES
+                is_batch_full = journal.estimate + costs[min(end, len(rows) - 1)] > self.batch_target_bytes
                 if is_batch_full or journal.size > _MAX_JOURNAL_BYTES:
                     self._seal(lane)
                 self._keep_within_cap()
         return done
 
-    def tend(self, *, seal_all: bool = False) -> None:
+    def tend(self, *, seal_all: bool = False, seal_details: bool = False) -> None:
         """Seal the journals that have waited for the batch delay."""
         with self._lock:
             for lane, journal in list(self._journals.items()):
-                if seal_all or time.monotonic() - journal.opened >= self._batch_delay_seconds:
+                is_due = time.monotonic() - journal.opened >= self.batch_delay_seconds
+                if is_due or seal_all or (seal_details and lane.is_detail):
                     self._seal(lane)
 
     def sync(self) -> None:
@@ -189,8 +197,8 @@ class Spool:
         with self._lock:
             if batch in self._batches:
                 del self._batches[batch]
-                self._batch_bytes -= batch.size
-                self.tally.remove(batch.path, {_count_name(batch.table, reason): batch.rows})
+                self._count(batch, -batch.size)
+                self.tally.remove(batch.path, {_count_name(batch.table, batch.is_detail, reason): batch.rows})
 
     def close(self) -> None:
         self.tend(seal_all=True)
@@ -200,7 +208,9 @@ class Spool:
     def _open_journal(self, lane: Lane) -> Journal:
         batch = BatchHeader(table=lane.table, epoch=self._epoch, number=self._next_number, stream=lane.stream)
         path = self.folder / f"{batch.number:010}-{batch.epoch}.journal"
-        journal = self._journals[lane] = Journal(path, JournalHeader(batch=batch, lane=lane.key))
+        journal = self._journals[lane] = Journal(
+            path, JournalHeader(batch=batch, lane=lane.key, is_detail=lane.is_detail)
+        )
         self._next_number += 1
         return journal
 
@@ -223,12 +233,12 @@ class Spool:
             return
         if content and content.lost:
             _log.warning("%d rows of %s were corrupt; the others are kept", content.lost, path)
-            self.tally.add({_count_name(content.header.batch.table, "corrupt"): content.lost})
+            self.tally.add({_count_name(content.header.batch.table, content.header.is_detail, "corrupt"): content.lost})
         if not content or not len(content.rows):
             path.unlink()
             return
-        header, rows = content.header.batch, content.rows
-        sealed = path.with_name(f"{path.stem}-{header.table}-{len(rows)}.parquet")
+        header, rows, is_detail = content.header.batch, content.rows, content.header.is_detail
+        sealed = path.with_name(f"{path.stem}-{'details' if is_detail else header.table}-{len(rows)}.parquet")
         try:
             write_atomically(sealed, encode_batch(header, rows), secret=True)
         except OSError:  # no room for a second copy, so it is sent from the journal
@@ -236,18 +246,24 @@ class Spool:
         self._progress.advance(content.header.lane, last_starts(rows))
         if sealed != path:
             path.unlink()
-        self._list(Batch(sealed, header.number, header.table, len(rows), sealed.stat().st_size, maybe_sent))
+        self._list(Batch(sealed, header.number, header.table, len(rows), sealed.stat().st_size, maybe_sent, is_detail))
 
     def _list(self, batch: Batch) -> None:
         self._batches[batch] = None
-        self._batch_bytes += batch.size
+        self._count(batch, batch.size)
+
+    def _count(self, batch: Batch, size: int) -> None:
+        if batch.is_detail:
+            self.detail_bytes += size
+        else:
+            self.backlog_bytes += size
 
     def _keep_within_cap(self) -> None:
         # A journal is not compressed, so sealing it makes room without losing anything.
         while sum(each.size for each in self._journals.values()) > self._max_bytes // 4:
             self._seal(max(self._journals, key=lambda lane: self._journals[lane].size))
         while self.fullness > 1 and self._batches:
-            oldest = next(iter(self._batches))
+            oldest = next(each for each in self._batches if each.is_detail or not self.detail_bytes)
             self.remove(oldest, "unconfirmed" if oldest.maybe_sent else "evicted")
 
     def _set_aside(self, path: Path, error: Exception) -> None:
@@ -271,7 +287,9 @@ class Spool:
         return max((batch.number for batch in self._batches), default=-1) + 1
 
 
-def _count_name(table: TableName, reason: str) -> str:
+def _count_name(table: TableName, is_detail: bool, reason: str) -> str:
+    if is_detail:
+        return f"{reason}_details"
     return reason if table == "summaries" else f"{reason}_predictions"
 
 

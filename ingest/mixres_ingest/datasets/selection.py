@@ -25,25 +25,32 @@ class Selection:
     until: datetime | str | None = None
     """Windows that start at this time are not taken."""
 
-    def apply(self, rows: pa.Table) -> pa.Table:
-        wanted = {
-            "device": self.devices,
-            "subject": self.subjects,
-            "label": self.labels,
-            "resolution": self.resolutions,
-        }
+    def given(self, name: str) -> list[str]:
+        values = getattr(self, name)
+        return [values] if isinstance(values, str) and values else list(values)
+
+    def condition(self) -> pc.Expression:
+        """On all but the resolutions."""
         kept = pc.scalar(True)
-        for column, given in wanted.items():
-            if values := [given] if isinstance(given, str) else list(given):
+        for column in ("device", "subject", "label"):
+            if values := self.given(f"{column}s"):
+                kept &= pc.field(column).isin(values)
+        if self.since:
+            kept &= pc.field("time") >= parse_moment(self.since)
+        if self.until:
+            kept &= pc.field("time") < parse_moment(self.until)
+        return kept
+
+    def apply(self, rows: pa.Table) -> pa.Table:
+        """Refuses a name that no row has, and a selection that leaves nothing."""
+        kept = self.condition()
+        for column in ("device", "subject", "label", "resolution"):
+            if values := self.given(f"{column}s"):
                 known = rows[column].unique().drop_null().to_pylist()
                 if column == "resolution":
                     values = [each for text in values for each in _matching(text, known)]
+                    kept &= pc.field(column).isin(values)
                 Pick(column, tuple(values)).check({column: each} for each in known or [None])
-                kept &= pc.field(column).isin(values)
-        if self.since:
-            kept &= pc.field("time") >= _moment(self.since)
-        if self.until:
-            kept &= pc.field("time") < _moment(self.until)
         if not len(rows := rows.filter(kept)):
             raise MixresError(
                 f"No window fits the whole selection: {self.describe()}. `ingest status` shows what is there."
@@ -63,7 +70,7 @@ def _matching(text: str, known: list[str]) -> list[str]:
     return [each for each in known if parse_resolution(each).method == wanted.method] or [str(wanted.method)]
 
 
-def _moment(given: datetime | str) -> pa.Scalar:
+def parse_moment(given: datetime | str) -> pa.Scalar:
     try:
         moment = datetime.fromisoformat(given) if isinstance(given, str) else given
     except ValueError:

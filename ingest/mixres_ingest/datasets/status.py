@@ -1,13 +1,17 @@
 """What the store holds and who sent it, as plain data."""
 
 from collections import Counter, defaultdict
-from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from mixres_ingest.control.health import describe_device
+from mixres_ingest.control.ledger import Ledger
+from mixres_ingest.control.policies import describe_policies
+from mixres_ingest.control.requesting import describe_requests
+from mixres_ingest.control.rollouts import describe_releases
 from mixres_ingest.datasets.catalogue import Catalogue
 from mixres_ingest.datasets.dataset import is_first_copy, merge_copies
 from mixres_ingest.store.erasures import Erasures
@@ -46,19 +50,17 @@ def fleet_status(store: Store, broker: OwnBroker | None) -> dict[str, Any]:
         for each in piece["device"].value_counts().to_pylist():
             totals[each["values"]]["predictions"] += each["counts"]
 
-    sightings, erasures = last_sightings(store.storage), Erasures(store)
+    sightings, erasures, ledger = last_sightings(store.storage), Erasures(store), Ledger(store.control)
     enrolled = {each.device: not each.is_revoked for each in broker.enrolments} if broker else {}
     devices = []
     for name in sorted({*totals, *sightings, *enrolled}, key=natural_order):
         if name in totals or not erasures.has("device", name):
-            sighting = sightings.get(name)
             devices.append(
                 {
                     "name": name,
                     **{key: totals[name][key] for key in _TOTALS},
                     "revoked": enrolled.get(name) is False,
-                    "last_heard": sighting and datetime.fromtimestamp(int(sighting.heard), UTC).isoformat(),
-                    **(sighting.heartbeat.model_dump(exclude={"probe"}) if sighting else {}),
+                    **describe_device(name, sightings.get(name), ledger),
                 }
             )
     return {
@@ -70,6 +72,9 @@ def fleet_status(store: Store, broker: OwnBroker | None) -> dict[str, Any]:
         "quarantined": len(Quarantine(store.storage).batches()),
         "streams": streams,
         "devices": devices,
+        "releases": describe_releases(ledger, sightings),
+        "policies": describe_policies(ledger),
+        "requests": describe_requests(ledger, sightings),
     }
 
 

@@ -1,13 +1,14 @@
-"""`/metrics` for Prometheus, and `/healthz`."""
+"""The HTTP side of `ingest serve`: the fleet page, `/metrics` for Prometheus, and `/healthz`."""
 
 import errno
+import ipaddress
 import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 from prometheus_client import (
     CONTENT_TYPE_LATEST,
@@ -19,9 +20,13 @@ from prometheus_client import (
     generate_latest,
 )
 
+from mixres_ingest.page.page import Page
 from mixres_shared.errors import MixresError
 
 DEFAULT_ADDRESS = ("127.0.0.1", 9883)
+_NOTHING_ELSE = (
+    "default-src 'none'; img-src data:; style-src 'unsafe-inline'; form-action 'self'; frame-ancestors 'none'"
+)
 
 
 class Metrics:
@@ -36,14 +41,14 @@ class Metrics:
         self.merges = Counter("mixres_merges", "Times that small files were merged.", registry=registry)
         self.commit_seconds = Histogram("mixres_commit_seconds", "Checking and committing batches.", registry=registry)
         self.inbox_bytes = Gauge("mixres_inbox_bytes", "Bytes that await handling.", registry=registry)
-        self.devices = Gauge("mixres_devices_online", "Devices heard in the last 15 minutes.", registry=registry)
+        self.devices = Gauge("mixres_devices_online", "Devices whose heartbeats come on time.", registry=registry)
         self.healthy = Gauge("mixres_healthy", "1 if /healthz is content.", registry=registry)
         for status in ("stored", "retry", "rejected"):
             self.receipts.labels(status)
 
 
 @contextmanager
-def monitor(address: str | None, metrics: Metrics, problem: Callable[[], str | None]) -> Iterator[str]:
+def monitor(address: str | None, metrics: Metrics, problem: Callable[[], str | None], page: Page) -> Iterator[str]:
     """Serve in a thread, and give the URL. By default on loopback, at the usual port or else any."""
     metrics.healthy.set_function(lambda: problem() is None)
 
@@ -51,8 +56,16 @@ def monitor(address: str | None, metrics: Metrics, problem: Callable[[], str | N
         timeout = 10
 
         def do_GET(self) -> None:
-            status, kind, body = HTTPStatus.NOT_FOUND, "text/plain; charset=utf-8", b"Try /metrics or /healthz.\n"
-            if (path := self.path.partition("?")[0]) == "/metrics":
+            status, kind, body = HTTPStatus.NOT_FOUND, "text/plain; charset=utf-8", b"Try /, /metrics or /healthz.\n"
+            path, _, query = self.path.partition("?")
+            if path in ("/", "/window"):
+                # It shows people's data. Checking the name stops another site from reading it through a browser here.
+                if _is_loopback(self.client_address[0]) and _is_loopback(_host(self.headers["Host"] or "")):
+                    status, text = page.render(path, dict(parse_qsl(query)))
+                    kind, body = "text/html; charset=utf-8", text.encode(errors="replace")
+                else:
+                    status, body = HTTPStatus.FORBIDDEN, b"The fleet page is for loopback only. Use an SSH tunnel.\n"
+            elif path == "/metrics":
                 status, kind, body = HTTPStatus.OK, CONTENT_TYPE_LATEST, generate_latest(metrics.registry)
             elif path == "/healthz":
                 trouble = problem()
@@ -63,6 +76,8 @@ def monitor(address: str | None, metrics: Metrics, problem: Callable[[], str | N
             self.send_response(status)
             self.send_header("Content-Type", kind)
             self.send_header("Content-Length", str(len(body)))
+            self.send_header("Content-Security-Policy", _NOTHING_ELSE)
+            self.send_header("Cache-Control", "no-store")
             self.end_headers()
             self.wfile.write(body)
 
@@ -81,7 +96,7 @@ def monitor(address: str | None, metrics: Metrics, problem: Callable[[], str | N
         server = Server((host, port), Handler)
     except OSError as error:
         if address is not None or error.errno != errno.EADDRINUSE:
-            raise MixresError(f"Cannot serve metrics at {host}:{port}: {error.strerror}. Try another --http.") from None
+            raise MixresError(f"Cannot serve HTTP at {host}:{port}: {error.strerror}. Try another --http.") from None
         server = Server((host, 0), Handler)
     with server:
         threading.Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
@@ -89,6 +104,17 @@ def monitor(address: str | None, metrics: Metrics, problem: Callable[[], str | N
             yield f"http://{f'[{host}]' if ':' in host else host}:{server.server_port}"
         finally:
             server.shutdown()
+
+
+def _host(header: str) -> str:
+    return header[1:].partition("]")[0] if header.startswith("[") else header.partition(":")[0]
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 def _parse(address: str) -> tuple[str, int]:

@@ -10,14 +10,15 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from mixres_ingest.control.ledger import Ledger
 from mixres_ingest.fleet import Fleet
-from mixres_ingest.receiving.answering import ONLINE_SECONDS, Answering
+from mixres_ingest.page.page import Page
+from mixres_ingest.receiving.answering import Answering
 from mixres_ingest.receiving.broker import embedded_broker
 from mixres_ingest.receiving.inbox import Inbox
 from mixres_ingest.receiving.intake import Intake
 from mixres_ingest.receiving.monitor import Metrics, monitor
-from mixres_ingest.store.releases import Releases
-from mixres_ingest.store.roster import Roster
+from mixres_ingest.store.roster import Roster, last_sightings
 from mixres_ingest.store.storage import Storage, open_storage
 from mixres_ingest.store.tables import Store
 from mixres_ingest.store.upkeep import Upkeep
@@ -29,7 +30,7 @@ from mixres_shared.disk import locked
 from mixres_shared.errors import MixresError
 from mixres_shared.mqtt import DEFAULT_PORT, Broker, Connection
 from mixres_shared.names import name_from
-from mixres_shared.wire.control import Heartbeat, Receipt
+from mixres_shared.wire.control import Fetch, Heartbeat, Receipt
 from mixres_shared.wire.parts import Assembler, split
 from mixres_shared.wire.topics import Topic
 
@@ -59,7 +60,7 @@ def serve(
     stop: threading.Event | None = None,
     on_ready: Callable[[dict[str, str]], None] | None = None,
 ) -> None:
-    """Receive batches and hand out releases until `stop` is set. Any number of these may serve one store.
+    """Receive batches and hand out what has been signed, until `stop` is set. Any number of these may serve one store.
 
     Joins the broker at the URL `broker`, else the fleet's own Mosquitto, else starts the embedded one on loopback at
     `port`. `on_ready` is called with the URLs of the `broker` and of `http`, once devices will be heard.
@@ -77,13 +78,13 @@ def serve(
             address = Broker.parse(broker)
         else:
             address = stack.enter_context(embedded_broker(DEFAULT_PORT if port is None else port))
-        topics = [str(Topic(name, "up", "+", kind)) for kind in ("batch", "heartbeat")]
+        topics = [str(Topic(name, "up", "+", kind)) for kind in ("batch", "heartbeat", "fetch")]
         # A batch's parts must all reach one worker, so every worker takes them all.
         topics = [*(f"$share/mixres/{each}" if share else each for each in topics), str(Topic(name, "up", "+", "part"))]
         inbox = Inbox()
         connection = Connection(address, credentials, subscriptions=topics, deliver=inbox.put)
         service = _Service(name, storage, _take_worker_name(fleet.folder, stack), connection, inbox)
-        http_url = stack.enter_context(monitor(http, service.metrics, service.problem))
+        http_url = stack.enter_context(monitor(http, service.metrics, service.problem, Page(name, storage)))
         stack.enter_context(connection)
         if not connection.wait_until_ready(10):
             advice = "Start it, or leave out --broker to use the embedded one" if broker else "See its log above"
@@ -113,7 +114,7 @@ class _Service:
         store.sync()
         self._intake = Intake(store)
         self._roster = Roster(storage, worker)
-        self._answering = Answering(Releases(store.control), self._roster)
+        self._answering = Answering(Ledger(store.control), self._roster)
         self._assembler = Assembler(max_bytes=96 * 2**20)
         self._was_connected = True
         self._last_turn = self._last_commit = self._last_refresh = time.monotonic()
@@ -169,16 +170,19 @@ class _Service:
                 case ("heartbeat", encoded):
                     heartbeat = Heartbeat.decode(encoded)
                     if heartbeat.probe:  # so that a device that starts just after a deploy hears of it
-                        self._refresh_releases(unless_within=0.05)
+                        self._offer_news(unless_within=0.05)
                     for message in self._answering.on_heartbeat(topic.device, heartbeat):
                         self._send(*message)
+                case ("fetch", encoded):
+                    for message in self._answering.on_fetch(topic.device, Fetch.decode(encoded)):
+                        self._send(*message)
         except (MixresError, OSError) as error:
-            if topic.kind == "heartbeat":
-                self._complain(topic.device, f"passed over a heartbeat: {error}")
+            if topic.kind in ("heartbeat", "fetch"):
+                self._complain(topic.device, f"passed over a {topic.kind}: {error}")
             else:
                 self._send_receipt(topic.device, Receipt(status="retry", reason=str(error)[:500]))
 
-    def _refresh_releases(self, *, unless_within: float) -> None:
+    def _offer_news(self, *, unless_within: float) -> None:
         if time.monotonic() - self._last_refresh >= unless_within:
             for message in self._answering.refresh():
                 self._send(*message)
@@ -187,12 +191,13 @@ class _Service:
     def _do_chores(self) -> None:
         began = time.monotonic()
         with suppress(OSError, MixresError):  # a store that is full or away is reported when a batch meets it
-            self._refresh_releases(unless_within=0)
+            self._offer_news(unless_within=0)
             self._intake.erasures.refresh()
             self._roster.forget(lambda device: self._intake.erasures.has("device", device))
             self._roster.save()
-        online_since = time.time() - ONLINE_SECONDS
-        self.metrics.devices.set(sum(each.heard > online_since for each in self._roster.devices.values()))
+            for message in self._answering.steer(lambda: last_sightings(self._storage)):
+                self._send(*message)
+        self.metrics.devices.set(sum(each.is_online for each in self._roster.devices.values()))
         self.metrics.inbox_bytes.set(self._inbox.size)
         self.metrics.dropped.inc((dropped := self._inbox.dropped) - self._dropped)
         self._dropped = dropped

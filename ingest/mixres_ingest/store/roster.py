@@ -18,6 +18,11 @@ class Sighting(BaseModel):
     """Seconds since 1970, by ingest's clock."""
     heartbeat: Heartbeat
 
+    @property
+    def is_online(self) -> bool:
+        """One heartbeat may be lost."""
+        return not self.heartbeat.stopping and time.time() - self.heard < 2.5 * self.heartbeat.every + 2
+
 
 class _File(BaseModel):
     format: int = 1

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import groupby, islice
+from typing import Annotated
 
 import numpy as np
+from pydantic import AfterValidator
 
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.bands import Bands
@@ -114,6 +116,10 @@ def parse_resolution(text: str) -> Resolution:
         return Resolution(method, parse_quantiser(quantiser) if at else method.default_quantiser)
     except MixresError as error:
         raise MixresError(f"The resolution {text[:80]!r} has an {error}.") from None
+
+
+ResolutionText = Annotated[str, AfterValidator(lambda text: str(parse_resolution(text)))]
+"""Any spelling, held in its filled-in form."""
 
 
 def default_resolution(stream: Stream) -> Resolution:

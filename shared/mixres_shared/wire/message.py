@@ -56,10 +56,12 @@ class Message(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     FORMAT: ClassVar[int] = 1
+    LEAN: ClassVar[bool] = False
+    """Whether keys that have their default are left out."""
 
     def header(self) -> bytes:
         """The fields as one line of JSON, with a blank digest."""
-        fields = self.model_dump(mode="json", exclude_none=True)
+        fields = self.model_dump(mode="json", exclude_none=True, exclude_defaults=self.LEAN)
         whole = {"format": self.FORMAT, **fields, "digest": _BLANK.decode()}
         return json.dumps(whole, separators=(",", ":")).encode()
 

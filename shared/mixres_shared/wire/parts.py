@@ -11,25 +11,29 @@ from mixres_shared.wire.message import Digest, Invalid, Message, check_digest
 
 MAX_PAYLOAD_BYTES = 120_000
 MAX_WHOLE_BYTES = 64 * 2**20
-_BODY_BYTES = MAX_PAYLOAD_BYTES - 500
+PART_BYTES = MAX_PAYLOAD_BYTES - 500
+_MAX_PARTS = MAX_WHOLE_BYTES // PART_BYTES + 1
+_LEAST_COUNTED_BYTES = 10_000
+"""So that the cap on bytes also bounds the number of parts."""
 
 
 class Part(Message):
     kind: Name
     whole: Digest
     index: int = Field(ge=0)
-    count: int = Field(ge=1, le=MAX_WHOLE_BYTES // _BODY_BYTES + 1)
+    count: int = Field(ge=1, le=_MAX_PARTS)
 
 
-def split(kind: str, payload: bytes) -> Iterator[tuple[str, bytes]]:
+def split(kind: str, payload: bytes, part_bytes: int = PART_BYTES) -> Iterator[tuple[str, bytes]]:
     """The kinds and payloads to publish: the payload itself, or its parts."""
-    if len(payload) <= MAX_PAYLOAD_BYTES:
+    part_bytes = min(max(part_bytes, len(payload) // _MAX_PARTS + 1), PART_BYTES)
+    if len(payload) <= part_bytes + MAX_PAYLOAD_BYTES - PART_BYTES:
         yield kind, payload
         return
-    whole, starts = check_digest(payload), range(0, len(payload), _BODY_BYTES)
+    whole, starts = check_digest(payload), range(0, len(payload), part_bytes)
     for index, start in enumerate(starts):
         part = Part(kind=kind, whole=whole, index=index, count=len(starts))
-        yield "part", part.encode(payload[start : start + _BODY_BYTES])
+        yield "part", part.encode(payload[start : start + part_bytes])
 
 
 @dataclass
@@ -57,8 +61,9 @@ class Assembler:
         entry = self._unfinished[key] = self._unfinished.pop(key, _Unfinished())
         if part.index not in entry.bodies:
             entry.bodies[part.index] = body
-            entry.size += MAX_PAYLOAD_BYTES
-            self._size += MAX_PAYLOAD_BYTES
+            size = max(len(payload), _LEAST_COUNTED_BYTES)
+            entry.size += size
+            self._size += size
         if len(entry.bodies) == part.count:
             self._size -= self._unfinished.pop(key).size
             return part.kind, b"".join(entry.bodies[index] for index in range(part.count))

@@ -1,4 +1,4 @@
-"""The envelope in which the fleet's key vouches for what a device is told to run."""
+"""The envelope in which the fleet's key vouches for what a device is told to run and to send."""
 
 import base64
 import hashlib
@@ -12,6 +12,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from mixres_shared.errors import MixresError, explain
 from mixres_shared.names import Name
 from mixres_shared.wire.message import Invalid, Message
+
+Kind = Literal["release", "policy", "request"]
 
 _CONTEXT = b"mixres signed document 1\n"
 
@@ -46,32 +48,62 @@ class FleetIdentity(BaseModel):
             raise MixresError(f"{path} is damaged, or from a newer mixres: {explain(error)}.") from None
 
 
-class Document(BaseModel):
+class Content(BaseModel):
     """What is signed. A key that a device does not know might limit it, so unknown keys are refused."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    kind: Literal["release"]
-    fleet: Name
-    stream: Name
-    number: int = Field(ge=1)
+    def encode(self) -> bytes:
+        return self.model_dump_json(exclude_defaults=True).encode()
+
+    @classmethod
+    def decode(cls, content: bytes | str) -> Self:
+        try:
+            return cls.model_validate_json(content)
+        except ValidationError as error:
+            raise Invalid(f"this mixres cannot read it: {explain(error).rstrip('.')}") from None
+
+
+class Targets(Content):
     devices: tuple[Name, ...] | None = None
     """None stands for every device, those enrolled later too."""
-    content_sha256: str
+    below: float | None = None
+    """Of those, only the ones whose `rank` is lower."""
+    salt: str = ""
 
-    def is_for(self, device: str) -> bool:
-        return self.devices is None or device in self.devices
+    @property
+    def is_everyone(self) -> bool:
+        return self.devices is None and self.below is None
+
+    def rank(self, device: str) -> float:
+        """Between 0 and 1, as if by chance."""
+        return int.from_bytes(hashlib.sha256(f"{self.salt}/{device}".encode()).digest()[:6]) / 2**48
+
+    def includes(self, device: str) -> bool:
+        is_named = self.devices is None or device in self.devices
+        return is_named and (self.below is None or self.rank(device) < self.below)
+
+
+class Document(Content):
+    kind: Kind
+    fleet: Name
+    stream: Name | None = None
+    """None for a policy."""
+    number: int = Field(ge=1, lt=2**63)
+    """Each kind is numbered apart."""
+    targets: Targets = Targets()
+    content_sha256: str
 
 
 class Envelope(Message):
     """The header of a signed payload, whose body is the content."""
 
     document: str
-    signature: str
+    signature: str = ""
 
 
 def sign(document: Document, content: bytes, key: Ed25519PrivateKey) -> bytes:
-    text = document.model_dump_json()
+    text = document.encode().decode()
     signature = base64.b64encode(key.sign(_CONTEXT + text.encode())).decode()
     return Envelope(document=text, signature=signature).encode(content)
 
@@ -84,10 +116,7 @@ def verify(payload: bytes, key: str) -> tuple[Document, bytes]:
         public.verify(base64.b64decode(envelope.signature), _CONTEXT + envelope.document.encode())
     except (InvalidSignature, ValueError):
         raise Invalid("the fleet's key did not sign it") from None
-    try:
-        document = Document.model_validate_json(envelope.document)
-    except ValidationError as error:
-        raise Invalid(f"this mixres cannot read its document: {explain(error)}") from None
+    document = Document.decode(envelope.document)
     if hashlib.sha256(content).hexdigest() != document.content_sha256:
         raise Invalid("its content is not what was signed")
     return document, content

@@ -58,7 +58,7 @@ def walk(task: Task, out: Path, *, model: str, steps: int | None, seed: int, bro
         mixed, full_only = processes.results(fitting, baseline)
 
         _say("4. Deploy the model. Devices verify it, classify the held-out recordings and send their predictions.")
-        processes.run("trainer", "deploy", out / "mixed", *in_fleet)
+        processes.run("trainer", "deploy", out / "mixed", "--wait", 0, *in_fleet)
         processes.run("device", *emulate, "--held-out")
 
     predictions = fleet.predictions().filter(pc.field("label").is_valid())

@@ -12,7 +12,8 @@ from mixres_shared.disk import write_atomically
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.resolution import FULL
 from mixres_trainer.data.examples import Examples, loaded
-from mixres_trainer.data.opening import Data, open_as_run, recorded_split
+from mixres_trainer.data.opening import Data, open_as_run
+from mixres_trainer.data.record import recorded_split
 from mixres_trainer.exporting.graph import check_runs, finish, largest_error, trace, trial_batches
 from mixres_trainer.exporting.int8 import Int8Trial, compare, quantise
 from mixres_trainer.results.testing import Test

@@ -1,32 +1,21 @@
-"""Tensors on disk, as NumPy archives, which hold no code."""
+"""Weights to and from the disk."""
 
-import io
-import zipfile
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from mixres_shared.errors import MixresError
+from mixres_trainer import archives
 
 
 def pack(tensors: Mapping[str, Tensor]) -> bytes:
-    file = io.BytesIO()
-    np.savez(file, allow_pickle=False, **{name: each.detach().cpu().numpy() for name, each in tensors.items()})
-    return file.getvalue()
+    return archives.pack({name: each.detach().cpu().numpy() for name, each in tensors.items()})
 
 
 def unpack(path: Path) -> dict[str, Tensor]:
-    try:
-        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
-            return {name: torch.from_numpy(archive[name]) for name in archive.files}
-    except FileNotFoundError:
-        raise MixresError(f"{path} is missing. Restore it, or fit again.") from None
-    except (EOFError, ValueError, TypeError, NotImplementedError, zipfile.BadZipFile, zlib.error):
-        raise MixresError(f"{path} is damaged. Restore it, or remove its run and fit again.") from None
+    return {name: torch.from_numpy(each) for name, each in archives.unpack(path).items()}
 
 
 def restore(model: nn.Module, weights: Mapping[str, Tensor], origin: Path) -> None:

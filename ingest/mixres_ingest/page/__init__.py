@@ -1,0 +1,1 @@
+"""The read-only fleet page that `ingest serve` shows on loopback."""

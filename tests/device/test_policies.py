@@ -1,0 +1,164 @@
+import json
+import random
+import threading
+
+import numpy as np
+import pytest
+
+from making import SENSOR, summaries, write_config
+from mixres_device.allowance import Allowance
+from mixres_device.config import load_config
+from mixres_device.control.control import Control
+from mixres_device.outlets import Outlets
+from mixres_device.ring import Ring
+from mixres_device.sending import Sending
+from mixres_device.spool.spool import Lane, Spool
+from mixres_ingest.control.ledger import Signer
+from mixres_ingest.trust.keys import ensure_identity, signing_key
+from mixres_shared.errors import MixresError
+from mixres_shared.signal.resolution import FULL
+from mixres_shared.stream import Origin, Window
+from mixres_shared.wire.policy import Budget, DutyCycle, Policy
+from mixres_shared.wire.rows import Prediction
+from mixres_shared.wire.signed import Content, Targets
+from running import in_background
+
+HOURLY = Budget(bytes=1_000_000, seconds=3600)
+
+
+@pytest.fixture
+def start(tmp_path):
+    def start(device=(), **stream):
+        streams = {"sensor": {"source": {"type": "synthetic"}} | stream}
+        config = load_config(
+            write_config(tmp_path, streams, release_key=ensure_identity(tmp_path).release_key, **dict(device))
+        )
+        spool = Spool(config.state / "spool", max_bytes=10**6, batch_delay_seconds=300)
+        control = Control(config, spool)
+        control.add_stream(SENSOR)
+        return config, spool, control
+
+    return start
+
+
+def signed(folder, number, content, kind="policy"):
+    signer = Signer("default", signing_key(folder, ensure_identity(folder)))
+    return signer.row(kind, number, None, Targets(), content)["payload"]
+
+
+class Unknown(Content):
+    curfew: int
+
+
+@pytest.mark.parametrize(
+    ("number", "content", "kind", "reason"),
+    [
+        (3, Policy(resolution="wavelet:db2/1"), "policy", "wavelet:db2/1 is above the ceiling of 'sensor'"),
+        (3, Policy(streams={"sensor": {"full_share": 0.1}}), "policy", "full is above the ceiling"),
+        (3, Policy(resolution="wavelet:db2/9"), "policy", "at most 7 levels"),
+        (3, Unknown(curfew=22), "policy", "unknown key 'curfew'"),
+        (3, Policy.model_construct(full_share=2.0), "policy", "full_share"),
+        (3, Policy(), "request", "another fleet, device or purpose"),
+        (1, Policy(), "policy", "older than policy 2"),
+    ],
+)
+def test_a_policy_persists_and_one_that_is_invalid_or_past_the_ceiling_leaves_it(
+    start, tmp_path, number, content, kind, reason
+):
+    ceiling, good = {"ceiling": ["wavelet:db2/2"]}, Policy(resolution="wavelet:db2/3", batch_delay_seconds=7)
+    control = start(**ceiling)[2]
+    control.offer("policy", signed(tmp_path, 2, good))
+    control.offer("policy", signed(tmp_path, number, content, kind))
+    assert reason in control.refusals()[0].reason
+    _, spool, again = start(**ceiling)
+    assert (control.policies.current, again.policies.current, spool.batch_delay_seconds) == (good, good, 7)
+
+
+def test_a_ceiling_that_is_lowered_later_outranks_the_stored_policy_and_forbids_a_ring(start, tmp_path):
+    start()[2].offer("policy", signed(tmp_path, 1, Policy(resolution="pool:mean/2", full_share=1, budget=HOURLY)))
+    config, _, control = start(ceiling=["wavelet:db2/2"])
+    sending = Sending(config, SENSOR, control.policies.current)
+    assert (str(sending.resolution), sending.is_in_share(Origin(1, 0, 1))) == ("wavelet:db2/2@bits3", False)
+    assert control.policies.current.budget == HOURLY
+    with pytest.raises(MixresError, match="Remove its ring_max_bytes"):
+        Sending(start(ceiling=["wavelet:db2/2"], ring_max_bytes=10**6)[0], SENSOR, Policy())
+
+
+def test_the_share_and_the_duty_cycle_take_their_part_of_the_windows(start):
+    policy = Policy(full_share=0.1, duty_cycle=DutyCycle(on_seconds=64, period_seconds=256))
+    sending, origins = (
+        Sending(start()[0], SENSOR, policy),
+        [Origin(7, 128 * n, 128, n * 2_560_000) for n in range(4000)],
+    )
+    assert np.mean(list(map(sending.is_in_share, origins))) == pytest.approx(0.1, abs=0.015)
+    assert list(map(sending.is_on_duty, origins)) == ([True] * 25 + [False] * 75) * 40
+
+
+def test_details_go_last_are_evicted_first_and_a_backlog_of_budgets_lowers_the_resolution(start):
+    config, spool, _ = start()
+    sending = Sending(config, SENSOR, Policy(budget=Budget(bytes=10_000, seconds=60)))
+    for number in range(25):
+        spool.append(
+            Lane("summaries", SENSOR, "full", is_detail=True), summaries(100, first=100 * number, resolution="full")
+        )
+        if number == 0:
+            spool.tend(seal_all=True)
+            assert (sending.has_room_for_share(spool), sending.under_pressure(spool)) == (False, sending.resolution)
+        spool.append(Lane("summaries", SENSOR, "key"), summaries(20, first=20 * number))
+        spool.tend(seal_all=True)
+    assert [batch.is_detail for batch in spool.batches()][:26] == [False] * 25 + [True]
+    assert set(spool.tally.counts()) == {"evicted_details"}
+    spool.tend(seal_all=True)
+    assert str(sending.under_pressure(spool).method) == "wavelet:db2/4"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_budget_holds_within_5_percent_in_every_period_and_is_spread_across_restarts(tmp_path, monkeypatch, seed):
+    chance, spent = random.Random(seed), np.zeros(4 * 3600)
+    allowance, traffic = None, 0
+    for second in range(0, len(spent), 5):
+        monkeypatch.setattr("time.time", lambda second=second: 1e9 + second)
+        if allowance is None or chance.random() < 0.02:
+            allowance, traffic, spent[second] = Allowance(tmp_path / "budget.json", HOURLY, second), 600, 600
+        allowance.update(HOURLY, traffic, second)
+        while allowance.affords(size := chance.randint(100, allowance.piece_bytes)):
+            traffic, spent[second] = traffic + size + 200, spent[second] + size + 200
+            allowance.update(HOURLY, traffic, second)
+    for seconds, tolerance in ((3600, 0.05), (600, 0.15)):
+        sums = np.convolve(spent, np.ones(seconds), "valid") / (HOURLY.bytes * seconds / 3600)
+        assert np.abs(sums - 1).max() < tolerance
+
+
+def test_a_ring_keeps_the_latest_windows_exactly_within_its_cap_and_goes_when_the_config_drops_it(tmp_path):
+    windows = [
+        Window(
+            Origin(1, 128 * n, 128, 10**15 + n, "anna", "walk", {"take": "1"}),
+            np.random.default_rng(n).normal(size=(3, 128)).round(3),
+        )
+        for n in range(300)
+    ]
+    for part in (windows[:200], windows[200:]):
+        ring = Ring(tmp_path / "ring", 100_000)
+        for window in part:
+            ring.keep([window], SENSOR)
+            assert sum(path.stat().st_size for path in tmp_path.glob("ring/*")) <= 100_000
+        ring.close()
+    kept = [summary for _, summaries in ring.read() for summary in summaries]
+    assert len(kept) > 25
+    assert [each.origin for each in kept] == [each.origin for each in windows[-len(kept) :]]
+    np.testing.assert_allclose([each.values(SENSOR) for each in kept], [each.samples for each in windows[-len(kept) :]])
+    assert not list(Ring(tmp_path / "ring", 0).read())
+
+
+def test_a_hook_gets_labels_as_text_and_one_that_fails_is_counted(start, tmp_path):
+    label, stop = "$(touch pwned); `id`\n", threading.Event()
+    config, spool, _ = start({"hook": ["sh", "-c", "tee -a seen | grep -qv fail"]})
+    outlets = Outlets(config, None, spool.tally, stop)
+    outlets.give(
+        SENSOR, [Prediction(Origin(1, 50, 128), FULL, 4, each, 0.5) for each in (label, "fail")], can_wait=False
+    )
+    with in_background(lambda over: outlets.run(over.is_set)):
+        pass
+    first = json.loads((tmp_path / "seen").read_text().splitlines()[0])
+    assert (first["label"], first["release"], first["start_seconds"], first["resolution"]) == (label, 4, 1, "full")
+    assert (spool.tally.counts(), (tmp_path / "pwned").exists()) == ({"hook_missed": 1}, False)

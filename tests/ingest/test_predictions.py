@@ -1,0 +1,94 @@
+import csv
+from datetime import UTC, datetime
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from making import sensor
+from mixres_ingest import MixresError, Selection, export_predictions
+from mixres_ingest.store.tables import Sender, stored_rows
+from mixres_shared.signal.resolution import FULL
+from mixres_shared.stream import Origin
+from mixres_shared.wire.rows import Prediction, prediction_rows
+
+BEFORE_MIDNIGHT = datetime(2025, 3, 1, 22, 59, 55, tzinfo=UTC).timestamp()
+"""In Berlin."""
+
+
+@pytest.fixture
+def add(open_store):
+    def add(labels, *, device="pi", recording=1, release=1, hop=2, at=BEFORE_MIDNIGHT, subject="anna"):
+        """Windows of 2 s. A capital is a sure prediction, a small letter an unsure one, and a space is missing."""
+        predictions = [
+            Prediction(
+                Origin(recording, 50 * hop * n, 100, at and round((at + hop * n) * 1e6), subject),
+                FULL,
+                release,
+                label.upper(),
+                0.9 if label == label.upper() else 0.4,
+            )
+            for n, label in enumerate(labels)
+            if label != " "
+        ]
+        rows = pa.table(prediction_rows(predictions))
+        open_store().predictions.append(stored_rows("predictions", rows, sensor(100), [Sender(device, len(rows))]))
+
+    return add
+
+
+def exported(fleet, path, *columns, **options):
+    export_predictions(fleet, path, **options)
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return [tuple(row[name] for name in columns) for row in csv.DictReader(file)]
+
+
+def test_bouts_end_at_a_change_or_a_gap_and_unsure_windows_are_unknown(fleet, add, tmp_path):
+    add("AAaB BB")
+    add("      C", release=2)
+    found = exported(
+        fleet, tmp_path / "bouts.csv", "label", "start", "seconds", min_confidence=0.5, timezone="Europe/Berlin"
+    )
+    assert [(label, start[11:], float(seconds)) for label, start, seconds in found] == [
+        ("A", "23:59:55.000+01:00", 4),
+        ("unknown", "23:59:59.000+01:00", 2),
+        ("B", "00:00:01.000+01:00", 2),
+        ("B", "00:00:05.000+01:00", 2),
+        ("C", "00:00:07.000+01:00", 2),
+    ]
+
+
+def test_daily_totals_split_at_local_midnight_and_count_each_moment_once(fleet, add, tmp_path):
+    add("AAAAAAAAB", hop=1)
+    add("AA", device="second", recording=2, at=BEFORE_MIDNIGHT + 1)
+    add("BB", recording=3, subject="ben", at=None)
+    found = exported(
+        fleet, tmp_path / "daily.csv", "subject", "day", "label", "seconds", what="daily", timezone="Europe/Berlin"
+    )
+    assert found == [
+        ("anna", "2025-03-01", "A", "5.0"),
+        ("anna", "2025-03-02", "A", "3.0"),
+        ("anna", "2025-03-02", "B", "2.0"),
+        ("ben", "", "B", "4.0"),
+    ]
+    export_predictions(fleet, tmp_path / "all.parquet", what="predictions", selection=Selection(subjects=["ben"]))
+    assert pq.read_table(tmp_path / "all.parquet")["start_seconds"].to_pylist() == [0, 2]
+
+
+def test_text_stays_text_in_a_spreadsheet(fleet, add, tmp_path):
+    add(["=1+1", "Å"], subject="@anna")
+    assert exported(fleet, tmp_path / "bouts.csv", "subject", "label") == [("'@anna", "'=1+1"), ("'@anna", "Å")]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("a.xlsx", {}, ".csv or .parquet"),
+        ("a.csv", {"min_confidence": 60}, "between 0 and 1"),
+        ("a.csv", {"stream": "s"}, "nothing has stream s"),
+    ],
+)
+def test_a_bad_export_is_refused(fleet, add, tmp_path, name, options, message):
+    add("A")
+    with pytest.raises(MixresError, match=message):
+        export_predictions(fleet, tmp_path / name, **options)
