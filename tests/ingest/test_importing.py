@@ -66,7 +66,7 @@ def test_the_commands_import_and_show_devices_windows_labels_and_resolutions(tmp
     write_wearers(tmp_path / "data", wearers=1, bouts=2)
     run_json("ingest", "import", "data", "--pattern", WEARERS_PATTERN, "--rate", 50, cwd=tmp_path)
     lines = [line.split() for line in run("ingest", "status", cwd=tmp_path).stdout.splitlines()]
-    for row in (["(imported)", "24", "0", "0", "0"], ["full", "24", "0"], ["walking", "12", "0"]):
+    for row in (["(imported)", "24", "0", "0", "0", "0"], ["full", "24", "0"], ["walking", "12", "0"]):
         assert row in lines
 
 
