@@ -100,6 +100,12 @@ def test_batch_statistics_fit_the_final_weights_at_a_size_that_had_few_batches(t
     assert scores["full"].accuracy > by_own_statistics.accuracy - 0.05 > 0.7
 
 
+def test_a_resolution_with_a_handful_of_test_windows_is_not_called_validated():
+    windows = [np.full((1, 8 if number % 25 == 0 else 4), number) for number in range(200)]
+    own = job(Arrays(windows, np.arange(200) % 2, rate_hz=8, held_out=np.arange(200) < 50), None)
+    assert [str(each) for each in own.test.validated(own.resolutions)] == ["lowpass:4@bits16"]
+
+
 def test_a_seed_repeats_a_fit_whether_it_streams_from_disk_or_not(tmp_path):
     recipe = SMALL | {"mix_probability": 0.5}
     first = trained(tones(), recipe, tmp_path / "first")

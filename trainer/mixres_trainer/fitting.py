@@ -129,9 +129,7 @@ def _fold(order: Order, split: Split, folder: Path, number: int) -> Fold:
 
 
 def _export(job: Job) -> tuple[bytes, float, ModelCard]:
-    # A device uses the first of these, so it must be one that the model has learned and, if it could be, tested at.
-    tested = {group.resolution for group in job.test.groups}
-    validated = [each for each in job.resolutions if each in tested] or job.resolutions
+    validated = job.test.validated(job.resolutions)
     classifier, card = job.classifier.cpu().eval(), ModelCard(tuple(job.labels), job.front_end, tuple(validated))
     content = finish(trace(classifier, card), card)
     return content, largest_error(classifier, content, trial_batches(classifier, card)), card

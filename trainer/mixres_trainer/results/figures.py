@@ -35,7 +35,7 @@ class ResolutionScore(Timed):
     resolution: str
     trained: bool
     window_bytes: float
-    """In a batch of up to 256 test windows."""
+    """In a batch of 256."""
     without_skipping: Timed | None = None
     """An ARRN's, when the input is enlarged and passes every level."""
 

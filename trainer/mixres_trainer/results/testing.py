@@ -4,6 +4,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,8 @@ Predict = Callable[[Tensor], Any]
 
 _PROBED_WINDOWS = 256
 _FEW_WINDOWS = 100
+_BATCH_WINDOWS = 256
+_LEAST_TO_VALIDATE = 20
 _TIMINGS = 100
 
 
@@ -54,6 +57,12 @@ class Test:
             Examples(front_end, each, np.flatnonzero(self._mask & windows.at(each, FULL)), keeps_sample=True)
             for each in finest_first([*self.stored, *(resolutions if FULL in self.stored else ())], windows.stream)
         ]
+
+    def validated(self, trained: Sequence[Resolution]) -> list[Resolution]:
+        """Those that devices may use: learned and, as far as there are windows for it, tested on more than a few."""
+        counts = {group.resolution: len(group) for group in self.groups if group.resolution in trained}
+        least = min(_LEAST_TO_VALIDATE, max(counts.values(), default=0))
+        return [each for each in trained if counts.get(each, 0) >= least]
 
     def probe(self, predict: Predict, resolutions: Collection[Resolution]) -> dict[str, float]:
         """Quick accuracies, from some of the windows."""
@@ -112,7 +121,7 @@ class Test:
         return np.concatenate(rows), np.concatenate([each[is_own] for each, is_own in zip(guesses, own, strict=True)])
 
     def _window_bytes(self, group: Examples) -> float:
-        """As a device would send them from one recording."""
+        """As a device would send them from one recording, with the overhead of a batch of 256 however few there are."""
         windows, resolution, summaries = self._windows, group.resolution, list[Summary]()
         is_own, length = windows.at(resolution), math.prod(windows.stream.shape)
         for row, values in sorted(group.sample.items()):
@@ -120,7 +129,9 @@ class Test:
             origin = Origin(1, len(summaries) * length, length)
             summaries.append(Summary(origin, resolution, quantise(reduced, resolution.quantiser)))
         header = BatchHeader(table="summaries", epoch="0" * 16, number=0, stream=windows.stream)
-        return round(len(encode_batch(header, pa.table(summary_rows(summaries)))) / len(summaries), 1)
+        blank = replace(summaries[0], quantised=quantise(np.zeros_like(reduced), resolution.quantiser))
+        overhead, size = (len(encode_batch(header, pa.table(summary_rows(each)))) for each in ([blank], summaries))
+        return round(max(0, size - overhead) / len(summaries) + overhead / _BATCH_WINDOWS, 1)
 
     def _caveats(self, trained: Collection[Resolution], subjects: Collection[str]) -> list[str]:
         windows, found = self._windows, []
