@@ -205,7 +205,7 @@ class _Agent:
             return False
         self._spool.tend(seal_all=True)
         if not alive and not self._spool.batches():
-            return True
+            return not self._uplink.is_pending or time.monotonic() - self._last_busy > _FIRST_CONTACT_SECONDS
         never_connected = self._connection.sessions == 0 and self._connection.problem is not None
         waited = time.monotonic() - max(self._last_busy, self._uplink.last_progress)
         if waited > (_NO_BROKER_SECONDS if never_connected else PATIENCE_SECONDS):
@@ -220,6 +220,8 @@ class _Agent:
     def _link_problem(self) -> str:
         if not self._connection.ready.is_set():
             return f"{self._connection.describe_problem()}. Start `ingest serve`, or correct the config"
+        if self._uplink.is_rationed:
+            return "It is waiting for its byte budget"
         if self._uplink.retry_reason:
             return f"Ingest cannot take the batches now: {self._uplink.retry_reason}"
         return f"No `ingest serve` answers for the fleet '{self._config.fleet}' on {self._connection.broker}. Start one"

@@ -73,6 +73,10 @@ class Delivery:
         )
         return [batch for _, batch in zip(range(room), ready, strict=False)]
 
+    def on_begun(self, batch: Batch, digest: str) -> None:
+        """Its receipt may come before its last part has gone, if ingest kept some from an earlier try."""
+        self._attempts.setdefault(batch, _Attempt(digest))
+
     def on_sent(self, batch: Batch, digest: str, now: float) -> None:
         attempt = self._attempts.setdefault(batch, _Attempt(digest))
         queued_bytes = batch.size + sum(each.size for each in self._in_flight())

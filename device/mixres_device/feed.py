@@ -75,10 +75,12 @@ class Feed:
         number, idle = release.number if release else 0, max(0, now - (self._last_window or self._made))
         is_live = not self.source.can_wait and not self._has_ended
         patience = windowless_seconds(stream, self._config) if stream else 0
+        sends_summaries = stream and self._sending().sends_summaries(has_model=release is not None)
         return StreamState(
             idle_seconds=self._last_window and round(idle, 1),
             stalled=is_live and (bool(self.problems) or idle > max(patience, _STALLED_SECONDS)),
-            resolution=str(self._resolution(self._sending())) if stream and self._sending().sends_summaries else None,
+            resolution=str(self._resolution(self._sending())) if sends_summaries else None,
+            has_ceiling=bool(self._config.ceiling or self._device.private),
             release=number,
             release_seconds=round(max(0, now - release.since), 1) if release else 0,
             highest=highest if (highest := releases.highest(self.name)) != number else 0,
@@ -111,6 +113,8 @@ class Feed:
             try:
                 if (stream := self._forms.of(capture)) != self._stream:
                     self._begin(stream)
+                    while self.source.can_wait and self._control.releases.is_trying and not self._stop.wait(0.05):
+                        pass  # a model could not be tried until its stream was known
                 self._take(capture, stream)
             except MixresError as error:
                 self._surroundings.report(error)
@@ -198,13 +202,15 @@ class Feed:
         self._spool.tally.add({"off_duty": len(windows) - len(on_duty)})
         if not on_duty:
             return
+        release = self._control.releases.running.get(self.name)
+        if release is None and not sending.sends_summaries(has_model=False):
+            self._spool.tally.add({"unclassified": len(on_duty)})
         if new := self._not_yet_in(lane, on_duty):
             if (ring := self._control.requests.rings[self.name]).is_kept:
                 ring.keep(new, stream)
-            if sending.sends_summaries:
+            if sending.sends_summaries(has_model=release is not None):
                 self._send_share([window for window in new if sending.is_in_share(window.origin)], sending)
                 self._summarise(lane, new, sending)
-        release = self._control.releases.running.get(self.name)
         if release and (new := self._not_yet_in(prediction_lane(stream, self._key, release.number), on_duty)):
             self._inference.submit(stream, self._key, new, can_wait=self.source.can_wait)
 

@@ -29,7 +29,7 @@ _NEWS_SECONDS = 0.2
 class _Outgoing:
     batch: Batch
     digest: str
-    parts: deque[tuple[str, bytes]]
+    parts: deque[tuple[int, tuple[str, bytes]]]
 
 
 class Uplink:
@@ -56,7 +56,7 @@ class Uplink:
         self._allowance = Allowance(config.state / "budget.json", control.policies.current.budget, time.monotonic())
         self._assembler = Assembler(max_bytes=4_000_000)
         self._session = 0
-        self._is_pending = self._must_probe = self._has_changed = False
+        self._is_pending = self._must_probe = self._has_changed = self._is_first_probe = False
         self._told: object = None
         self._last_heartbeat = self._next_look = -float("inf")
         self._heartbeat_bytes = 400
@@ -70,7 +70,12 @@ class Uplink:
 
     @property
     def is_up_to_date(self) -> bool:
-        return not self._is_pending and not self._control.releases.downloads
+        return not self._is_pending and all(each.is_whole for each in self._control.releases.downloads.values())
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether ingest has said that it has more for this device."""
+        return self._is_pending and self.is_heard
 
     def step(self, timeout: float) -> None:
         """Wait for a message at most that long, then send whatever is due."""
@@ -83,8 +88,9 @@ class Uplink:
         self._count()
         if not self._connection.ready.is_set():
             return
+        self._connection.wait_after_a_cut(self._allowance.debt_seconds)
         if self._session != self._connection.sessions:
-            self._session, self._outgoing = self._connection.sessions, None
+            self._session, self._outgoing, self._is_first_probe = self._connection.sessions, None, True
             self._delivery.on_connected(now)
             for download in self._control.releases.downloads.values():
                 download.on_connected()
@@ -95,8 +101,10 @@ class Uplink:
             self._send_bulk(now)
 
     def send_heartbeat(self, *, stopping: bool = False) -> None:
-        if not self._affords(self._heartbeat_bytes + _ANSWER_BYTES):
+        is_lent = self._is_first_probe and self._allowance.lends_a_probe and not stopping
+        if not is_lent and not self._affords(self._heartbeat_bytes + _ANSWER_BYTES):
             return
+        self._is_first_probe = False
         heartbeat, self._told = self._describe()
         probe = (self._must_probe or self._is_pending) and not stopping
         own = {"probe": probe, "stopping": stopping, "every": round(self._heartbeat_seconds(), 1)}
@@ -119,10 +127,10 @@ class Uplink:
         downloads = self._control.releases.downloads.values() if self._delivery.is_heard else ()
         asks = [(each, fetch) for each in downloads if (fetch := each.due(now, self._allowance.piece_bytes))][:1]
         while (outgoing := self._next_outgoing(now)) and not (asks and self._fetching_lead <= 0):
-            kind, part = outgoing.parts[0]
+            index, (kind, part) = outgoing.parts[0]
             if not self._affords(len(part) + _ANSWER_BYTES):
                 return
-            outgoing.batch.maybe_sent = True
+            outgoing.batch.maybe_sent, self._allowance.bookmark = True, (outgoing.digest, index + 1)
             is_sent = self._send(kind, part, outgoing.batch.table)
             outgoing.parts.popleft()
             self._fetching_lead = max(0, self._fetching_lead - len(part))
@@ -138,8 +146,14 @@ class Uplink:
     def _next_outgoing(self, now: float) -> _Outgoing | None:
         for batch in self._delivery.due(self._spool.batches(), now):
             if self._outgoing is None and (payload := self._spool.payload(batch)):
-                parts = deque(split("batch", payload, self._allowance.piece_bytes))
-                self._outgoing = _Outgoing(batch, check_digest(payload), parts)
+                digest, parts = (
+                    check_digest(payload),
+                    deque(enumerate(split("batch", payload, self._allowance.piece_bytes))),
+                )
+                if self._allowance.bookmark[0] == digest:  # ingest has probably kept the earlier parts, so they go last
+                    parts.rotate(-self._allowance.bookmark[1])
+                self._outgoing = _Outgoing(batch, digest, parts)
+                self._delivery.on_begun(batch, digest)
         return self._outgoing if self._delivery.is_heard else None
 
     def _affords(self, size: int) -> bool:

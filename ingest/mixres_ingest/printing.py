@@ -78,7 +78,7 @@ def _print_releases(releases: list[dict[str, Any]]) -> None:
     def row(each: dict[str, Any]) -> tuple[object, ...]:
         stage = f", stage {each['stage']} of {each['stages']}" if each["stages"] > 1 else ""
         groups = (each["running"], each["fetching"], each["waiting"] + each["later"], each["offline"], each["failed"])
-        return each["number"], each["stream"], each["state"] + stage, *map(len, groups), each["halted"] or ""
+        return each["number"], each["stream"], each["state"] + stage, *map(len, groups), each["remark"]
 
     if releases:
         headings = ("release", "stream", "state", "running", "fetching", "to come", "offline", "failed", "")

@@ -6,6 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from mixres_shared.errors import MixresError
+
 Json = Annotated[bool, Option("--json", help="Print one JSON document on standard output.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Only say what it would do.")]
 FleetFolder = Annotated[
@@ -69,7 +71,10 @@ Until = Annotated[str | None, Option("--until", metavar="TIME", help="Take only 
 
 def names(given: list[str] | None) -> list[str]:
     """The values of a flag like --device A,B. One that holds a comma goes in quotes."""
-    return [value.strip() for row in csv.reader(given or (), skipinitialspace=True) for value in row]
+    values = [value.strip() for row in csv.reader(given or (), skipinitialspace=True) for value in row or [""]]
+    if "" in values:  # an unset shell variable must not come to mean all
+        raise MixresError("A flag that names devices, subjects, labels or resolutions has an empty value.")
+    return values
 
 
 def selection(*given: list[str] | None) -> dict[str, list[str]]:

@@ -97,8 +97,8 @@ class Connection:
         _give_credentials(client, broker, credentials or Credentials())
         words = (*subscriptions, client.username or "", client.password or "")
         self._greeting_bytes = _GREETING_BYTES + sum(len(each) + 3 for each in words if each)
-        jitter = random.uniform(0.5, 1.5)  # paho has none, and a fleet loses its broker all at once
-        client.reconnect_delay_set(jitter, 15 * jitter)  # type: ignore[arg-type]
+        self._jitter = random.uniform(0.5, 1.5)  # paho has none, and a fleet loses its broker all at once
+        self.wait_after_a_cut(0)
         client.on_socket_open = self._on_socket_open
         client.on_connect = self._on_connect
         client.on_connect_fail = self._on_connect_fail
@@ -123,6 +123,10 @@ class Connection:
         """The bytes of all MQTT packets so far, both ways. Pings are counted as if the link were always idle."""
         pings = int((time.monotonic() - self._made) // _KEEPALIVE_SECONDS)
         return self._published_bytes + self._other_bytes + _PING_BYTES * pings
+
+    def wait_after_a_cut(self, seconds: float) -> None:
+        """At least that long, before connecting again."""
+        self._client.reconnect_delay_set(max(seconds, self._jitter), max(seconds, 15 * self._jitter))  # type: ignore[arg-type]
 
     def wait_until_ready(self, timeout: float) -> bool:
         """Gives up early if an attempt to connect fails."""

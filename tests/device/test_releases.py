@@ -230,6 +230,10 @@ def test_a_model_that_fails_in_use_gives_way_to_the_previous_one_at_that_very_wi
     assert classify(device, 1.0, 500.0, -1.0) == [("up", 3), ("high", 2), ("low", 2)]
     assert "failed in use" in device.restart().reasons
     assert (device.number, reason in device.reasons) == (2, True)
+    for number in (4, 5):  # these push its refusal out
+        device.take(number, OTHER, sent=OTHER.replace(b"down", b"evil"))
+    device.control.offer("release", device.signed(3, model, like=model))
+    assert (device.releases.downloads, "failed in use before" in device.reasons) == ({}, True)
 
 
 @pytest.mark.filterwarnings("ignore:overflow")

@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 
 import mixres_device
 from benchmarks.faulty_link import FaultyLink
-from making import SENSOR, mean_model, write_config
+from making import SENSOR, mean_model, write_config, write_csv
 from mixres_ingest import MixresError, serve
 from mixres_ingest.cli import app as ingest
 from mixres_ingest.trust.keys import ensure_identity
@@ -145,6 +145,38 @@ def test_a_budget_caps_all_traffic_through_resends_and_a_restart_and_loses_nothi
     assert fleet.status()["windows"] == first.result().windows_sent + 1
 
 
+def test_a_batch_that_takes_longer_than_the_link_lasts_still_arrives_under_a_budget(operator):
+    operator.fleet.set_policy(budget="200kB/30s", resolution="full", batch_delay=60)
+    with FaultyLink(operator.broker.port, seed=0) as link:
+        config = operator.config(
+            "pi", broker=f"mqtt://127.0.0.1:{link.port}", source={"type": "synthetic", "seconds": 100}
+        )
+        with operator.running(config):
+            wait_for(lambda: link.spent("pi", 0, np.inf) > 12_000)
+        spent = link.spent("pi", 0, np.inf)
+        (first, *_) = sorted(config.parent.glob("state/spool/*.parquet"))
+        size = first.stat().st_size
+        with operator.running(config):
+            wait_for(lambda: not first.exists())
+    assert size > 12_000
+    assert link.spent("pi", 0, np.inf) - spent < size
+
+
+def test_a_folder_waits_for_its_first_model_and_a_short_run_answers_all_requests_with_what_was_listed(operator):
+    fleet, source = operator.fleet, {"type": "folder", "path": "in", "pattern": "{label}.csv", "rate_hz": 50}
+    fleet.release(mean_model())
+    config = operator.config("pi", source=source, ring_max_bytes=10**6)
+    write_csv(config.parent / "in/walk.csv", np.random.default_rng(0).normal(size=(3, 6 * 128)))
+    with operator.running(config):
+        wait_for(lambda: len(fleet.predictions()) == fleet.status()["windows"] == 6, 25)
+    for limit in (1, 2, 3):
+        fleet.request(labels=["walk"], limit=limit)
+    mixres_device.run(operator.config("pi", source={"type": "synthetic", "seconds": 1}, ring_max_bytes=10**6))
+    assert [each.resolution == "full" for each in fleet.dataset().windows if each.label == "walk"] == [False] * 3 + [
+        True
+    ] * 3
+
+
 def test_policies_steer_a_running_device_and_requests_bring_detail_or_say_that_it_is_gone(operator):
     fleet = operator.fleet
 
@@ -158,10 +190,10 @@ def test_policies_steer_a_running_device_and_requests_bring_detail_or_say_that_i
         wait_for(lambda: resolutions()["full"] > 3 and resolutions()["pool:mean/8@bits4"] > 60)
         assert "above the ceiling" in wait_for(lambda: operator.devices()["shy"]["notes"])[0]
         operator.command(ingest, "policy", "--send", "predictions", "--device", "pi")
+        wait_for(lambda: operator.devices()["pi"]["policy"] == 2)
+        assert operator.devices()["pi"]["streams"]["sensor"]["resolution"] == "pool:mean/8@bits4"  # it has no model
         operator.command(ingest, "policy", "--duty-cycle", "0.001s/week", "--device", "pi")  # the ring stands still
-        wait_for(
-            lambda: (own := operator.devices()["pi"])["policy"] == 3 and own["streams"]["sensor"]["resolution"] is None
-        )
+        wait_for(lambda: json.loads((configs[0].parent / "state/status.json").read_text())["counts"].get("off_duty"))
         wait_for(lambda: not json.loads((configs[0].parent / "state/status.json").read_text())["spooled"])
 
         before = [each for each in fleet.dataset().windows if each.device == "pi"]

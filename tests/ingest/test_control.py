@@ -104,6 +104,44 @@ def test_rolling_back_twice_goes_further_back_and_passes_over_what_only_some_had
         fleet.rollback(to=9)
 
 
+def test_a_rollback_of_one_device_does_not_stand_in_the_way_of_the_fleets(fleet, field):
+    for model in MODELS[:2]:
+        fleet.release(model)
+    assert [(len(each.devices), each.restores) for each in (fleet.rollback(devices=["pi-1"]), fleet.rollback())] == [
+        (1, 1),
+        (20, 1),
+    ]
+
+
+@pytest.mark.parametrize(("beat", "reached"), [({"stopping": True}, 2), ({"every": 0}, 1)])
+def test_a_stage_takes_another_device_for_one_that_stopped_but_waits_for_one_that_fell_silent(
+    fleet, field, beat, reached
+):
+    fleet.release(MODELS[0], stages=[5])
+    (first,) = field.offered(1)
+    field.hear(first, release=1, beat=beat)
+    field.roster.devices[first].heard -= 10
+    field.hear(next(name for name in NAMES if name != first))
+    assert len(field.offered(1)) == reached
+    assert (first in fleet.releases()[0]["remark"]) == (reached == 1)
+
+
+def test_a_restored_store_numbers_on_above_what_devices_have_and_marks_them(fleet, field):
+    field.hear("pi-0", release=7, beat={"policy": 4})
+    field.hear("pi-1", release=2**62)
+    assert "it has policy 4, which a restored store" in fleet.status()["devices"][0]["marks"]["behind"]
+    assert (fleet.release(MODELS[0]).number, fleet.set_policy(full_share=0)) == (8, [5])
+    assert field.hear("pi-0", release=7, beat={"policy": 4}) == ["policy", "release", "answer"]
+
+
+@pytest.mark.parametrize("flag", ["--device", "--stream"])
+def test_an_empty_name_never_means_all(fleet, field, flag):
+    with pytest.raises(MixresError, match=r"empty value|not a valid name"):
+        CliRunner().invoke(
+            app, ["policy", flag, "", "--full-share", "0", "--fleet", str(fleet.folder)], catch_exceptions=False
+        )
+
+
 def test_a_devices_settings_lie_over_the_fleets_whichever_came_first(fleet, field):
     def followed(name):
         field.ledger.refresh()

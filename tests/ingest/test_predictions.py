@@ -75,6 +75,11 @@ def test_daily_totals_split_at_local_midnight_and_count_each_moment_once(fleet, 
     assert pq.read_table(tmp_path / "all.parquet")["start_seconds"].to_pylist() == [0, 2]
 
 
+def test_choosing_a_label_does_not_join_its_bouts(fleet, add, tmp_path):
+    add("AABAA", hop=1)
+    assert exported(fleet, tmp_path / "a.csv", "seconds", selection=Selection(labels=["A"])) == [("2.0",), ("3.0",)]
+
+
 def test_text_stays_text_in_a_spreadsheet(fleet, add, tmp_path):
     add(["=1+1", "Å"], subject="@anna")
     assert exported(fleet, tmp_path / "bouts.csv", "subject", "label") == [("'@anna", "'=1+1"), ("'@anna", "Å")]

@@ -29,6 +29,9 @@ def describe_device(name: str, sighting: Sighting | None, ledger: Ledger) -> dic
     ]
     if (policy := ledger.policy_for(name)) and policy.number > heartbeat.policy:
         lags.append(f"it lacks policy {policy.number}")
+    for kind in ("release", "policy"):
+        if (number := max(heartbeat.numbers(kind), default=0)) > ledger.last_number(kind):
+            lags.append(f"it has {kind} {number}, which a restored store has forgotten: sign a new one")
     if lags and not heartbeat.has_key:
         lags = ["it has no release_key, so it takes no release or policy"]
     if heartbeat.overdue_seconds > _OVERDUE_SECONDS:

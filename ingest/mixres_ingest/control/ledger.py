@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -12,6 +12,7 @@ import pyarrow as pa
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from pydantic import BaseModel
 
+from mixres_ingest.store.roster import Sighting
 from mixres_ingest.store.table import Table
 from mixres_shared.errors import MixresError
 from mixres_shared.wire.control import fingerprint
@@ -19,6 +20,8 @@ from mixres_shared.wire.release import Manifest
 from mixres_shared.wire.signed import Content, Document, Envelope, Kind, Targets, sign
 
 Row = dict[str, Any]
+_MOST_FORGOTTEN = 1_000_000
+"""So that one device cannot use up all numbers."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,7 @@ class Ledger:
         self._control = control
         self.version = 0
         self.signed: dict[Kind, list[Entry]] = {"release": [], "policy": [], "request": []}
-        """Oldest first, so that each one's number is its place from 1."""
+        """Oldest first."""
         self.requests_of: defaultdict[str, list[Entry]] = defaultdict(list)
         self.rollouts: dict[int, Rollout] = {}
         self.settings: list[Setting] = []
@@ -122,13 +125,19 @@ class Ledger:
         self.version = version
         return bool(rows)
 
-    def next_number(self, kind: Kind) -> int:
-        return len(self.signed[kind]) + 1
+    def last_number(self, kind: Kind) -> int:
+        return self.signed[kind][-1].number if self.signed[kind] else 0
+
+    def next_number(self, kind: Kind, sightings: Mapping[str, Sighting]) -> int:
+        """Also above what devices have, as a store that was restored from a backup has forgotten some."""
+        last = self.last_number(kind)
+        taken = (number for each in sightings.values() for number in each.heartbeat.numbers(kind))
+        return max([last, *(number for number in taken if number < last + _MOST_FORGOTTEN)]) + 1
 
     def release(self, number: int) -> Entry:
-        if not 1 <= number <= len(self.signed["release"]):
+        if number not in self.rollouts:
             raise MixresError(f"There is no release {number}. `ingest status` lists them.")
-        return self.signed["release"][number - 1]
+        return next(each for each in reversed(self.signed["release"]) if each.number == number)
 
     def is_open_to(self, release: Entry, device: str) -> bool:
         rollout, targets = self.rollouts[release.number], release.document.targets

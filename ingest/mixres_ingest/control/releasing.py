@@ -91,10 +91,21 @@ def rollback(
         raise MixresError(f"Several streams have releases. Choose one with --stream: {', '.join(streams)}.")
     if not history:
         raise MixresError(f"There is no release{f' of {stream!r}' if stream else ''} to roll back.")
+    named = members.named(devices)
+    if to is None:  # what was done for other devices, or to take a model from only some, is no part of this history
+        own = [each for each in history if any(map(each.document.targets.includes, named))] if named else []
+        history = (
+            own
+            or [
+                each
+                for each in history
+                if not (ledger.rollouts[each.number].restores and each.document.targets.devices)
+            ]
+            or history
+        )
     earlier = _earlier(ledger, history) if to is None else ledger.release(to)
     if earlier not in history:
         raise MixresError(f"Release {to} is for the stream '{earlier.document.stream}', not '{stream}'.")
-    named = members.named(devices)
     targets = Targets(devices=tuple(named)) if named else history[-1].document.targets if to is None else Targets()
     before = ledger.rollouts[earlier.number]
     rollout = Rollout(run=before.run, restores=before.restores or earlier.number)
@@ -114,7 +125,9 @@ def _earlier(ledger: Ledger, history: list[Entry]) -> Entry:
         and not ledger.rollouts[each.number].halted
     ]
     if not candidates:
-        raise MixresError(f"No earlier model of '{latest.document.stream}' is left to go back to. Name one with --to.")
+        raise MixresError(
+            f"No earlier model of '{latest.document.stream}' is left. Deploy another, or name one with --to."
+        )
     # One that only some devices had is no fallback for all.
     proven = [each for each in candidates if each.document.targets.is_everyone]
     return (proven or candidates)[-1]
@@ -143,11 +156,16 @@ def _sign(
     targets: Targets,
     rollout: Rollout,
 ) -> Release:
+    for name in targets.devices or ():
+        if name in members.sightings and name not in members.listening(stream):
+            raise MixresError(
+                f"{name} lacks the stream '{stream}' or the fleet's release_key, and so would not take it."
+            )
     numbers: list[int] = []
 
     def rows() -> list[Row]:
         assert signer is not None
-        numbers.append(ledger.next_number("release"))
+        numbers.append(ledger.next_number("release", members.sightings))
         return [signer().row("release", numbers[-1], stream, targets, manifest), note("rollout", rollout, numbers[-1])]
 
     alike = {each.number for each in ledger.signed["release"] if each.manifest.model_sha256 == manifest.model_sha256}

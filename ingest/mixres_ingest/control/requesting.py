@@ -81,7 +81,7 @@ def request(
 
     def rows() -> list[Row]:
         assert signer is not None
-        firsts.append(ledger.next_number("request"))
+        firsts.append(ledger.next_number("request", members.sightings))
         return [
             signer().row("request", number, stream, Targets(devices=(device,)), content)
             for number, (device, (content, _)) in enumerate(asks.items(), firsts[-1])

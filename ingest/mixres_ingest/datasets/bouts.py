@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import date, datetime, time, timedelta, tzinfo
 
 import numpy as np
@@ -19,7 +20,10 @@ _WHOSE = ["subject", "stream", "device"]
 
 
 def by_window(predictions: pa.Table, selection: Selection, min_confidence: float) -> pa.Table:
-    """Each window once, by the latest release that has classified it. `label` is the prediction, or `unknown`."""
+    """Each window once, by the latest release that has classified it. `label` is the prediction, or `unknown`.
+
+    The selection's labels are left to the caller, as a window of another label is what ends a bout.
+    """
     if not 0 <= min_confidence <= 1:
         raise MixresError(f"A confidence is between 0 and 1, as in 0.6; not {min_confidence:g}.")
     rows = predictions.sort_by(
@@ -44,7 +48,7 @@ def by_window(predictions: pa.Table, selection: Selection, min_confidence: float
     began = rows.group_by("recording").aggregate([("time", "min")])
     rows = rows.append_column("began", began["time_min"].take(pc.index_in(rows["recording"], began["recording"])))
     order = [(name, "ascending") for name in (*_WHOSE, "began", "recording", "start_seconds")]
-    return selection.apply(rows).sort_by(order).drop_columns("began")
+    return replace(selection, labels=()).apply(rows).sort_by(order).drop_columns("began")
 
 
 def bouts(windows: pa.Table) -> pa.Table:

@@ -50,6 +50,7 @@ def export_predictions(
     rows = by_window(rows, selection or Selection(), min_confidence)
     if what != "predictions":
         rows = bouts(rows) if what == "bouts" else daily_totals(bouts(rows), zone)
+    rows = Selection(labels=selection.labels if selection else ()).apply(rows)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, _csv(rows, zone) if path.suffix.lower() == ".csv" else _parquet(rows))
     return len(rows)

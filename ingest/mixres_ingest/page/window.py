@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -82,11 +83,8 @@ def _place(store: Store, where: dict[str, list[Any]], query: Mapping[str, str]) 
             ).as_py()
         except (KeyError, ValueError, OverflowError):
             raise MixresError("A window is known by two whole numbers: its recording and its start.") from None
-    moment = (
-        parse_moment(f"{query['time']}Z" if "T" in query["time"] else query["time"]).value
-        if query.get("time")
-        else None
-    )
+    text = re.sub(r"(T[0-9:.]+)$", r"\1Z", query.get("time", ""))  # the form's field has no zone
+    moment = parse_moment(text).value if text else None
     best: tuple[float, int, int] | None = None
     for rows in store.summaries.scan(["recording", "start", "time"], where):
         if moment is None:

@@ -32,9 +32,9 @@ class Answering:
         )
 
     def on_fetch(self, device: str, fetch: Fetch) -> Messages:
-        if fetch.number >= self._ledger.next_number("release"):  # another worker may have offered it
+        if fetch.number not in self._ledger.rollouts:  # another worker may have offered it
             yield from self.refresh()
-        if not 0 < fetch.number < self._ledger.next_number("release") or self._ledger.rollouts[fetch.number].halted:
+        if fetch.number not in self._ledger.rollouts or self._ledger.rollouts[fetch.number].halted:
             yield device, "answer", Answer(halted=[fetch.number]).encode()
         elif (release := self._ledger.release(fetch.number)).document.targets.includes(device):
             model = self._ledger.model(release.manifest.model_sha256)
@@ -67,13 +67,13 @@ class Answering:
 
     def _bring_up_to_date(self, device: str, heartbeat: Heartbeat, *, must_answer: bool) -> Messages:
         ledger = self._ledger
-        requests = ledger.requests_of.get(device, [])
-        if heartbeat.answering or any(heartbeat.refusal(each.fingerprint) for each in requests):
-            requests = []
+        own = ledger.requests_of.get(device, [])
+        refused = max((each.number for each in own if heartbeat.refusal(each.fingerprint)), default=0)
+        requests = [each for each in own if each.number > refused and heartbeat.lacks(each.document, each.fingerprint)]
         # The policy goes first, so that a budget is in force before a model is fetched.
         wanted = [ledger.policy_for(device), *(ledger.release_for(device, stream) for stream in heartbeat.streams)]
         missing = [each for each in wanted if each and heartbeat.lacks(each.document, each.fingerprint)]
-        missing += [each for each in requests if heartbeat.lacks(each.document, each.fingerprint)][:1]
+        missing += [] if heartbeat.answering else requests[:1]
         fetching = [state.fetching for state in heartbeat.streams.values() if state.fetching]
         halted = [number for number in fetching if number in ledger.rollouts and ledger.rollouts[number].halted]
         for entry in missing:
@@ -81,7 +81,7 @@ class Answering:
                 yield device, entry.document.kind, entry.payload
         if must_answer or missing or halted:  # a device that is told that something is pending asks until it has it
             wait = self._wait(device) if must_answer and heartbeat.spooled else 0.0
-            yield device, "answer", Answer(pending=bool(missing), halted=halted, wait_seconds=wait).encode()
+            yield device, "answer", Answer(pending=bool(missing or requests), halted=halted, wait_seconds=wait).encode()
 
     def _prompt_soaked(self, release: Entry, sightings: Mapping[str, Sighting]) -> Messages:
         """Ask those whose soak time is over whether they are still well, rather than wait for a heartbeat."""

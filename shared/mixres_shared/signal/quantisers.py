@@ -12,7 +12,8 @@ from mixres_shared.stream import Samples
 
 _CODE_RANGE = 2.0**32 - 1
 _SMALLEST_STEP = 2.0**-120
-_DECIMAL_SCALES = (10 ** np.arange(1, 10)).astype(np.float64)
+_DECIMAL_SCALES = np.sort([*10.0 ** np.arange(1, 10), 255, 65_535])
+"""And those of pixels."""
 
 
 class Quantised(NamedTuple):
@@ -61,7 +62,7 @@ class Bits:
 
 @dataclass(frozen=True)
 class Exact:
-    """The step that the source itself used, if that was a power of two or of ten; otherwise 24 bits."""
+    """The step that the source itself used, if that was a power of two or of ten, or a pixel's; otherwise 24 bits."""
 
     def steps(self, values: Samples, span: Samples, peak: Samples) -> Samples:
         # In units of 2**-62 of the peak, the lowest bit that any value sets is the source's binary step.

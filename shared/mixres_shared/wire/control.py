@@ -63,6 +63,7 @@ class StreamState(_Entry):
     """Since its last window."""
     stalled: bool = False
     resolution: _Short | None = None
+    has_ceiling: bool = False
     release: _Count = 0
     release_seconds: _Seconds = 0
     """How long this start of the agent has run it."""
@@ -101,6 +102,12 @@ class Heartbeat(Message):
 
     def refusal(self, payload_fingerprint: str) -> Refusal | None:
         return next((each for each in self.refusals if each.payload == payload_fingerprint), None)
+
+    def numbers(self, kind: Kind) -> list[int]:
+        """Those that it has taken."""
+        if kind == "release":
+            return [max(state.release, state.highest) for state in self.streams.values()]
+        return [self.policy] if kind == "policy" else [reply.number for reply in self.replies]
 
     def lacks(self, document: Document, payload_fingerprint: str) -> bool:
         """Whether a document that is for this device is worth sending to it."""

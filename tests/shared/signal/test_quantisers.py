@@ -54,3 +54,9 @@ def test_exact_keeps_every_digit_of_decimal_text(seed, digits, offset):
 @pytest.mark.parametrize("value", [0.0, 1.0, -9.81, 1e29])
 def test_a_constant_survives(quantiser, value):
     np.testing.assert_allclose(quantise(np.full((1, 9), value), quantiser).values(), value, rtol=1e-9)
+
+
+def test_exact_finds_the_step_of_8_bit_pixels():
+    pixels = np.random.default_rng(0).integers(0, 256, (3, 1024))
+    found = quantise(pixels / 255, Exact())
+    np.testing.assert_array_equal(found.codes + found.offsets[:, None], pixels)

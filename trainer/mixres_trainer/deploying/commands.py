@@ -73,7 +73,7 @@ def _conclude(fleet: Fleet, release: Release, patience_seconds: float, as_json: 
             }
         )
     if rollout and rollout["halted"]:
-        advice = " `trainer rollback` takes it from those that run it." if rollout["running"] else ""
+        advice = " Some devices run it: roll back, or deploy another." if rollout["running"] else ""
         raise MixresError(f"Release {release.number} has halted: {rollout['halted']}.{advice}")
     if rollout and not as_json and (rollout["state"] == "rolling out" or rollout["offline"] or not rollout["running"]):
         print("`ingest serve` goes on delivering it, and `ingest status` shows how far it has come.")

@@ -15,7 +15,7 @@ def follow(fleet: Fleet, number: int, patience_seconds: float) -> dict[str, Any]
     """Until it halts, or no online device is left to come, or nothing has changed for that long. Gives its state."""
     said, failed, deadline, settled = "", set[str](), time.monotonic() + patience_seconds, None
     while True:
-        release, now = fleet.releases()[number - 1], time.monotonic()
+        release, now = next(each for each in fleet.releases() if each["number"] == number), time.monotonic()
         for device in release["failed"].keys() - failed:
             print(printable(f"{device} refused it: {release['failed'][device]}"), file=sys.stderr)
             failed.add(device)
