@@ -34,6 +34,7 @@ NAMES = {
         "Arrays": "windows labels rate_hz kind channels stream subjects recordings held_out",
         "AudioNet": "channels size classes pooled",
         "CNN": "channels size classes widths dropout",
+        "Influence": None,
         "LaplacianResidual": "block width size next_width next_size pieces",
         "MixresError": None,
         "ResNet18": "channels size classes width",
@@ -43,6 +44,9 @@ NAMES = {
         "evaluate": "run data test version resolutions",
         "export": "run out int8 data network",
         "fit": "data stream version selection model recipe start_from test folds full_only steps seed out",
+        "influence": "data stream version selection resolutions model test draws steps seed",
+        "plan": "data budget within windows resolutions full_share batch_delay stream version selection model test "
+        "steps seed out",
     },
 }
 READING = "--rate --time-column --time-unit --label-column --decimal"
@@ -60,7 +64,7 @@ FLEET_METHODS = {
     "releases": "",
     "request": "labels since until devices subjects stream limit dry_run",
     "rollback": "stream to devices dry_run",
-    "set_policy": "resolution full_share budget duty_cycle batch_delay send devices stream reset",
+    "set_policy": "resolution full_share budget duty_cycle batch_delay send devices stream streams reset",
     "revoke": "device",
     "status": "",
 }
@@ -96,6 +100,13 @@ FLAGS = {
         "export": "run --int8 --out --fleet --json",
         "deploy": "run --device --percent --stages --soak --force --dry-run --wait --fleet --json",
         "rollback": "--to --stream --device --dry-run --wait --fleet --json",
+        "influence": f"{SELECTING} --draws --model --steps --test --seed --out --fleet --json",
+        "plan": f"{SELECTING} --budget --within --windows --full-share --batch-delay --model --steps --test --seed "
+        "--out --fleet --json",
+        "experiment": "",
+        "experiment bounds": "--data --pattern --test --models --steps --seeds --seed --out --json",
+        "experiment tightness": "--data --pattern --test --models --steps --seeds --seed --out --json",
+        "experiment toy": "--data --pattern --test --seeds --seed --out --json",
     },
 }
 
@@ -118,6 +129,8 @@ def test_a_fleets_methods_are_pinned(fleet):
 @pytest.mark.parametrize("part", FLAGS)
 def test_the_commands_and_their_flags_are_pinned(part):
     commands = typer.main.get_command(importlib.import_module(f"mixres_{part}.cli").app).commands
+    for group, own in list(commands.items()):
+        commands |= {f"{group} {name}": each for name, each in getattr(own, "commands", {}).items()}
     found = {name: {flag for each in command.params for flag in each.opts} for name, command in commands.items()}
     assert found == {name: set(flags.split()) for name, flags in FLAGS[part].items()}
 

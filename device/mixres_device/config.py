@@ -27,6 +27,7 @@ from mixres_shared.signal.resolution import ResolutionText
 from mixres_shared.stream import MAX_TEXT_LENGTH, Stream
 from mixres_shared.stream_settings import Positive, StreamSettings
 from mixres_shared.toml_file import read_toml
+from mixres_shared.wire.batch import BATCH_DELAY_SECONDS
 from mixres_shared.wire.control import HEARTBEAT_SECONDS, MAX_STREAMS
 from mixres_shared.wire.release import MAX_MODEL_BYTES
 from mixres_shared.wire.signed import DEFAULT_FLEET_NAME, PublicKey
@@ -64,7 +65,7 @@ class DeviceConfig(BaseModel):
     private: bool = False
     """Holds all sound to bands pooled over a second or more."""
     state: ConfigPath = Field(default=Path("state"), validate_default=True)
-    batch_delay_seconds: Positive = 300
+    batch_delay_seconds: Positive = BATCH_DELAY_SECONDS
     spool_max_bytes: int = Field(default=500_000_000, ge=20_000)
     sync_seconds: Positive = 10
     """The most that a power cut may lose."""

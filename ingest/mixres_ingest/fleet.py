@@ -1,7 +1,7 @@
 """A fleet folder, as programs see it."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -141,12 +141,25 @@ class Fleet:
         send: str | None = None,
         devices: Sequence[str] = (),
         stream: str | None = None,
+        streams: Mapping[str, Mapping[str, str | float]] | None = None,
         reset: bool = False,
     ) -> list[int]:
-        """Change what the fleet, or some devices, send. "none" unsets. Returns the numbers of the signed policies."""
+        """Change what the fleet, or some devices, send. "none" unsets. Returns the numbers of the signed policies.
+
+        `streams` has further keys for single streams, so that one call can set those and a device's budget.
+        """
         given = dict(zip(KEYS, (resolution, full_share, budget, duty_cycle, batch_delay, send), strict=True))
         store = self._existing_store()
-        return set_policy(store, self._members(store), self._signer, given, devices=devices, stream=stream, reset=reset)
+        return set_policy(
+            store,
+            self._members(store),
+            self._signer,
+            given,
+            devices=devices,
+            stream=stream,
+            streams=streams or {},
+            reset=reset,
+        )
 
     def policies(self) -> list[dict[str, Any]]:
         """What is in force for the fleet, and for each device that has settings of its own."""

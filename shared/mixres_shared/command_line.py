@@ -24,7 +24,7 @@ PARENT_VARIABLE = "MIXRES_PARENT_PID"
 """A command that finds this in its environment stops when that process, its parent, is gone."""
 
 _INGEST_EXTRA = ("amqtt", "deltalake", "jinja2", "openpyxl", "prometheus_client")
-_EXTRAS = {"ingest": _INGEST_EXTRA, "trainer": (*_INGEST_EXTRA, "onnx", "onnxscript", "torch")}
+_EXTRAS = {"ingest": _INGEST_EXTRA, "trainer": (*_INGEST_EXTRA, "joblib", "onnx", "onnxscript", "scipy", "torch")}
 
 
 def new_app(description: str) -> typer.Typer:
@@ -52,7 +52,7 @@ def run(command: str) -> None:
         logger.addHandler(handler)
         logger.propagate = False
     if parent := os.environ.pop(PARENT_VARIABLE, None):
-        threading.Thread(target=_follow_parent, args=(int(parent),), daemon=True).start()
+        follow_parent(int(parent))
     try:
         importlib.import_module(f"mixres_{command}.cli").app(prog_name=command)
     except ModuleNotFoundError as error:
@@ -76,6 +76,17 @@ def stop_on_signals() -> threading.Event:
         # Setting it from another thread avoids a deadlock with a wait that the signal interrupted.
         signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
     return stop
+
+
+def follow_parent(parent: int) -> None:
+    """End this process once that one is gone, however it went."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def console(*, stderr: bool = False) -> "Console":
@@ -117,9 +128,3 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, ti
 def _fail(message: str) -> NoReturn:
     print("Error:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
     sys.exit(1)
-
-
-def _follow_parent(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os.kill(os.getpid(), signal.SIGTERM)

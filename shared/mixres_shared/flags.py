@@ -58,6 +58,7 @@ ResolutionText = Annotated[
 ]
 FullPick = Annotated[str | None, Option("--full", metavar="FIELD=A,B", help="The recordings held at full resolution.")]
 TestPick = Annotated[str | None, Option("--test", metavar="FIELD=A,B", help="The recordings held out.")]
+ModelName = Annotated[str | None, Option("--model", metavar="cnn|vit|arrn", help="The kind of model. [default: cnn]")]
 Seed = Annotated[int, Option("--seed", min=0, max=2**32 - 1, metavar="N", help="Makes the result repeatable.")]
 
 Version = Annotated[str | None, Option("--version", metavar="V", help="The store's version. [default: the latest]")]

@@ -17,13 +17,17 @@ if TYPE_CHECKING:
     from mixres_trainer.models.laplacian import LaplacianResidual
     from mixres_trainer.models.resnet import ResNet18
     from mixres_trainer.models.vit import ViT
+    from mixres_trainer.planning.command import plan
     from mixres_trainer.runs import Run
+    from mixres_trainer.theory.bounds import Influence
+    from mixres_trainer.theory.study import influence
 
 __all__ = [
     "ARRN",
     "CNN",
     "Arrays",
     "AudioNet",
+    "Influence",
     "LaplacianResidual",
     "MixresError",
     "ResNet18",
@@ -33,6 +37,8 @@ __all__ = [
     "evaluate",
     "export",
     "fit",
+    "influence",
+    "plan",
 ]
 
 __getattr__ = lazy_names(
@@ -42,6 +48,7 @@ __getattr__ = lazy_names(
         "CNN": "models.cnn",
         "Arrays": "data.arrays",
         "AudioNet": "models.audionet",
+        "Influence": "theory.bounds",
         "LaplacianResidual": "models.laplacian",
         "ResNet18": "models.resnet",
         "Run": "runs",
@@ -50,5 +57,7 @@ __getattr__ = lazy_names(
         "evaluate": "evaluating",
         "export": "exporting.command",
         "fit": "fitting",
+        "influence": "theory.study",
+        "plan": "planning.command",
     },
 )

@@ -17,10 +17,12 @@ from mixres_shared.command_line import new_app, print_json, print_table, printab
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings import ReadOptions
 from mixres_shared.signal.resolution import parse_resolution
+from mixres_trainer import advising
 from mixres_trainer.demo.processes import CommandFailed
-from mixres_trainer.demo.task import Task, fsdd_task, settle, synthetic_task
+from mixres_trainer.demo.task import AUTO, Task, fsdd_task, settle, synthetic_task
 from mixres_trainer.demo.walk import Outcome, walk
 from mixres_trainer.deploying import commands
+from mixres_trainer.experiments import commands as experiments
 from mixres_trainer.results import tables
 from mixres_trainer.results.figures import Evaluation
 from mixres_trainer.runs import Run, check_free, latest_run
@@ -29,7 +31,6 @@ app = new_app("Fit models on a fleet's store, and deploy them to its devices.")
 
 _log = logging.getLogger(__name__)
 
-ModelName = Annotated[str | None, Option("--model", metavar="cnn|vit|arrn", help="The kind of model. [default: cnn]")]
 Steps = Annotated[int | None, Option(min=1, metavar="N", help="Optimiser steps. [default: the recipe's]")]
 
 
@@ -42,8 +43,15 @@ def demo(
     pattern: flags.Pattern = None,
     rate: flags.Rate = None,
     window: flags.WindowSeconds = None,
-    resolution: flags.ResolutionText = None,
-    model: ModelName = None,
+    resolution: Annotated[
+        str | None,
+        Option(
+            metavar="R",
+            help="How windows are reduced, like wavelet:db2/3 or bands:16x8; or auto, to let `trainer plan` choose. "
+            "[default: bands:16x16 for audio, else wavelet:db2/2]",
+        ),
+    ] = None,
+    model: flags.ModelName = None,
     full: flags.FullPick = None,
     test: flags.TestPick = None,
     seed: flags.Seed = 0,
@@ -65,7 +73,7 @@ def demo(
         from mixres_trainer.training.recipe import check_family
 
         check_family(model)
-    if resolution:
+    if resolution and resolution != AUTO:
         parse_resolution(resolution)
     out = out or next(folder for n in itertools.count(1) if not (folder := Path("demo", str(n))).exists())
     check_free(out)
@@ -91,7 +99,7 @@ def demo(
 
 @app.command()
 def fit(
-    model: ModelName = None,
+    model: flags.ModelName = None,
     recipe: Annotated[
         str | None, Option(metavar="NAME|FILE", help="A paper's recipe, like vit-cifar, or a TOML file of your own.")
     ] = None,
@@ -192,6 +200,9 @@ def export(
 
 app.command()(commands.deploy)
 app.command()(commands.rollback)
+app.command()(advising.influence)
+app.command()(advising.plan)
+app.add_typer(experiments.app, name="experiment")
 
 
 def _print_results(found: Evaluation, *shown: tables.Table) -> None:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from mixres_ingest import Fleet
 from mixres_shared.errors import MixresError
 from mixres_shared.model import Model
-from mixres_shared.signal.resolution import FULL, parse_resolution
+from mixres_shared.signal.resolution import FULL
 from mixres_trainer.data.arrays import Arrays
 from mixres_trainer.data.examples import loaded
-from mixres_trainer.data.opening import Data, open_as_run
+from mixres_trainer.data.opening import Data, open_as_run, parse_resolutions
 from mixres_trainer.data.record import recorded_split
 from mixres_trainer.data.split import Split, held_out, labelled, unseen
 from mixres_trainer.results.figures import Evaluation
@@ -36,9 +36,8 @@ def evaluate(
     except MixresError as error:
         raise MixresError(f"{path} cannot be tested, as {error}.") from None
     trained, front_end = trained_resolutions(run), run.front_end
-    asked = list(map(parse_resolution, [resolutions] if isinstance(resolutions, str) else resolutions))
+    asked = parse_resolutions(resolutions, front_end.stream)
     for each in asked:
-        each.shape(front_end.stream)
         if front_end.view not in each.method.views(front_end.stream):
             raise MixresError(f"{each} cannot feed the {front_end.view} view, which this model reads.")
 

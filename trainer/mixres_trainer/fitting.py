@@ -15,7 +15,7 @@ from mixres_ingest import Selection
 from mixres_shared.errors import MixresError
 from mixres_shared.wire.model_card import ModelCard
 from mixres_trainer.data.arrays import Arrays
-from mixres_trainer.data.opening import Data, open_windows, runs_folder
+from mixres_trainer.data.opening import Data, check_seed, open_windows, runs_folder
 from mixres_trainer.data.record import pack_split, recorded_split
 from mixres_trainer.data.split import Split, fold_windows, held_out, split_windows
 from mixres_trainer.exporting.graph import finish, largest_error, trace, trial_batches
@@ -60,8 +60,7 @@ def fit(
         raise MixresError("stream, version and selection choose within a store. Leave them out for arrays.")
     if folds is not None and folds < 2:
         raise MixresError(f"Cross-validation needs two folds or more, not {folds}.")
-    if not 0 <= seed < 2**32:
-        raise MixresError(f"A seed is between 0 and {2**32 - 1}, not {seed}.")
+    check_seed(seed)
     stream = stream or (earlier.config["stream"] or earlier.stream if earlier else None)
 
     with joined() as team, torch.random.fork_rng(devices=[] if team.device == "cpu" else [team.device]):

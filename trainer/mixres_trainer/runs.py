@@ -1,5 +1,6 @@
 """A run folder: the model that a fit made, and the record of how."""
 
+import itertools
 import json
 import os
 from collections.abc import Mapping
@@ -116,6 +117,24 @@ def model_card(run: Run) -> ModelCard:
 def check_free(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise MixresError(f"{folder} is in use, and a run never overwrites anything. Choose another --out.")
+
+
+def free_file(given: str | os.PathLike[str] | None, usual: str, *beside: str) -> Path:
+    """The file that is given, or the usual one with a number if need be. `beside` are suffixes of its companions."""
+
+    def taken(path: Path) -> list[Path]:
+        return [each for each in (path, *map(path.with_suffix, beside)) if each.exists()]
+
+    first = Path(usual)
+    if given is None:
+        numbered = (first.with_stem(f"{first.stem}-{number}") for number in itertools.count(2))
+        return next(path for path in itertools.chain([first], numbered) if not taken(path))
+    if (path := Path(given)).suffix != first.suffix:
+        raise MixresError(f"--out names a {first.suffix} file, like {usual}, and not {path}.")
+    if there := taken(path):
+        raise MixresError(f"{there[0]} is there already, and is never overwritten. Choose another --out.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
 
 
 def latest_run(fleet_folder: Path) -> Run:

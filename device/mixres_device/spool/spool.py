@@ -21,14 +21,12 @@ from mixres_shared.disk import PARTIAL_SUFFIX, write_atomically
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.resolution import Summary
 from mixres_shared.stream import Stream
-from mixres_shared.wire.batch import BatchHeader, encode_batch
+from mixres_shared.wire.batch import BATCH_TARGET_BYTES, BatchHeader, encode_batch
 from mixres_shared.wire.message import Damaged, Invalid, NewerFormat, check_digest
 from mixres_shared.wire.rows import Prediction, TableName, prediction_rows, summary_rows
 
 _log = logging.getLogger(__name__)
 
-BATCH_TARGET_BYTES = 110_000
-"""A journal is sealed at about this size, so that its batch nearly always fits one message."""
 _MAX_JOURNAL_BYTES = 1_500_000
 """Sealing holds a journal in memory."""
 _ROW_BYTES = 12

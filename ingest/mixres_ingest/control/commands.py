@@ -33,15 +33,29 @@ def policy(
 ) -> None:
     """Set what devices send, or with no flags show it. What is not named stays, and `none` unsets."""
     keys = {key.replace("-", "_"): value for key, value in read_toml(file).items()} if file else {}
+    streams = keys.pop("streams", {})
+    if not isinstance(streams, dict) or not all(isinstance(each, dict) for each in streams.values()):
+        raise MixresError(f"In {file}, `streams` holds a table for each stream, as in [streams.audio].")
     if unknown := keys.keys() - {*KEYS, "stream"}:
-        raise MixresError(f"{file} has the unknown key '{min(unknown)}'. It takes {', '.join(KEYS)} and stream.")
+        raise MixresError(
+            f"{file} has the unknown key '{min(unknown)}'. It takes {', '.join(KEYS)}, stream and streams."
+        )
     flagged = dict(
         zip([*KEYS, "stream"], (resolution, full_share, budget, duty_cycle, batch_delay, send, stream), strict=True)
     )
     given = {key: str(value) for key, value in (keys | {k: v for k, v in flagged.items() if v is not None}).items()}
+    # A flag outranks the file, also where that speaks of one stream.
+    streams = {
+        name: {
+            key: value
+            for key, value in table.items()
+            if stream not in (None, name) or flagged.get(key.replace("-", "_")) is None
+        }
+        for name, table in streams.items()
+    }
     own, numbers = Fleet(fleet), []
     if file or reset or device or given:
-        numbers = own.set_policy(devices=flags.names(device), reset=reset, **given)
+        numbers = own.set_policy(devices=flags.names(device), streams=streams, reset=reset, **given)
     policies = own.policies()
     if as_json:
         print_json({"signed": numbers, "policies": policies})

@@ -76,7 +76,8 @@ class Exact:
     @staticmethod
     def _decimal_steps(values: Samples, span: Samples, peak: Samples) -> Samples:
         def fit(tried: Samples, scales: Samples) -> Any:
-            return (np.rint(tried * scales) / scales == tried).all(axis=-1)
+            levels = np.rint(tried * scales)  # text is read as the quotient, and a summary decodes as the product
+            return ((levels / scales == tried) | (levels * (1 / scales) == tried)).all(axis=-1)
 
         steps = Bits(24).steps(values, span, peak)
         # A few values rule out most scales, and nearly always leave the right one as the first.

@@ -16,6 +16,9 @@ HEADER_KEY = "mixres"
 MAX_BATCH_ROWS = 20_000
 MAX_BATCH_VALUES = 2**23
 MAX_BATCH_BYTES = 32 * 2**20
+BATCH_TARGET_BYTES = 110_000
+"""A device seals a batch at about this size, so that it nearly always fits one message."""
+BATCH_DELAY_SECONDS = 300
 
 _PAGE_BYTES = 240_000
 """zstd sizes its tables by its input: at level 19, 5 MB for a page under 256 KiB and 30 MB for one of 1 MiB."""

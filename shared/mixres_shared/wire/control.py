@@ -15,6 +15,7 @@ MAX_WAIT_SECONDS = 1800
 MAX_PIECES = 8
 MAX_REPLIES = 8
 HEARTBEAT_SECONDS = 300
+HEARTBEAT_BUDGET_SHARE = 0.1
 Reason = Annotated[str, Field(max_length=500)]
 _Count = Annotated[int, Field(ge=0, lt=2**63)]
 _Seconds = Annotated[float, Field(ge=0, le=1e11)]

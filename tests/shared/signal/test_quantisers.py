@@ -47,7 +47,9 @@ def test_exact_is_lossless_for_integer_sources(seed, bits, is_scaled):
 @given(seeds, st.integers(1, 6), offsets)
 def test_exact_keeps_every_digit_of_decimal_text(seed, digits, offset):
     values = noise(seed, 1.0, offset).round(digits)
-    assert np.array_equal(quantise(values, Exact()).values().round(digits), values)
+    once = quantise(values, Exact())
+    assert np.array_equal(once.values().round(digits), values)
+    assert np.array_equal(quantise(once.values(), Exact()).codes, once.codes)
 
 
 @pytest.mark.parametrize("quantiser", [Bits(3), Exact()])

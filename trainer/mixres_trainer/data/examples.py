@@ -70,6 +70,10 @@ class Examples:
     def hold_in(self, file: IO[bytes] | None) -> None:
         self._held = file or np.empty((len(self), *self.shape), np.float32)
 
+    def hold(self, inputs: NDArray[np.float32]) -> None:
+        """Inputs that are ready, one for each of `rows`."""
+        self._held = inputs
+
     def offer(self, row: int, values: Samples, stored_at: Resolution) -> None:
         place = int(self.rows.searchsorted(row))
         if place == len(self) or self.rows[place] != row:
@@ -102,9 +106,7 @@ def loaded(windows: Windows, groups: Sequence[Examples], *, cache_mb: float, scr
         with progress_bar("Loading", len(windows)) as update:
             for done, (row, values) in enumerate(windows.source.values(), start=1):
                 if wanted[row]:
-                    if np.abs(values).max() > _LARGEST_VALUE:
-                        subject = windows.subject.names[windows.subject.codes[row]]
-                        raise MixresError(f"A window of '{subject}' holds values too large for a model.")
+                    check_values(windows, row, values)
                     for group in groups:
                         group.offer(row, values, resolutions[windows.resolution.codes[row]])
                 if done % 500 == 0 or done == len(windows):
@@ -112,6 +114,12 @@ def loaded(windows: Windows, groups: Sequence[Examples], *, cache_mb: float, scr
         for file in files:
             file.flush()
         yield
+
+
+def check_values(windows: Windows, row: int, values: Samples) -> None:
+    if np.abs(values).max() > _LARGEST_VALUE:
+        subject = windows.subject.names[windows.subject.codes[row]]
+        raise MixresError(f"A window of '{subject}' holds values too large for a model.")
 
 
 def feeding(windows: Windows, view: View) -> Mask:

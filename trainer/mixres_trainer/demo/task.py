@@ -17,6 +17,8 @@ from mixres_shared.signal.resolution import default_resolution, parse_resolution
 from mixres_shared.stream_settings import StreamSettings
 from mixres_trainer.demo import fsdd
 
+AUTO = "auto"
+"""In place of a resolution: the one that `trainer plan` recommends."""
 _WEARERS = 24
 _BOUTS = 10
 _FEWEST_SUBJECTS = 4
@@ -88,8 +90,10 @@ def settle(task: Task) -> Task:
         )
     settings = StreamSettings.from_flags(window_seconds=task.window_seconds)
     stream = infer_stream(entries, task.options, settings, None)
-    resolution = parse_resolution(task.resolution) if task.resolution else default_resolution(stream)
-    resolution.shape(stream)
+    resolution = task.resolution or str(default_resolution(stream))
+    if resolution != AUTO:
+        parse_resolution(resolution).shape(stream)
+        resolution = str(parse_resolution(resolution))
 
     test = task.test
     if test is None:
@@ -108,7 +112,7 @@ def settle(task: Task) -> Task:
         left = "to send" if split.full else "at full resolution"
         raise MixresError(f"--full {full} and --test {test} leave no recordings {left}. Pick others.")
     description = task.description or f"{len(entries):,} recordings in {task.data}"
-    return replace(task, resolution=str(resolution), full=full, test=test, description=description)
+    return replace(task, resolution=resolution, full=full, test=test, description=description)
 
 
 def _subjects(entries: list[Entry]) -> list[str]:

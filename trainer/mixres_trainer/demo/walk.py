@@ -11,7 +11,8 @@ from mixres_ingest import Fleet
 from mixres_shared.command_line import printable
 from mixres_shared.errors import MixresError
 from mixres_trainer.demo.processes import Processes
-from mixres_trainer.demo.task import Task
+from mixres_trainer.demo.task import AUTO, Task
+from mixres_trainer.trials import TRIAL_STEPS
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,25 @@ def walk(task: Task, out: Path, *, model: str, steps: int | None, seed: int, bro
         )
         emulate = ["emulate", *task.flags(), "--broker", processes.first_line(service)["broker"], *in_fleet]
         processes.run("ingest", "import", *task.flags(), *in_fleet)
+        resolution = task.resolution
+        if resolution == AUTO:
+            _say(
+                "   Find the fewest bytes that lose at most a point, on the imported recordings that are not held out."
+            )
+            asked = ["--within", 1, "--full-share", 0, "--model", model, "--seed", seed]
+            plan = processes.run(
+                "trainer",
+                "plan",
+                *asked,
+                *(["--steps", min(steps, TRIAL_STEPS)] if steps else []),
+                "--out",
+                out / "plan.toml",
+                *in_fleet,
+            )
+            resolution = plan["recommended"]["resolution"]
 
         _say("2. Emulated devices summarise the other recordings, and send them as Parquet batches over MQTT.")
-        sent = processes.run("device", *emulate, "--resolution", task.resolution)
+        sent = processes.run("device", *emulate, "--resolution", resolution)
         stored = processes.run("ingest", "status", *in_fleet)["devices"]
 
         _say("3. Train on the mix and, as a baseline with as many steps, on the full-resolution windows alone.")
@@ -66,7 +83,7 @@ def walk(task: Task, out: Path, *, model: str, steps: int | None, seed: int, bro
         raise MixresError(f"No prediction reached the store. `ingest status --fleet {fleet.folder}` may say why.")
     return Outcome(
         data=task.description,
-        resolution=str(task.resolution),
+        resolution=str(resolution),
         devices=sent["devices"],
         windows_sent=sent["windows_sent"],
         windows_stored=sum(device["summaries"] for device in stored if device["wire_bytes"]),

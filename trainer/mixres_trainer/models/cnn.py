@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from mixres_trainer.models.parts import Count, ModelSettings, Rate, Size, convolution
 
 _LAST_SIZE = 8
+_WIDTHS = {1: (64, 64, 64, 64), 2: (32, 64, 96, 128)}
 
 
 class CNN(nn.Module):
@@ -21,13 +22,14 @@ class CNN(nn.Module):
     ) -> None:
         super().__init__()
         layer, kernel = convolution(size), 5 if len(size) == 1 else 3
-        widths = widths or [64 // len(size)] * 4
+        widths = widths or _WIDTHS[len(size)]
         halvings = max(0, math.ceil(math.log2(max(size) * len(size) / _LAST_SIZE)))
         # A long signal begins with narrow layers that shorten it quickly.
         quarterings = math.ceil(max(0, halvings - len(widths) + 1) / 2)
         halvings -= 2 * quarterings
         plan = [(16 if step == 0 else 32, 4, 2 * kernel - 1) for step in range(quarterings)]
-        plan += [(width, 2 if step < halvings else 1, kernel) for step, width in enumerate(widths)]
+        first = len(size) - 1  # an image has few pixels to spare, so its first layer keeps them all
+        plan += [(width, 2 if first <= step < first + halvings else 1, kernel) for step, width in enumerate(widths)]
         layers: list[nn.Module] = []
         for width, stride, taps in plan:
             norm = nn.GroupNorm(math.gcd(4, width), width)

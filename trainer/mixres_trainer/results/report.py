@@ -1,34 +1,23 @@
 """A run's report: one HTML file that needs nothing else, and runs no script."""
 
 import base64
-import io
 import json
 from importlib import resources
 
 import jinja2
-import matplotlib
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter, StrMethodFormatter
+from matplotlib.ticker import PercentFormatter
 
 from mixres_trainer.results import tables
+from mixres_trainer.results.plots import logarithmic, panels, styled, to_svg
 from mixres_trainer.runs import Run
 
 _MOST_CONFUSION_LABELS = 40
-_STYLE = {
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "grid.color": "#e6e6e6",
-    "legend.frameon": False,
-    "svg.hashsalt": "mixres",
-}
 
 
 def report(run: Run) -> bytes:
     """Labels and subjects go only into the page's text, where they are escaped, and never into a plot."""
-    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+    with styled():
         plots = {"loss": _curve(run, "loss"), "accuracy": _curve(run, "test_accuracy"), "bytes": _against_bytes(run)}
     labels = list(dict.fromkeys([*run.labels, *run.confusion]))
     mistakes = [
@@ -47,7 +36,7 @@ def report(run: Run) -> bytes:
 
 
 def _curve(run: Run, figure: str) -> str:
-    axes = _axes()
+    (axes,) = panels()
     for number, resolution in enumerate(dict.fromkeys([*run.train_windows, *run.accuracy_by_resolution])):
         if points := [
             (each.step, own[resolution]) for each in run.curve if resolution in (own := getattr(each, figure))
@@ -62,7 +51,7 @@ def _curve(run: Run, figure: str) -> str:
 
 
 def _against_bytes(run: Run) -> str:
-    axes, scores = _axes(9.2), sorted(run.resolutions, key=lambda each: each.window_bytes)
+    (axes,), scores = panels(width=9.2), sorted(run.resolutions, key=lambda each: each.window_bytes)
     axes.plot([each.window_bytes for each in scores], [each.accuracy for each in scores], color="#bbbbbb")
     for trained, name in ((True, "trained at"), (False, "not trained at")):
         if points := [(each.window_bytes, each.accuracy) for each in scores if each.trained == trained]:
@@ -72,10 +61,8 @@ def _against_bytes(run: Run) -> str:
     for number, each in enumerate(scores):
         place, offset = (each.window_bytes, each.accuracy), (0, -14 if number % 2 else 8)
         axes.annotate(each.resolution, place, offset, textcoords="offset points", ha="center", fontsize=8)
-    axes.set(xscale="log", xlabel="bytes a window", ylabel="held-out accuracy")
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.set(xlabel="bytes a window", ylabel="held-out accuracy")
+    logarithmic(axes, "x")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.margins(0.1, 0.15)
     axes.set_yticks(
@@ -85,12 +72,5 @@ def _against_bytes(run: Run) -> str:
     return _address(axes)
 
 
-def _axes(width: float = 4.6) -> Axes:
-    return Figure(figsize=(width, 3.1), layout="constrained").subplots()
-
-
 def _address(axes: Axes) -> str:
-    file, figure = io.BytesIO(), axes.get_figure(root=True)
-    assert figure is not None
-    figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
-    return f"data:image/svg+xml;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return f"data:image/svg+xml;base64,{base64.b64encode(to_svg(axes)).decode()}"

@@ -4,11 +4,9 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import torch
 from torch import Tensor
 
@@ -18,11 +16,10 @@ from mixres_shared.signal.front_end import FrontEnd
 from mixres_shared.signal.quantisers import quantise
 from mixres_shared.signal.resolution import FULL, Resolution, Summary, default_resolution, parse_resolution
 from mixres_shared.stream import Origin
-from mixres_shared.wire.batch import BatchHeader, encode_batch
-from mixres_shared.wire.rows import summary_rows
 from mixres_trainer.data.examples import Examples, feeding
 from mixres_trainer.data.split import Split
 from mixres_trainer.data.windows import Integers, Windows, finest_first
+from mixres_trainer.results.costs import summary_cost
 from mixres_trainer.results.figures import Breakdown, Evaluation, ResolutionScore, Timed
 from mixres_trainer.results.scoring import Scorer
 
@@ -128,10 +125,8 @@ class Test:
             reduced = values if is_own[row] else resolution.method.reduce(values, windows.stream)
             origin = Origin(1, len(summaries) * length, length)
             summaries.append(Summary(origin, resolution, quantise(reduced, resolution.quantiser)))
-        header = BatchHeader(table="summaries", epoch="0" * 16, number=0, stream=windows.stream)
-        blank = replace(summaries[0], quantised=quantise(np.zeros_like(reduced), resolution.quantiser))
-        overhead, size = (len(encode_batch(header, pa.table(summary_rows(each)))) for each in ([blank], summaries))
-        return round(max(0, size - overhead) / len(summaries) + overhead / _BATCH_WINDOWS, 1)
+        cost = summary_cost(summaries, windows.stream)
+        return round(cost.row_bytes + cost.batch_bytes / _BATCH_WINDOWS, 1)
 
     def _caveats(self, trained: Collection[Resolution], subjects: Collection[str]) -> list[str]:
         windows, found = self._windows, []

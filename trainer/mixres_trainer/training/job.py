@@ -61,6 +61,9 @@ class Job:
                 f"Every training window has the label '{self.labels[0]}', and a classifier needs two or more. "
                 "Add recordings of another class, or check --pattern and --test."
             )
+        places = np.array([self.labels.index(name) if name in self.labels else -1 for name in windows.label.names])
+        self.targets = places[windows.label.codes]
+        """Each window's place in `labels`, or -1."""
         self.mix = Mix(windows, self.train_mask, self.front_end, recipe, order.team)
         self.resolutions = list(self.mix.counts)
         self.steps = recipe.total_steps(self.mix.steps_per_epoch)
@@ -79,12 +82,11 @@ class Job:
             yield
 
     def batches(self) -> Batches:
-        order, names = self._order, self._order.windows.label.names
-        places = np.array([self.labels.index(name) if name in self.labels else -1 for name in names])
-        targets = places[order.windows.label.codes]
-        return Batches(self.mix, targets, self.classifier, self.front_end, order.recipe, order.team.device)
+        order = self._order
+        return Batches(self.mix, self.targets, self.classifier, self.front_end, order.recipe, order.team.device)
 
-    def train(self, checkpoint: Path, title: str = "Training") -> list[Point]:
+    def train(self, checkpoint: Path | None, title: str = "Training") -> list[Point]:
+        """Without a checkpoint it is a trial, which shows no progress and measures no learning curve."""
         order, classifier, batches = self._order, self.classifier, self.batches()
         if not order.start_from:
             classifier.input.calibrate(batches.sample.cpu())
@@ -95,8 +97,8 @@ class Job:
             seed=order.seed,
             checkpoint=checkpoint,
             fingerprint=self._fingerprint(),
-            probe=lambda: self.test.probe(self.predict, self.resolutions + self.test.stored),
-            title=title,
+            probe=lambda: self.test.probe(self.predict, self.resolutions + self.test.stored) if checkpoint else {},
+            title=title if checkpoint else "",
         )
         loop.settle_statistics(order.seed)
         return curve

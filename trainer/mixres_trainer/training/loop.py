@@ -51,18 +51,18 @@ class Loop:
         self._scaler = torch.GradScaler(self._kind, enabled=self._is_mixed and is_older_gpu)
 
     def train(
-        self, *, seed: int, checkpoint: Path, fingerprint: str, probe: Callable[[], dict[str, float]], title: str
+        self, *, seed: int, checkpoint: Path | None, fingerprint: str, probe: Callable[[], dict[str, float]], title: str
     ) -> list[Point]:
         """Goes on from the checkpoint, if there is one. `probe` is for the learning curves, and chooses nothing."""
         team, steps, group = self._team, self._batches.steps, self._batches.group_steps
-        done, curve = self._resume(checkpoint, fingerprint)
+        done, curve = self._resume(checkpoint, fingerprint) if checkpoint else (0, [])
         if team.size > 1:
             may_skip = self._recipe.model is None or (self._classifier.skips and self._recipe.feed == "own")
             self._objective = nn.parallel.DistributedDataParallel(
                 self._objective, broadcast_buffers=False, find_unused_parameters=may_skip
             )
         draws, saved = islice(self._mix.draws(seed), done, steps), time.monotonic()
-        with progress_bar(title, steps, hidden=not team.leads) as update:
+        with progress_bar(title, steps, hidden=not (team.leads and title)) as update:
             for first in range(done, steps, group):
                 torch.manual_seed(int(np.random.SeedSequence([seed, team.rank, first]).generate_state(1)[0]))
                 self._classifier.train()
@@ -73,7 +73,8 @@ class Loop:
                 if _passes(first, done, steps, _POINTS):
                     is_probed = team.leads and _passes(first, done, steps, _PROBES)
                     curve.append(Point(step=done, loss=by_resolution, test_accuracy=probe() if is_probed else {}))
-                if team.leads and (done == steps or time.monotonic() - saved >= self._recipe.checkpoint_seconds):
+                is_due = done == steps or time.monotonic() - saved >= self._recipe.checkpoint_seconds
+                if checkpoint and team.leads and is_due:
                     self._save(checkpoint, fingerprint, done, curve)
                     saved = time.monotonic()
                 update(done, f"loss {np.mean(list(by_resolution.values())):.3f}")

@@ -1,0 +1,1 @@
+"""Choosing what devices should send, by trying it on the full-resolution windows at hand."""

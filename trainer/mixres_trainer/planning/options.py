@@ -1,0 +1,59 @@
+"""The ways to send a stream that a plan chooses among."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from mixres_shared.signal.bands import Bands
+from mixres_shared.signal.front_end import FrontEnd
+from mixres_shared.signal.lowpass import Lowpass
+from mixres_shared.signal.method import Method
+from mixres_shared.signal.pool import Pool
+from mixres_shared.signal.quantisers import Bits, Quantiser, Step
+from mixres_shared.signal.resolution import FULL, Resolution
+from mixres_shared.signal.wavelet import Wavelet
+from mixres_shared.stream import Stream
+
+SHARES = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
+_GRID_SIDES = (32, 24, 16, 12, 8, 6, 4)
+_MOST_SIZES = 6
+_FEWEST_VALUES = 4
+_BITS = tuple(map(Bits, (3, 2, 4, 5)))
+_DECIBELS = tuple(map(Step, (5.0, 3.0, 8.0, 12.0)))
+
+Ladder = list[Resolution]
+"""One method with one quantiser, at each size."""
+Family = list[Ladder]
+"""One method with each quantiser, the usual one first."""
+
+
+class Option(NamedTuple):
+    resolution: Resolution
+    full_share: float = 0.0
+
+
+WHOLE = Option(FULL)
+
+
+def families(stream: Stream) -> list[Family]:
+    """The usual method for such a stream comes first."""
+    deepest = int(math.log2(max(1, min(stream.shape) / _FEWEST_VALUES)))
+    levels = range(deepest, 0, -max(1, math.ceil(deepest / _MOST_SIZES)))
+    rate, statistic = stream.rate_hz or max(stream.shape), "rms" if stream.kind == "audio" else "mean"
+    found = [
+        _family((Wavelet("db2", level) for level in levels), _BITS),
+        _family((Lowpass(round(rate / 2**level, 6)) for level in levels if rate / 2**level > 1e-4), _BITS),
+        _family((Pool(statistic, 2**level) for level in levels), _BITS),
+    ]
+    if stream.rate_hz:
+        bands, frames = FrontEnd.of(stream, "spectrum").shape
+        grids = (Bands(min(side, bands), min(side, frames)) for side in _GRID_SIDES)
+        smaller = (each for each in grids if 2 * each.bands * each.frames <= stream.shape[0])
+        found.insert(0 if stream.kind == "audio" else len(found), _family(smaller, _DECIBELS))
+    # A window may be too short for all of those, and then only its precision can go.
+    return [each for each in found if each[0]] or [_family([FULL.method], _BITS)]
+
+
+def _family(methods: Iterable[Method], quantisers: Sequence[Quantiser]) -> Family:
+    sizes = list(dict.fromkeys(methods))
+    return [[Resolution(method, quantiser) for method in sizes] for quantiser in quantisers]

@@ -1,0 +1,3 @@
+"""How much a window loses by arriving at low resolution, after section 4 of Frehr et al."""
+
+DRAWS = 12

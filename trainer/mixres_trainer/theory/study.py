@@ -1,0 +1,187 @@
+"""`trainer influence`: the theory on a user's own windows, with an ensemble for the draws."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import torch
+from numpy.typing import NDArray
+
+from mixres_ingest import Selection
+from mixres_shared.errors import MixresError
+from mixres_shared.signal.resolution import FULL, Resolution, default_resolution
+from mixres_shared.stream import Stream, View
+from mixres_trainer.data.examples import feeding
+from mixres_trainer.data.opening import Data, check_seed, open_windows, parse_resolutions
+from mixres_trainer.data.windows import Column, Mask, Windows
+from mixres_trainer.theory import DRAWS
+from mixres_trainer.theory.bounds import Influence, joined, quotient
+from mixres_trainer.theory.expansion import expand_model
+from mixres_trainer.theory.figures import Comparison, Group, Study
+from mixres_trainer.training.recipe import load_recipe
+from mixres_trainer.trials import TRIAL_STEPS
+from mixres_trainer.trials.folds import cross_folds, enough_of_each
+from mixres_trainer.trials.sample import Sample, at_hand, thinned
+from mixres_trainer.trials.traffic import window_bytes
+from mixres_trainer.trials.trial import Trained, Trial, Trials
+
+_MOST_DRAWS = 1000
+_MOST_WINDOWS = 2000
+
+
+@dataclass(frozen=True)
+class _Draws:
+    """Of one resolution."""
+
+    influence: Influence
+    losses: NDArray[np.float64]
+    """[2, windows]: the mean over draws, at high and at low resolution."""
+
+
+def influence(
+    data: Data,
+    *,
+    stream: str | None = None,
+    version: str | None = None,
+    selection: Selection | None = None,
+    resolutions: Sequence[str] = (),
+    model: str | None = None,
+    test: str | None = None,
+    draws: int = DRAWS,
+    steps: int | None = None,
+    seed: int = 0,
+) -> Study:
+    """Each full-resolution window's influence as it is and at `resolutions`, on models that have not seen it.
+
+    The models train on the other folds and on the stored summaries. Test windows take no part.
+    """
+    check_seed(seed)
+    if not 2 <= draws <= _MOST_DRAWS:
+        raise MixresError(f"An ensemble has 2 to {_MOST_DRAWS:,} draws, not {draws}.")
+    recipe = load_recipe(None, model=model, steps=TRIAL_STEPS if steps is None else steps)
+    stored = open_windows(data, stream, version, selection)
+    train, full = at_hand(stored, test=test, seed=seed)
+    compared = parse_resolutions(resolutions, stored.stream) or _usual(stored, train)
+    recipe = recipe.model_copy(update={"view": (view := _common_view(compared, stored.stream))})
+    full, caveats = enough_of_each(stored, thinned(stored, full, _MOST_WINDOWS, seed))
+    summaries = train & ~stored.at(FULL) & feeding(stored, view) & stored.label.is_in(stored.label.among(full))
+    trials = Trials(Sample.of(stored, full | thinned(stored, summaries, _MOST_WINDOWS, seed)))
+    windows = trials.windows
+    folds = cross_folds(windows, windows.at(FULL), seed).splits
+    asked = [
+        Trial(
+            _mixed(windows, fold.train, compared, seed),
+            fold.test,
+            recipe,
+            (seed * _MOST_DRAWS + draw) % 2**32,
+            (FULL, *compared),
+        )
+        for fold in folds
+        for draw in range(draws)
+    ]
+    terms = list(trials.run(asked, partial(expansions, resolutions=compared), "Training the ensemble"))
+    by_fold = [np.stack(terms[first : first + draws], axis=2) for first in range(0, len(terms), draws)]
+    rows = np.concatenate([np.flatnonzero(fold.test) for fold in folds])
+    found = {
+        str(resolution): _Draws(
+            joined([Influence.from_losses(*fold[place]) for fold in by_fold]),
+            np.concatenate([fold[place, :2].mean(1) for fold in by_fold], axis=1),
+        )
+        for place, resolution in enumerate(compared)
+    }
+    if len(windows.subject.among(windows.at(FULL))) == 1:
+        caveats.append("All full-resolution windows are of one subject, so this does not show how others would fare.")
+    return Study(
+        stream=windows.stream.name,
+        store_version=stored.source.version,
+        draws=draws,
+        full_window_bytes=window_bytes(trials.sample, FULL),
+        resolutions=[
+            Comparison(
+                **dict(_group(own, np.ones(len(rows), bool))),
+                resolution=name,
+                window_bytes=window_bytes(trials.sample, resolution),
+                shares=own.influence.shares(),
+                per_class=_groups(own, windows.label, rows),
+                per_subject=_groups(own, windows.subject, rows),
+            )
+            for resolution, (name, own) in zip(compared, found.items(), strict=True)
+        ],
+        caveats=caveats,
+        table=trials.sample.table.drop_columns(["resolution", "held_out"]).take(pa.array(rows)),
+        per_window={name: own.influence for name, own in found.items()},
+    )
+
+
+def expansions(trained: Trained, resolutions: Sequence[Resolution]) -> NDArray[np.float64]:
+    """[resolutions, 4, test windows]"""
+    classifier, found = trained.job.classifier, []
+    device = next(classifier.parameters()).device
+    for resolution in resolutions:
+        parts, targets = [], torch.from_numpy(trained.targets).to(device)
+        for high, low in zip(trained.batches(FULL), trained.batches(resolution), strict=True):
+            own, targets = targets[: len(high)], targets[len(high) :]
+            high, low = (classifier.enlarge(each.to(device)) for each in (high, low))
+            parts.append(expand_model(classifier, high, low, own))
+        found.append(np.concatenate(parts, axis=1))
+    return np.stack(found)
+
+
+def _usual(windows: Windows, train: Mask) -> list[Resolution]:
+    """The store's commonest summaries, or the default ones, and two steps below."""
+    stream, others = windows.stream, windows.resolutions(train & ~windows.at(FULL))
+    found = [max(others, key=lambda each: int((train & windows.at(each)).sum()), default=default_resolution(stream))]
+    for _ in range(2):
+        found.append(found[-1].coarser(stream))
+    return list(dict.fromkeys(found))
+
+
+def _common_view(resolutions: Sequence[Resolution], stream: Stream) -> View:
+    views: list[View] = [stream.default_view, "waveform", "spectrum"]
+    for view in views:
+        if all(view in each.method.views(stream) for each in resolutions):
+            return view
+    raise MixresError(
+        "No model reads all of those resolutions, as they feed different views. Compare them in two runs."
+    )
+
+
+def _mixed(windows: Windows, train: Mask, compared: Sequence[Resolution], seed: int) -> Mapping[Resolution, Mask]:
+    """Half the full-resolution windows are reduced, or a resolution would have influence merely by being new."""
+    arrivals = {each: train & windows.at(each) for each in windows.resolutions(train)}
+    turn = np.full(len(windows), -1)
+    rows = np.random.default_rng(seed).permutation(np.flatnonzero(arrivals[FULL]))
+    turn[rows[::2]] = np.arange(len(rows[::2])) % len(compared)
+    arrivals[FULL] = arrivals[FULL] & (turn < 0)
+    for place, resolution in enumerate(compared):
+        arrivals[resolution] = arrivals.get(resolution, False) | (turn == place)
+    return arrivals
+
+
+def _groups(draws: _Draws, column: Column, rows: NDArray[np.int64]) -> dict[str, Group]:
+    codes = column.codes[rows]
+    return {column.names[code]: _group(draws, codes == code) for code in np.unique(codes)}
+
+
+def _group(draws: _Draws, mask: Mask) -> Group:
+    """Ratios are of sums. Most windows have next to no influence, and their own ratios would swamp a mean."""
+    own = draws.influence
+
+    def ratio(above: NDArray[np.float64], below: NDArray[np.float64]) -> float | None:
+        found = float(quotient(above[mask].sum(), below[mask].sum()))
+        return found if np.isfinite(found) else None
+
+    return Group(
+        windows=int(mask.sum()),
+        high=own.high[mask].mean(),
+        low=own.low[mask].mean(),
+        ratio=ratio(own.high, own.low),
+        variance_ratio=ratio(own.high_variance, own.low_variance),
+        ratio_lower=ratio((np.sqrt(own.low_variance) - own.residual_norm) ** 2, own.low_variance),
+        ratio_upper=ratio((np.sqrt(own.low_variance) + own.residual_norm) ** 2, own.low_variance),
+        difference=own.difference[mask].mean(),
+        high_loss=draws.losses[0, mask].mean(),
+        low_loss=draws.losses[1, mask].mean(),
+    )

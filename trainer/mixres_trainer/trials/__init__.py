@@ -1,0 +1,3 @@
+"""Training many small models on windows in memory, to compare ways of sending them."""
+
+TRIAL_STEPS = 300

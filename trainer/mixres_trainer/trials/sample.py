@@ -1,0 +1,81 @@
+"""Some of a source's windows, in memory, and what a model would read of them at any resolution."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from mixres_shared.errors import MixresError
+from mixres_shared.signal.front_end import FrontEnd
+from mixres_shared.signal.resolution import FULL, Resolution
+from mixres_shared.stream import Origin, Samples, Stream, Window
+from mixres_trainer.data.examples import check_values
+from mixres_trainer.data.split import split_windows
+from mixres_trainer.data.windows import Integers, Mask, Windows
+
+_MOST_VALUES = 2**25
+
+
+class Inputs(NamedTuple):
+    rows: Integers
+    values: NDArray[np.float32]
+    """[rows, channels, *size]"""
+
+    def take(self, rows: Integers) -> NDArray[np.float32]:
+        return np.asarray(self.values[self.rows.searchsorted(rows)])
+
+
+@dataclass(frozen=True)
+class Sample:
+    stream: Stream
+    table: pa.Table
+    held: list[Samples] = field(default_factory=list)
+    """Each window's values, at its own resolution."""
+    version: str | None = None
+
+    @classmethod
+    def of(cls, windows: Windows, mask: Mask) -> Self:
+        found = {row: values for row, values in windows.source.values() if mask[row]}
+        for row, values in found.items():
+            check_values(windows, row, values)
+        source = windows.source
+        return cls(windows.stream, source.table.filter(mask), [found[row] for row in sorted(found)], source.version)
+
+    def values(self) -> Iterator[tuple[int, Samples]]:
+        return enumerate(self.held)
+
+    def inputs(self, front_end: FrontEnd, resolution: Resolution) -> Inputs:
+        """Of the windows that are at that resolution, and of those at full resolution, reduced to it."""
+        stored = self.table["resolution"].to_numpy()
+        rows, values = np.flatnonzero(np.isin(stored, [str(resolution), str(FULL)])), dict(self.values())
+        whole = rows[stored[rows] != str(resolution)].tolist()
+        summaries = resolution.summarise([Window(Origin(0, 0, 1), values[row]) for row in whole], self.stream)
+        reduced = {row: summary.values(self.stream) for row, summary in zip(whole, summaries, strict=True)}
+        inputs = np.empty((len(rows), len(self.stream.channels), *front_end.size(resolution)), np.float32)
+        for place, row in enumerate(rows.tolist()):
+            inputs[place] = front_end(reduced.get(row, values[row]), resolution.method)
+        return Inputs(rows, inputs)
+
+
+def at_hand(windows: Windows, *, test: str | None, seed: int) -> tuple[Mask, Mask]:
+    """The labelled windows that a fit would train on, and those of them that are at full resolution."""
+    split = split_windows(windows, test=test, seed=seed)
+    if not (full := split.train & windows.at(FULL)).any():
+        others = f" that is not held out ({split.how})" if (split.test & windows.at(FULL)).any() else ""
+        raise MixresError(
+            f"No labelled window{others} is at full resolution, so there is nothing to compare summaries with. "
+            "Get some with `ingest import`, `ingest request` or `ingest policy --full-share`."
+        )
+    return split.train, full
+
+
+def thinned(windows: Windows, mask: Mask, most: int, seed: int) -> Mask:
+    """A random part, if there are more than `most`, or more than memory should hold."""
+    most = min(most, _MOST_VALUES // (len(windows.stream.channels) * math.prod(windows.stream.shape)))
+    kept = np.zeros_like(mask)
+    kept[np.random.default_rng(seed).permutation(np.flatnonzero(mask))[:most]] = True
+    return kept

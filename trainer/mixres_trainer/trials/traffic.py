@@ -1,0 +1,112 @@
+"""The bytes that a live device would spend, from a sample's windows encoded as it would encode them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+import numpy as np
+
+from mixres_shared.signal.resolution import FULL, Resolution
+from mixres_shared.stream import Origin, Window
+from mixres_shared.wire.control import HEARTBEAT_BUDGET_SHARE, HEARTBEAT_SECONDS
+from mixres_shared.wire.policy import Budget, batch_target_bytes
+from mixres_shared.wire.rows import Prediction
+from mixres_trainer.results.costs import Cost, prediction_cost, summary_cost
+from mixres_trainer.trials.sample import Sample
+
+DAY = 86_400
+_RECEIPT_BYTES = 310
+"""With MQTT's framing, and that of the batch."""
+_HEARTBEAT_BYTES = 600
+"""Of a device with one stream and a model, with ingest's answer."""
+_PING_BYTES_A_DAY = 5760
+_ENCODED_WINDOWS = 512
+_ENCODED_BATCHES = 32
+_ENCODED_VALUES = 2**22
+_USUAL_BATCH_WINDOWS = 256
+_RECORDING = 0x5DEECE66D1234567
+_BEGINNING_US = 1_800_000_000_000_000
+
+
+def window_bytes(sample: Sample, resolution: Resolution) -> float:
+    """In a batch of 256."""
+    cost = _cost(sample, resolution, _USUAL_BATCH_WINDOWS, sample.stream.window_seconds)
+    return round(cost.row_bytes + cost.batch_bytes / _USUAL_BATCH_WINDOWS, 1)
+
+
+@dataclass
+class Traffic:
+    """All figures are MQTT's bytes a day, both ways. Windows are taken to come evenly."""
+
+    sample: Sample
+    windows_a_day: float
+    batch_delay_seconds: float
+    budget: Budget | None = None
+
+    def __post_init__(self) -> None:
+        self._rows_a_batch = max(1.0, self.windows_a_day * self.batch_delay_seconds / DAY)
+        self._cost = cache(
+            lambda resolution: _cost(self.sample, resolution, math.ceil(self._rows_a_batch), DAY / self.windows_a_day)
+        )
+
+    @property
+    def allowed(self) -> float:
+        return self.budget.bytes * DAY / self.budget.seconds if self.budget else math.inf
+
+    def summaries(self, resolution: Resolution, full_share: float = 0.0) -> float:
+        """A window of the share goes twice, as a summary and whole."""
+        whole = self._sent(self._cost(FULL), full_share) if full_share else 0.0
+        return self._sent(self._cost(resolution), 1.0) + whole
+
+    @cached_property
+    def predictions(self) -> float:
+        chance, origins = (
+            np.random.default_rng(0),
+            _origins(self.sample, range(_ENCODED_WINDOWS), DAY / self.windows_a_day),
+        )
+        rows = [Prediction(each, FULL, 1, each.label or "", chance.uniform(0.5, 1)) for each in origins]
+        return self._sent(prediction_cost(rows[: math.ceil(self._rows_a_batch)], self.sample.stream), 1.0)
+
+    @property
+    def upkeep(self) -> float:
+        """Heartbeats and pings."""
+        usual = _HEARTBEAT_BYTES * DAY / HEARTBEAT_SECONDS
+        return _PING_BYTES_A_DAY + min(usual, HEARTBEAT_BUDGET_SHARE * self.allowed)
+
+    @property
+    def packaging(self) -> float:
+        """What the batches of summaries and of predictions would take if they were empty."""
+        return 2 * self._sent(Cost(0, self._cost(FULL).batch_bytes), 1.0)
+
+    def _sent(self, cost: Cost, share: float) -> float:
+        content = share * self.windows_a_day * cost.row_bytes
+        timed = self.windows_a_day / max(self._rows_a_batch, 1 / share)
+        return content + max(timed, content / batch_target_bytes(self.budget)) * (cost.batch_bytes + _RECEIPT_BYTES)
+
+
+def _cost(sample: Sample, resolution: Resolution, rows_a_batch: int, hop_seconds: float) -> Cost:
+    """The mean of some batches from all over the sample."""
+    stream, whole = sample.stream, np.flatnonzero(sample.table["resolution"].to_numpy() == str(FULL))
+    count = max(
+        1, min(len(whole), _ENCODED_WINDOWS, _ENCODED_VALUES // (len(stream.channels) * math.prod(stream.shape)))
+    )
+    rows = whole[np.linspace(0, len(whole) - 1, count).astype(int)].tolist()
+    windows = [
+        Window(origin, sample.held[row]) for row, origin in zip(rows, _origins(sample, rows, hop_seconds), strict=True)
+    ]
+    summaries, size = resolution.summarise(windows, stream), min(rows_a_batch, count)
+    firsts = np.linspace(0, count - size, min(math.ceil(count / size), _ENCODED_BATCHES)).astype(int)
+    return Cost(*np.mean([summary_cost(summaries[first : first + size], stream) for first in firsts], axis=0).tolist())
+
+
+def _origins(sample: Sample, rows: Sequence[int], hop_seconds: float) -> list[Origin]:
+    """As of one live recording, whose clock wavers by a millisecond."""
+    labels, length = sample.table["label"].to_pylist(), math.prod(sample.stream.shape)
+    times = (
+        _BEGINNING_US + np.arange(len(rows)) * hop_seconds * 1e6 + np.random.default_rng(0).uniform(0, 1000, len(rows))
+    )
+    return [
+        Origin(_RECORDING, place * length, length, int(times[place]), label=labels[row % len(labels)])
+        for place, row in enumerate(rows)
+    ]

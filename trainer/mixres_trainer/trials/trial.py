@@ -1,0 +1,101 @@
+"""A trial: what `trainer fit` would learn if windows had arrived at other resolutions than they did."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from mixres_shared.signal.front_end import FrontEnd
+from mixres_shared.signal.resolution import FULL, Resolution
+from mixres_trainer.data.examples import choose_view
+from mixres_trainer.data.split import Split
+from mixres_trainer.data.windows import Integers, Mask, Windows
+from mixres_trainer.training.job import Job, Order
+from mixres_trainer.training.recipe import Recipe
+from mixres_trainer.training.team import Team
+from mixres_trainer.trials.sample import Inputs, Sample
+from mixres_trainer.trials.workers import side_by_side
+
+_Result = TypeVar("_Result")
+_BATCH_VALUES = 2**18
+
+
+@dataclass(frozen=True)
+class Trial:
+    train: Mapping[Resolution, Mask]
+    """The sample's windows that arrive at each resolution."""
+    test: Mask
+    recipe: Recipe
+    seed: int
+    reads: Sequence[Resolution] = (FULL,)
+    """Those at which the test windows are read."""
+
+
+@dataclass(frozen=True)
+class Trained:
+    job: Job
+    rows: Integers
+    """Of the test windows."""
+    targets: Integers
+    """Their places among the model's labels, or -1."""
+    inputs: Mapping[Resolution, Inputs]
+
+    def batches(self, resolution: Resolution) -> Iterator[Tensor]:
+        """The test windows. Every resolution is cut into the same batches."""
+        front_end = self.job.front_end
+        step = max(1, _BATCH_VALUES // (len(front_end.stream.channels) * int(np.prod(front_end.shape))))
+        for first in range(0, len(self.rows), step):
+            yield torch.from_numpy(self.inputs[resolution].take(self.rows[first : first + step]))
+
+
+def verdicts(trained: Trained, resolution: Resolution = FULL) -> NDArray[np.float64]:
+    """[2, test windows]: whether the model was right, and the probability that it gave to the true label."""
+    chances = torch.cat([trained.job.predict(batch) for batch in trained.batches(resolution)]).softmax(1).numpy()
+    targets = trained.targets
+    true = np.where(targets >= 0, chances[np.arange(len(targets)), targets], 0)
+    return np.stack([chances.argmax(1) == targets, true]).astype(np.float64)
+
+
+class Trials:
+    def __init__(self, sample: Sample) -> None:
+        self.sample, self.windows = sample, Windows(sample)
+        self._inputs = lru_cache(maxsize=12)(sample.inputs)
+
+    def run(self, trials: Sequence[Trial], measure: Callable[[Trained], _Result], title: str) -> Iterator[_Result]:
+        """What `measure` makes of each trained model, in order."""
+        return side_by_side((self.work(trial, measure) for trial in trials), len(trials), title)
+
+    def work(self, trial: Trial, measure: Callable[[Trained], _Result]) -> Callable[[], _Result]:
+        """It holds all that it needs, and so can run in another process."""
+        table, stream = self.sample.table, self.sample.stream
+        arrived, train = table["resolution"].to_numpy().copy(), np.zeros(len(table), bool)
+        for resolution, mask in trial.train.items():
+            arrived[mask], train = str(resolution), train | mask
+        table = table.set_column(table.column_names.index("resolution"), "resolution", pa.array(arrived, pa.string()))
+        windows = Windows(Sample(stream, table))
+        front_end = FrontEnd.of(stream, choose_view(windows, train, trial.recipe.view))
+        needed = {each for each in (*trial.train, *trial.reads) if front_end.view in each.method.views(stream)}
+        inputs = {each: self._inputs(front_end, each) for each in needed}
+        return partial(_train, windows, Split(train, trial.test, "a trial's"), trial, inputs, measure)
+
+
+def _train(
+    windows: Windows,
+    split: Split,
+    trial: Trial,
+    inputs: Mapping[Resolution, Inputs],
+    measure: Callable[[Trained], _Result],
+) -> _Result:
+    team = Team(device="cuda:0" if torch.cuda.is_available() else "cpu")
+    job = Job(Order(windows=windows, recipe=trial.recipe, seed=trial.seed, team=team), split, tests_reduced=False)
+    for pool in job.mix.pools:
+        pool.examples.hold(inputs[pool.examples.resolution].take(pool.examples.rows))
+    job.train(None)
+    rows = np.flatnonzero(split.test)
+    return measure(Trained(job, rows, job.targets[rows], inputs))
