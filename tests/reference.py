@@ -16,6 +16,9 @@ from mixres_trainer.trials.sample import Sample
 from mixres_trainer.trials.trial import Trial, Trials, verdicts
 from recorded import TASKS, unpack
 
+STEPS = 1000
+"""Half a default fit's, as there are hundreds to make."""
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -26,10 +29,10 @@ class Stage:
     scored: np.ndarray
 
     def trial(self, resolution, whole, seed):
-        """A default fit, where the devices send summaries, and the windows of `whole` at full resolution."""
+        """A fit where the devices send summaries, and the windows of `whole` at full resolution."""
         whole = self.sent & (whole | (resolution == FULL))
         arrivals = {resolution: self.sent & ~whole} | {FULL: self.held | whole}
-        return Trial(arrivals, self.scored, load_recipe(None), seed)
+        return Trial(arrivals, self.scored, load_recipe(None, steps=STEPS), seed)
 
 
 class Reference:

@@ -18,10 +18,8 @@ from mixres_trainer import Influence
 from mixres_trainer.results.costs import summary_cost
 from mixres_trainer.theory.expansion import expand_model
 from mixres_trainer.theory.study import expansions
-from mixres_trainer.training.recipe import load_recipe
-from mixres_trainer.trials import TRIAL_STEPS
 from mixres_trainer.trials.intervals import estimate
-from mixres_trainer.trials.trial import Trial
+from mixres_trainer.trials.trial import Trial, trial_recipe
 
 COARSE = {"motion": parse_resolution("wavelet:db2/4"), "speech": parse_resolution("bands:6x6")}
 """So coarse that whole windows have something to add."""
@@ -95,7 +93,7 @@ class Chooser:
         stage, reference, low = self._stage, self._reference, self._resolution
         recordings = np.random.default_rng(seed).permutation(np.unique(reference.windows.recording[stage.sent]))
         halves = [stage.sent & np.isin(reference.windows.recording, recordings[half::2]) for half in (0, 1)]
-        first = Trial({}, halves[0], load_recipe(None, steps=TRIAL_STEPS), 0, (FULL, low))
+        first = Trial({}, halves[0], trial_recipe(), 0, (FULL, low))
 
         def work(key):
             half, draw = key

@@ -5,6 +5,7 @@ import signal
 import site
 import subprocess
 import sys
+import tomllib
 import venv
 
 import onnxruntime
@@ -78,6 +79,13 @@ def test_a_slice_of_the_motion_task_runs_on_mosquitto(tmp_path, real_data, mosqu
     check_loop(outcome)
     assert outcome["accuracy_mixed"] > 0.8
     assert outcome["raw_bytes"] / outcome["wire_bytes"] > 15
+
+
+def test_the_demo_sends_what_the_plan_recommends(tmp_path):
+    flags = ["--data", write_wearers(tmp_path / "data"), "--pattern", WEARERS_PATTERN, "--rate", 50, "--steps", 2]
+    outcome = run_json("trainer", "demo", *flags, "--resolution", "auto", "--out", tmp_path / "out")
+    check_loop(outcome)
+    assert outcome["resolution"] == tomllib.loads((tmp_path / "out/plan.toml").read_text())["resolution"]
 
 
 @pytest.mark.parametrize(("how", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])

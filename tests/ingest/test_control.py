@@ -170,6 +170,24 @@ def test_a_policy_comes_from_a_file_or_flags_and_is_shown_as_it_is_written(fleet
     ]
 
 
+def test_a_file_sets_a_budget_and_one_streams_keys_together_or_not_at_all(fleet, field, tmp_path):
+    def take(text, *flags):
+        (tmp_path / "plan.toml").write_text(f'budget = "2MB/day"\n{text}')
+        words = ["policy", tmp_path / "plan.toml", *flags, "--fleet", fleet.folder]
+        CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+        return [(each["stream"], each["budget"], each["resolution"], each["full_share"]) for each in fleet.policies()]
+
+    wrongs = {"streams = 1": "a table for each", "[streams.sensor]\nrate = 1": "no key 'rate'"}
+    for text, cause in (wrongs | {'[streams.sensor]\nbudget = "1MB/day"': "whole device"}).items():
+        with pytest.raises(MixresError, match=cause):
+            take(text)
+    assert not fleet.policies()
+    assert take('[streams.sensor]\nresolution = "pool:mean/4"\nfull-share = "1%"', "--full-share", "3%") == [
+        (None, "2MB/day", None, "3%"),
+        ("sensor", None, "pool:mean/4@bits4", "3%"),
+    ]
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [

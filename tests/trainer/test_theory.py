@@ -140,12 +140,13 @@ def test_models_give_what_their_losses_and_derivatives_do():
 @pytest.mark.parametrize("kind", [CNN, ViT, ARRN])
 def test_each_models_derivatives_match_finite_differences(kind):
     torch.manual_seed(0)
-    model, targets, step = kind(2, (32,), 3).double(), torch.tensor([0, 1, 2]), 1e-4
+    model, targets, step = kind(2, (32,), 3).double(), torch.tensor([0, 1, 2]), 1e-7
     high, low = torch.randn(2, 3, 2, 32, dtype=torch.float64)
-    _, at, slope, curvature = expand_model(model, high, low, targets)
-    before, after = (expand_model(model, low + each * (high - low), low, targets)[0] for each in (-step, step))
-    np.testing.assert_allclose(slope, (after - before) / (2 * step), rtol=1e-3, atol=1e-7)
-    np.testing.assert_allclose(curvature, (after - 2 * at + before) / step**2, rtol=1e-2, atol=1e-5)
+    _, _, slope, curvature = expand_model(model, high, low, targets)
+    before, after = (
+        expand_model(model, *(end + each * (high - low) for end in (high, low)), targets) for each in (-step, step)
+    )
+    np.testing.assert_allclose([slope, curvature], (after - before)[1:3] / (2 * step), rtol=1e-4, atol=1e-7)
 
 
 def test_a_window_of_a_million_values_needs_no_matrix_and_a_linear_loss_has_no_curvature():

@@ -130,7 +130,18 @@ def _inner_block(size: Size, width: int, expansion: int, depth: int, kernel: int
         depthwise = layer(wide, wide, kernel, padding=kernel // 2, groups=wide, bias=False, padding_mode="replicate")
         for each in (pointwise, depthwise):
             layers += [each, batch_norm(size)(wide), nn.SiLU()]
-    return nn.Sequential(*layers, layer(wide, width, 1))
+    return _ChannelsLast(*layers, layer(wide, width, 1))
+
+
+class _ChannelsLast(nn.Sequential):
+    """Depthwise convolutions of images train far quicker in that layout."""
+
+    def forward(self, batch: Tensor) -> Tensor:
+        if self.training and batch.dim() == 4:
+            batch = batch.contiguous(memory_format=torch.channels_last)
+        for layer in self:
+            batch = layer(batch)
+        return batch
 
 
 class ARRNSettings(ModelSettings):

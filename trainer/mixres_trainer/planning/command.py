@@ -21,11 +21,10 @@ from mixres_trainer.planning.rehearsal import Rehearsal
 from mixres_trainer.planning.search import Search
 from mixres_trainer.planning.showing import plot, policy_file
 from mixres_trainer.runs import free_file
-from mixres_trainer.training.recipe import load_recipe
-from mixres_trainer.trials import TRIAL_STEPS
 from mixres_trainer.trials.folds import enough_of_each
 from mixres_trainer.trials.sample import Sample, at_hand, thinned
 from mixres_trainer.trials.traffic import DAY, Traffic
+from mixres_trainer.trials.trial import trial_recipe
 
 _MOST_WINDOWS = 3000
 _USED_SHARE = 0.95
@@ -65,7 +64,7 @@ def plan(
     if within is not None and not 0 < within < 100:
         raise MixresError(f"--within takes points of accuracy, above 0 and below 100, not {within:g}.")
     asked, rate = _as_policy(budget, full_share, batch_delay), None if windows is None else _parse_rate(windows)
-    recipe = load_recipe(None, model=model, steps=TRIAL_STEPS if steps is None else steps)
+    recipe = trial_recipe(model, steps)
     path = free_file(out, "plan.toml", ".svg")
     stored = open_windows(data, stream, version, selection)
     given = parse_resolutions(resolutions, stored.stream)

@@ -57,6 +57,10 @@ class Search:
         rehearsal.run(self.options(usual[0]), "Trying sizes")
         rehearsal.run([each for family in others for each in self._near(family[0], 2)], "Trying methods")
         best = max(families, key=lambda family: max(map(self._merit_at_target, self.options(family[0]))))
+        if self._tolerable():  # a better method may stay tolerable at far smaller sizes
+            rehearsal.run(
+                [each for each in self.options(best[0]) if self._cost(each) < self._target()], "Trying its sizes"
+            )
         ladders = [ladder for family in (best, usual) for ladder in family[1:]]
         rehearsal.run([each for ladder in ladders for each in self._near(ladder, 1)], "Trying quantisers")
         if not self._fitting():

@@ -20,12 +20,10 @@ from mixres_trainer.theory import DRAWS
 from mixres_trainer.theory.bounds import Influence, joined, quotient
 from mixres_trainer.theory.expansion import expand_model
 from mixres_trainer.theory.figures import Comparison, Group, Study
-from mixres_trainer.training.recipe import load_recipe
-from mixres_trainer.trials import TRIAL_STEPS
 from mixres_trainer.trials.folds import cross_folds, enough_of_each
 from mixres_trainer.trials.sample import Sample, at_hand, thinned
 from mixres_trainer.trials.traffic import window_bytes
-from mixres_trainer.trials.trial import Trained, Trial, Trials
+from mixres_trainer.trials.trial import Trained, Trial, Trials, trial_recipe
 
 _MOST_DRAWS = 1000
 _MOST_WINDOWS = 2000
@@ -60,7 +58,7 @@ def influence(
     check_seed(seed)
     if not 2 <= draws <= _MOST_DRAWS:
         raise MixresError(f"An ensemble has 2 to {_MOST_DRAWS:,} draws, not {draws}.")
-    recipe = load_recipe(None, model=model, steps=TRIAL_STEPS if steps is None else steps)
+    recipe = trial_recipe(model, steps)
     stored = open_windows(data, stream, version, selection)
     train, full = at_hand(stored, test=test, seed=seed)
     compared = parse_resolutions(resolutions, stored.stream) or _usual(stored, train)

@@ -101,12 +101,15 @@ def _cost(sample: Sample, resolution: Resolution, rows_a_batch: int, hop_seconds
 
 
 def _origins(sample: Sample, rows: Sequence[int], hop_seconds: float) -> list[Origin]:
-    """As of one live recording, whose clock wavers by a millisecond."""
+    """As of one live recording."""
     labels, length = sample.table["label"].to_pylist(), math.prod(sample.stream.shape)
-    times = (
-        _BEGINNING_US + np.arange(len(rows)) * hop_seconds * 1e6 + np.random.default_rng(0).uniform(0, 1000, len(rows))
-    )
     return [
-        Origin(_RECORDING, place * length, length, int(times[place]), label=labels[row % len(labels)])
+        Origin(
+            _RECORDING,
+            place * length,
+            length,
+            _BEGINNING_US + round(place * hop_seconds * 1e6),
+            label=labels[row % len(labels)],
+        )
         for place, row in enumerate(rows)
     ]

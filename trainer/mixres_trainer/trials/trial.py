@@ -17,13 +17,19 @@ from mixres_trainer.data.examples import choose_view
 from mixres_trainer.data.split import Split
 from mixres_trainer.data.windows import Integers, Mask, Windows
 from mixres_trainer.training.job import Job, Order
-from mixres_trainer.training.recipe import Recipe
+from mixres_trainer.training.recipe import Recipe, load_recipe
 from mixres_trainer.training.team import Team
+from mixres_trainer.trials import TRIAL_STEPS
 from mixres_trainer.trials.sample import Inputs, Sample
 from mixres_trainer.trials.workers import side_by_side
 
 _Result = TypeVar("_Result")
 _BATCH_VALUES = 2**18
+
+
+def trial_recipe(model: str | None = None, steps: int | None = None) -> Recipe:
+    """The model's default, but shorter and in smaller batches, as there is little data and much to try."""
+    return load_recipe({"batch_size": 32}, model=model, steps=TRIAL_STEPS if steps is None else steps)
 
 
 @dataclass(frozen=True)

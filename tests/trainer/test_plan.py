@@ -1,0 +1,184 @@
+import json
+import math
+from collections import defaultdict
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from making import WEARERS_PATTERN, audio, image, sensor, write_wearers
+from mixres_ingest import import_recordings
+from mixres_shared.signal.resolution import parse_resolution
+from mixres_trainer import Arrays, MixresError, plan
+from mixres_trainer.cli import app
+from mixres_trainer.planning.options import WHOLE, families
+from mixres_trainer.planning.search import Search
+from mixres_trainer.trials.intervals import Estimate
+from running import run_json
+
+FINE, COARSE = "wavelet:db2/1@bits3", "wavelet:db2/4@bits3"
+
+
+@pytest.fixture(autouse=True)
+def _in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def quick_tones(count=330, *, strength=1, held_out=lambda windows: windows):
+    """Tones of 5 and 10 cycles a window, which 32 values keep apart and 4 do not. The first 30 are held out."""
+    chance, labels = np.random.default_rng(0), np.arange(count) % 2
+    phases = 2 * np.pi * (5 * (labels[:, None] + 1) * np.arange(64) / 64 + chance.random((count, 1)))
+    windows = (strength * np.sin(phases) + chance.normal(0, 0.2, phases.shape))[:, None]
+    windows[:30] = held_out(windows[:30])
+    return Arrays(windows, labels, rate_hz=64, held_out=np.arange(count) < 30)
+
+
+class Known:
+    """A rehearsal whose outcome follows from an option: it loses a point for each halving below 64 bits a channel."""
+
+    def __init__(self, margin=0.2):
+        self.tried, self._margin = defaultdict(list), margin
+
+    def run(self, options, title, repeats=1):
+        for each in options:
+            self.tried[each] += [None] * (repeats - len(self.tried[each]))
+
+    def bits(self, option):
+        return math.prod(option.resolution.shape(sensor())) * getattr(option.resolution.quantiser, "count", 16)
+
+    def cost(self, option):
+        return self.bits(option) + option.full_share * self.bits(WHOLE)
+
+    def loss(self, option):
+        assert option in self.tried
+        unsuited = 0 if option.resolution.method.name in ("pool", "full") else 0.7
+        return Estimate(
+            mean=max(0, math.log2(64 / self.bits(option))) + unsuited, margin=self._margin * (option != WHOLE)
+        )
+
+    def merit(self, option):
+        return -self.loss(option).mean
+
+    def search(self, allowed=math.inf, within=None, full_share=None, given=()):
+        return Search(self, self.cost, allowed, within, full_share).run(
+            families(sensor()), list(map(parse_resolution, given))
+        )
+
+
+def test_the_search_finds_the_best_method_size_and_quantiser_within_a_budget():
+    known = Known()
+    chosen = known.search(allowed=42)
+    assert (str(chosen.resolution), len(known.tried[chosen])) == ("pool:mean/16@bits5", 3)
+    assert any(each.full_share for each in known.tried)
+    assert {each.resolution.method.name for each in known.tried} == {"full", "wavelet", "lowpass", "pool", "bands"}
+    assert len(known.tried) < 30
+
+
+def test_the_search_finds_few_bytes_for_a_tolerated_loss_and_takes_more_when_unsure():
+    sure, unsure = Known(0.1), Known(0.55)
+    cheap, careful = sure.search(within=0.6), unsure.search(within=0.6)
+    assert (sure.loss(cheap).mean < 0.5, sure.cost(cheap)) == (True, 48)
+    assert unsure.loss(careful).mean == 0
+
+
+def test_the_search_keeps_to_what_is_given():
+    assert Known().search(allowed=1e9) == WHOLE
+    assert Known().search(within=0.5, given=["full", COARSE]) == WHOLE
+    private = Known()
+    assert private.search(allowed=1e9, within=0.5, given=[COARSE]) == (parse_resolution(COARSE), 0)
+    assert len(private.tried) == 2
+    fixed = Known()
+    fixed.search(allowed=90, full_share=0.01)
+    assert {each.full_share for each in fixed.tried if each != WHOLE} == {0.01}
+    assert fixed.cost(Known().search(allowed=8)) == 8
+
+
+@pytest.mark.parametrize(
+    "stream", [sensor(), sensor(3), sensor(9), sensor(3000, rate_hz=0.01), audio(), audio(40), image(), image(5, 70)]
+)
+def test_every_option_suits_its_stream(stream):
+    options = [each for family in families(stream) for ladder in family for each in ladder]
+    assert options
+    for each in options:
+        assert math.prod(each.shape(stream)) <= math.prod(stream.shape)
+        assert parse_resolution(str(each)) == each
+
+
+def test_a_plan_takes_the_resolution_that_keeps_the_labels_apart():
+    found = plan(quick_tones(), budget="50MB/day", resolutions=[FINE, COARSE], steps=40)
+    coarse, fine, whole = found.candidates
+    assert (found.recommended, fine.resolution, found.conclusive, found.windows) == (fine, FINE, True, 300)
+    assert coarse.bytes_per_day < fine.bytes_per_day < whole.bytes_per_day
+    assert fine.points_lost < 1 < coarse.points_lost - coarse.points_lost_margin
+    assert "recommended" in "".join(ElementTree.parse(found.plot).getroot().itertext())
+
+
+def test_test_windows_take_no_part_and_the_same_seed_gives_the_same_plan():
+    first, second = (
+        plan(quick_tones(90, held_out=change), resolutions=[FINE], steps=5)
+        for change in (np.negative, lambda each: 1e6 + each)
+    )
+    assert first.candidates == second.candidates
+    assert (first.policy.name, second.policy.name) == ("plan.toml", "plan-2.toml")
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [(quick_tones(90), "whether the loss is within 1"), (quick_tones(90, strength=0), "commonest label")],
+)
+def test_a_plan_says_when_there_is_too_little_data_to_tell(data, cause):
+    found = plan(data, resolutions=[FINE], steps=20)
+    assert not found.conclusive
+    assert cause in found.caveats[0]
+    assert "too little data" in found.policy.read_text()
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"data": quick_tones(45)}, "too little data to tell"),
+        ({"data": "fleet"}, "Fleet or Arrays"),
+        ({"budget": "2MB"}, "needs a period"),
+        ({"budget": "1kB/day"}, "at least 10,000 bytes"),
+        ({"budget": "30kB/day"}, "Nothing fits 30kB/day: at 86,400 windows"),
+        ({"within": 0}, "above 0"),
+        ({"within": math.nan}, "above 0"),
+        ({"windows": "many"}, "like 500/day"),
+        ({"windows": "5/0s"}, "like 500/day"),
+        ({"full_share": "120%"}, "share"),
+        ({"batch_delay": "0"}, "No policy can have that"),
+        ({"resolutions": ["wavelet:db2/9"]}, "does not suit"),
+        ({"model": "forest"}, "no model"),
+        ({"out": "plan.txt"}, "names a .toml file"),
+    ],
+)
+def test_what_cannot_be_planned_is_refused_before_anything_is_written(keys, cause, tmp_path):
+    with pytest.raises(MixresError, match=cause):
+        plan(**{"data": quick_tones(90)} | keys)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_plan_never_overwrites(tmp_path):
+    (tmp_path / "device.toml").write_text("mine")
+    with pytest.raises(MixresError, match="there already"):
+        plan(quick_tones(90), out="device.toml")
+
+
+def test_a_store_of_summaries_alone_is_told_how_to_get_whole_windows(fleet, tmp_path):
+    import_recordings(fleet, write_wearers(tmp_path / "data"), pattern=WEARERS_PATTERN, rate_hz=50, resolution=FINE)
+    with pytest.raises(MixresError, match="ingest request"):
+        plan(fleet)
+
+
+def test_ingest_takes_the_policy_as_it_is_written(fleet, tmp_path):
+    import_recordings(fleet, write_wearers(tmp_path / "data"), pattern=WEARERS_PATTERN, rate_hz=50, test="subject=4")
+    run_json("ingest", "init")
+    words = ["plan", "--budget", "1.5 MB/day", "--stream", "sensor", "--steps", "2", "--json"]
+    found = json.loads(CliRunner().invoke(app, words, catch_exceptions=False).stdout)
+    best = found["recommended"]
+    assert (found["windows"], found["windows_per_day"]) == (180, 33_750)
+    assert best["bytes_per_day"] < 1_500_000
+    device, stream = run_json("ingest", "policy", found["policy"])["policies"]
+    assert (device["budget"], device["batch_delay"], device["resolution"]) == ("1.5MB/day", "hour", None)
+    assert (stream["resolution"], stream["full_share"]) == (best["resolution"], f"{100 * best['full_share']:g}%")
