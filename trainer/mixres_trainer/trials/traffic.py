@@ -16,10 +16,10 @@ from mixres_trainer.results.costs import Cost, prediction_cost, summary_cost
 from mixres_trainer.trials.sample import Sample
 
 DAY = 86_400
-_RECEIPT_BYTES = 310
+_RECEIPT_BYTES = 240
 """With MQTT's framing, and that of the batch."""
-_HEARTBEAT_BYTES = 600
-"""Of a device with one stream and a model, with ingest's answer."""
+_HEARTBEAT_BYTES = 340
+"""Of a device with one stream and a model."""
 _PING_BYTES_A_DAY = 5760
 _ENCODED_WINDOWS = 512
 _ENCODED_BATCHES = 32
