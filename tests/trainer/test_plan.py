@@ -8,13 +8,18 @@ import pytest
 from typer.testing import CliRunner
 
 from making import WEARERS_PATTERN, audio, image, sensor, write_wearers
-from mixres_ingest import import_recordings
+from mixres_ingest import Selection, import_recordings
 from mixres_shared.signal.resolution import parse_resolution
 from mixres_trainer import Arrays, MixresError, plan
 from mixres_trainer.cli import app
+from mixres_trainer.planning.doubts import doubt
+from mixres_trainer.planning.figures import Candidate
 from mixres_trainer.planning.options import WHOLE, families
+from mixres_trainer.planning.rehearsal import Rehearsal
 from mixres_trainer.planning.search import Search
+from mixres_trainer.trials.at_hand import AtHand
 from mixres_trainer.trials.intervals import Estimate
+from mixres_trainer.trials.sample import Sample
 from running import run_json
 
 FINE, COARSE = "wavelet:db2/1@bits3", "wavelet:db2/4@bits3"
@@ -141,7 +146,8 @@ def test_a_plan_says_when_there_is_too_little_data_to_tell(data, cause):
         ({"data": "fleet"}, "Fleet or Arrays"),
         ({"budget": "2MB"}, "needs a period"),
         ({"budget": "1kB/day"}, "at least 10,000 bytes"),
-        ({"budget": "30kB/day"}, "Nothing fits 30kB/day: at 86,400 windows"),
+        ({"budget": "30kB/day"}, "Nothing fits that budget: at 86,400 windows"),
+        ({"budget": "1MB/day", "full_share": "50%"}, "with 50.0% at full resolution needs"),
         ({"within": 0}, "above 0"),
         ({"within": math.nan}, "above 0"),
         ({"windows": "many"}, "like 500/day"),
@@ -150,6 +156,8 @@ def test_a_plan_says_when_there_is_too_little_data_to_tell(data, cause):
         ({"batch_delay": "0"}, "No policy can have that"),
         ({"resolutions": ["wavelet:db2/9"]}, "does not suit"),
         ({"model": "forest"}, "no model"),
+        ({"out": "new/plan.toml", "budget": "30kB/day"}, "Nothing fits"),
+        ({"out": f"{__file__}/plan.toml"}, "Cannot write into"),
         ({"out": "plan.txt"}, "names a .toml file"),
     ],
 )
@@ -157,6 +165,47 @@ def test_what_cannot_be_planned_is_refused_before_anything_is_written(keys, caus
     with pytest.raises(MixresError, match=cause):
         plan(**{"data": quick_tones(90)} | keys)
     assert not list(tmp_path.iterdir())
+
+
+def test_full_resolution_is_no_sure_answer_while_a_summary_might_do():
+    def candidate(resolution, lost, margin):
+        known = {"full_share": 0, "window_bytes": 1, "bytes_per_day": 1, "fits": True, "repeats": 3, "accuracy": 0.9}
+        return Candidate(
+            **known, resolution=resolution, accuracy_margin=0.01, points_lost=lost, points_lost_margin=margin
+        )
+
+    at_hand = AtHand.open(quick_tones(), None, None, None, None)
+    rehearsal, whole = Rehearsal(Sample.of(at_hand.windows, at_hand.full), None, 0), candidate("full", 0, 0)
+    assert "300 of the 900 windows" in doubt(rehearsal, whole, [candidate(FINE, 3, 9), whole], 1, at_hand=900)
+    assert doubt(rehearsal, whole, [candidate(FINE, 3, 1), whole], 1, at_hand=300) is None
+    near = Known()
+    assert near.search(within=0.5, given=["full", FINE], full_share=0) == WHOLE
+    assert {len(each) for each in near.tried.values()} == {3}
+
+
+def test_a_selection_does_not_move_the_test_windows_and_thinning_keeps_a_rare_label(fleet, tmp_path):
+    import_recordings(fleet, write_wearers(tmp_path / "data"), pattern=WEARERS_PATTERN, rate_hz=50)
+    whole = AtHand.open(fleet, None, None, None, None)
+    tested = whole.test_split.removeprefix("subject=")
+    some = AtHand.open(fleet, None, None, Selection(subjects=[tested, "1" if tested != "1" else "2"]), None)
+    assert tested not in some.windows.subject.among(some.train)
+    assert whole.test_split in some.caveats[0]
+
+    labels = np.minimum(np.arange(2000) // 990, 2)
+    noise = Arrays(np.random.default_rng(0).random((2000, 1, 8)), labels, rate_hz=8, held_out=np.arange(2000) < 9)
+    many = AtHand.open(noise, None, None, None, None)
+    kept = np.bincount(labels[many.thinned(many.full, 200, 0)])
+    assert (kept.sum(), kept[2]) == (200, 20)
+
+
+def test_a_plan_minds_the_policy_in_force(fleet, tmp_path):
+    import_recordings(fleet, write_wearers(tmp_path / "data"), pattern=WEARERS_PATTERN, rate_hz=50, test="subject=4")
+    run_json("ingest", "init")
+    fleet.set_policy(budget="200kB/day", batch_delay="6h", streams={"sensor": {"resolution": COARSE}})
+    found = plan(fleet, resolutions=[FINE], steps=2)
+    assert found.batch_delay_seconds == 6 * 3600
+    assert any("--budget 200kB/day" in each for each in found.caveats)
+    assert run_json("ingest", "policy", found.policy)["policies"][1]["resolution"] == FINE
 
 
 def test_a_plan_never_overwrites(tmp_path):

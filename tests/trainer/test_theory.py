@@ -216,3 +216,17 @@ def test_shares_count_the_windows_whose_bounds_fail():
 def test_bad_input_is_refused_with_its_cause(make, cause):
     with pytest.raises(MixresError, match=cause):
         make()
+
+
+def test_inference_mode_changes_nothing_and_a_loss_without_a_derivative_is_refused():
+    torch.manual_seed(0)
+    models = [torch.nn.Linear(4, 2) for _ in range(3)]
+    with torch.inference_mode():
+        windows = (torch.randn(5, 4), torch.randn(5, 4), torch.arange(5) % 2)
+        found = Influence.from_models(models, *windows)
+    assert found.residual_norm == pytest.approx(Influence.from_models(models, *map(torch.clone, windows)).residual_norm)
+    assert found.residual_norm.all()
+    with pytest.raises(MixresError, match="no derivative"):
+        Influence.from_models(models, *windows, loss=lambda logits, _: logits[:, 0].detach())
+    with pytest.raises(MixresError, match="list of models"):
+        Influence.from_models(torch.nn.Sequential(*models), *windows)

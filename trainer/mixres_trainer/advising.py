@@ -61,6 +61,7 @@ def influence(
         steps=steps,
         seed=seed,
     )
+    path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, showing.plot(found))
     if as_json:
         print_json(found.model_dump(mode="json") | {"plot": str(path)})

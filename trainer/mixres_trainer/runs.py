@@ -128,12 +128,18 @@ def free_file(given: str | os.PathLike[str] | None, usual: str, *beside: str) ->
     first = Path(usual)
     if given is None:
         numbered = (first.with_stem(f"{first.stem}-{number}") for number in itertools.count(2))
-        return next(path for path in itertools.chain([first], numbered) if not taken(path))
+        return _writable(next(path for path in itertools.chain([first], numbered) if not taken(path)))
     if (path := Path(given)).suffix != first.suffix:
         raise MixresError(f"--out names a {first.suffix} file, like {usual}, and not {path}.")
     if there := taken(path):
         raise MixresError(f"{there[0]} is there already, and is never overwritten. Choose another --out.")
-    path.parent.mkdir(parents=True, exist_ok=True)
+    return _writable(path)
+
+
+def _writable(path: Path) -> Path:
+    folder = next(each for each in path.absolute().parents if each.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+        raise MixresError(f"Cannot write into {folder}. Choose another --out.")
     return path
 
 

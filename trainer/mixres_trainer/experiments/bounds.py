@@ -34,13 +34,15 @@ _NAMES = {
     "variance_ratio": "variance ratio",
     "ratio_lower": "lower bound",
     "ratio_upper": "upper bound",
-    "tight_ratio_lower": "Corollary 7",
+    "best_ratio_lower": "lower, by Corollary 7 where it applies",
+    "tight_ratio_lower": "Corollary 7's term at all points",
     "second_order_lower": "second order, lower",
     "second_order_upper": "second order, upper",
     "difference": "exact difference",
     "difference_lower": "lower bound",
     "difference_upper": "upper bound",
-    "tight_difference_lower": "Corollary 7",
+    "best_difference_lower": "lower, by Corollary 7 where it applies",
+    "tight_difference_lower": "Corollary 7's term at all points",
 }
 Level = dict[str, Estimate]
 
@@ -125,7 +127,7 @@ def _plot(levels: Sequence[Level]) -> bytes:
             axes.axhline(neutral, color="black", linestyle="--", linewidth=0.8)
             axes.set(xlabel="levels removed", xticks=range(LEVELS + 1))
             if axes is not order:
-                _line(axes, levels, f"tight_{name}_lower", ":C2", "Corollary 7")
+                _line(axes, levels, f"best_{name}_lower", ":C2", "with Corollary 7 where it applies")
                 axes.plot(PAPER[name], "xk", label="the paper's exact value")
         _line(ratio, levels, "variance_ratio", "--C1", "variance ratio")
         _band(order, levels, "second_order", "C3", "second-order bounds")

@@ -20,7 +20,7 @@ _PATTERN = "{label}/{id}.*"
 _STEPS = 100
 Data = Annotated[Path, Option(metavar="DIR", help="A folder of images, such as CIFAR-10's.", show_default=False)]
 Pattern = Annotated[str, Option("--pattern", metavar="PATTERN", help="The fields in a path.")]
-Models = Annotated[int, Option(min=10, max=100_000, metavar="N", help="Networks to train for each seed.")]
+Models = Annotated[int, Option(min=20, max=100_000, metavar="N", help="Networks to train for each seed.")]
 Steps = Annotated[int, Option(min=1, max=100_000, metavar="N", help="Optimiser steps of each network.")]
 Seeds = Annotated[int, Option(min=1, max=1000, metavar="N", help="Repeats, with seeds from --seed up.")]
 Out = Annotated[Path, Option(metavar="DIR", help="For the finished cells, the figures and the plot.")]
@@ -42,7 +42,7 @@ def bounds(
     from mixres_trainer.experiments import bounds, ensemble, images
 
     simulation = ensemble.Simulation(models, steps, seed=seed)
-    _show(bounds.bounds(images.Images.read(data, pattern, test), out, simulation, seeds), out, as_json)
+    _show("bounds", bounds.bounds(images.Images.read(data, pattern, test), out, simulation, seeds), out, as_json)
 
 
 @app.command()
@@ -61,7 +61,9 @@ def tightness(
     from mixres_trainer.experiments import ensemble, images, tightness
 
     simulation = ensemble.Simulation(models, steps, seed=seed)
-    _show(tightness.tightness(images.Images.read(data, pattern, test), out, simulation, seeds), out, as_json)
+    _show(
+        "tightness", tightness.tightness(images.Images.read(data, pattern, test), out, simulation, seeds), out, as_json
+    )
 
 
 @app.command()
@@ -79,12 +81,12 @@ def toy(
 
     read = images.Images.read(data, pattern, test)
     cells.claim(out)
-    _show(toy.toy(read, seed, seeds), out, as_json)
+    _show("toy", toy.toy(read, seed, seeds), out, as_json)
 
 
-def _show(findings: "Findings", out: Path, as_json: bool) -> None:
-    figures, plot = to_json(findings.figures, indent=1, inf_nan_mode="null"), out / "plot.svg"
-    write_atomically(out / "figures.json", figures)
+def _show(name: str, findings: "Findings", out: Path, as_json: bool) -> None:
+    figures, plot = to_json(findings.figures, indent=1, inf_nan_mode="null"), out / f"{name}.svg"
+    write_atomically(plot.with_suffix(".json"), figures)
     write_atomically(plot, findings.plot)
     if as_json:
         print_json(json.loads(figures) | {"plot": str(plot)})

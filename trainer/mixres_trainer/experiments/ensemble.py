@@ -101,6 +101,11 @@ def _terms(count: int, levels: Tensor, targets: Tensor, is_new: Tensor, simulati
 def _means(influence: Influence) -> dict[str, Any]:
     means = {name: float(getattr(influence, name).mean()) for name in FIGURES}
     error = np.abs(influence.ratio - influence.variance_ratio) / influence.ratio
+    for name in ("ratio", "difference"):
+        usual, tight, holds = (
+            getattr(influence, each) for each in (f"{name}_lower", f"tight_{name}_lower", f"{name}_condition")
+        )
+        means[f"best_{name}_lower"] = float(np.where(holds, tight, usual).mean())
     return means | {
         "median_ratio": float(np.median(influence.ratio)),
         "ratio_of_sums": float(influence.high.sum() / influence.low.sum()),

@@ -19,11 +19,11 @@ _COLUMNS = {
     "relative_error": "error of the variance ratio",
     "ratio_lower_gap": "ratio: to lower bound",
     "ratio_upper_gap": "ratio: to upper bound",
-    "tight_ratio_lower_gap": "ratio: to Corollary 7",
+    "best_ratio_lower_gap": "ratio: with Corollary 7",
     "low_variance": "variance of the loss",
     "difference_lower_gap": "difference: to lower bound",
     "difference_upper_gap": "difference: to upper bound",
-    "tight_difference_lower_gap": "difference: to Corollary 7",
+    "best_difference_lower_gap": "difference: with Corollary 7",
     "residual_norm": "norm of the residual",
 }
 
@@ -85,5 +85,5 @@ def _gaps(means: Mapping[str, Any]) -> dict[str, float]:
     gaps = {name: means[name] for name in _COLUMNS if name in means}
     for exact in ("ratio", "difference"):
         gaps[f"{exact}_upper_gap"] = means[f"{exact}_upper"] - means[exact]
-        gaps |= {f"{name}_gap": means[exact] - means[name] for name in (f"{exact}_lower", f"tight_{exact}_lower")}
+        gaps |= {f"{name}_gap": means[exact] - means[name] for name in (f"{exact}_lower", f"best_{exact}_lower")}
     return gaps

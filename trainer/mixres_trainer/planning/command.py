@@ -1,28 +1,30 @@
 """`trainer plan`: from a budget or a tolerated loss to a policy."""
 
+import math
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
-import numpy as np
 from pydantic import ValidationError
 
 from mixres_ingest import Selection
 from mixres_shared.amounts import about_bytes, parse_budget, parse_seconds, parse_share
 from mixres_shared.disk import write_atomically
 from mixres_shared.errors import MixresError, explain
-from mixres_shared.signal.resolution import FULL
 from mixres_shared.wire.batch import BATCH_DELAY_SECONDS
 from mixres_shared.wire.policy import Budget, Policy
-from mixres_trainer.data.opening import Data, check_seed, open_windows, parse_resolutions
+from mixres_trainer.data.opening import Data, check_seed, parse_resolutions
+from mixres_trainer.planning.doubts import caveats, doubt
 from mixres_trainer.planning.figures import Candidate, Plan
-from mixres_trainer.planning.options import WHOLE, Option, families
+from mixres_trainer.planning.in_force import InForce
+from mixres_trainer.planning.options import Option, as_options, families
 from mixres_trainer.planning.rehearsal import Rehearsal
 from mixres_trainer.planning.search import Search
 from mixres_trainer.planning.showing import plot, policy_file
 from mixres_trainer.runs import free_file
-from mixres_trainer.trials.folds import enough_of_each
-from mixres_trainer.trials.sample import Sample, at_hand, thinned
+from mixres_trainer.trials.at_hand import AtHand
+from mixres_trainer.trials.sample import Sample
 from mixres_trainer.trials.traffic import DAY, Traffic
 from mixres_trainer.trials.trial import trial_recipe
 
@@ -32,7 +34,7 @@ _USED_SHARE = 0.95
 _DELAYS = (BATCH_DELAY_SECONDS, 900, 3600, 6 * 3600)
 _PACKAGING_SHARE = 0.1
 _USUAL_POINTS = 1.0
-_VAGUE_POINTS = 2.0
+_SETTLING_ROUNDS = 4
 _IMAGE_SECONDS = 60
 
 
@@ -66,27 +68,20 @@ def plan(
     asked, rate = _as_policy(budget, full_share, batch_delay), None if windows is None else _parse_rate(windows)
     recipe = trial_recipe(model, steps)
     path = free_file(out, "plan.toml", ".svg")
-    stored = open_windows(data, stream, version, selection)
-    given = parse_resolutions(resolutions, stored.stream)
-    full, caveats = enough_of_each(
-        stored, thinned(stored, at_hand(stored, test=test, seed=seed)[1], _MOST_WINDOWS, seed)
-    )
-    sample = Sample.of(stored, full)
-    traffic = _traffic(sample, rate or DAY / (sample.stream.window_seconds or _IMAGE_SECONDS), asked)
+    at_hand = AtHand.open(data, stream, version, selection, test)
+    stored = at_hand.windows
+    given, known = parse_resolutions(resolutions, stored.stream), families(stored.stream)
+    sample = Sample.of(stored, at_hand.thinned(at_hand.full, _MOST_WINDOWS, seed))
+    in_force = InForce.of(data, stored.stream.name)
+    offered = as_options(given or [each for family in known for ladder in family for each in ladder], asked.full_share)
+    rate = rate or DAY / (sample.stream.window_seconds or _IMAGE_SECONDS)
+    traffic = _traffic(sample, rate, asked, offered, in_force.batch_delay_seconds)
 
     def cost(option: Option) -> float:
-        return traffic.summaries(*option) + traffic.predictions + traffic.upkeep
+        return traffic.total(*option)
 
-    rehearsal, allowed, known = Rehearsal(sample, recipe, seed), _USED_SHARE * traffic.allowed, families(sample.stream)
+    rehearsal, allowed = Rehearsal(sample, recipe, seed), _USED_SHARE * traffic.allowed
     search = Search(rehearsal, cost, allowed, within, asked.full_share)
-    if budget:
-        offered = search.options(given or [each for family in known for ladder in family for each in ladder])
-        if cost(least := min(offered, key=cost)) > allowed:
-            raise MixresError(
-                f"Nothing fits {budget}: at {traffic.windows_a_day:,.0f} windows a day, even {least.resolution} needs "
-                f"{about_bytes(cost(least) / _USED_SHARE)} a day. "
-                "Raise the budget, or sense less and say so with --windows."
-            )
     chosen = search.run(known, given)
 
     def described(option: Option) -> Candidate:
@@ -104,7 +99,8 @@ def plan(
             repeats=len(rehearsal.tried[option]),
         )
 
-    doubt = _doubt(rehearsal, described(chosen), described(WHOLE), within)
+    best, candidates = described(chosen), list(map(described, sorted(rehearsal.tried, key=cost)))
+    unsure = doubt(rehearsal, best, candidates, within, at_hand=int(at_hand.full.sum()))
     found = Plan(
         stream=sample.stream.name,
         store_version=stored.source.version,
@@ -115,17 +111,23 @@ def plan(
         batch_delay_seconds=traffic.batch_delay_seconds,
         windows=len(rehearsal.windows),
         folds_by=rehearsal.folds.unit,
-        recommended=described(chosen),
-        candidates=list(map(described, sorted(rehearsal.tried, key=cost))),
-        conclusive=doubt is None,
-        caveats=[*filter(None, [doubt]), *caveats, *_caveats(rehearsal, described(chosen), within)],
+        test_split=at_hand.test_split,
+        recommended=best,
+        candidates=candidates,
+        conclusive=unsure is None,
+        caveats=[
+            *filter(None, [unsure]),
+            *in_force.caveats(best, sets_budget=budget is not None),
+            *at_hand.caveats,
+            *caveats(rehearsal, best, candidates, within),
+        ],
         policy=path,
         plot=path.with_suffix(".svg"),
     )
+    names_stream = stream is not None or in_force.names_stream
+    path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(found.plot, plot(found))
-    write_atomically(
-        found.policy, policy_file(found, names_stream=stream is not None, sets_delay=bool(budget or batch_delay))
-    )
+    write_atomically(path, policy_file(found, names_stream=names_stream, sets_delay=bool(budget or batch_delay)))
     return found
 
 
@@ -150,44 +152,21 @@ def _parse_rate(text: str) -> float:
     raise MixresError(f"--windows takes from 1/day to 1000/s, written like 500/day or 2/min, and not {text[:40]!r}.")
 
 
-def _traffic(sample: Sample, windows_a_day: float, asked: Policy) -> Traffic:
-    """With the shortest delay at which batches' overhead leaves most of the budget."""
-    for delay in [asked.batch_delay_seconds] if asked.batch_delay_seconds else _DELAYS:
+def _traffic(sample: Sample, windows_a_day: float, asked: Policy, offered: list[Option], usual_delay: float) -> Traffic:
+    """With the shortest delay at which something fits, and batches' overhead leaves most of the budget."""
+    delays = [asked.batch_delay_seconds] if asked.batch_delay_seconds else _DELAYS if asked.budget else [usual_delay]
+    for delay in delays:
         traffic = Traffic(sample, windows_a_day, delay, asked.budget)
-        if traffic.packaging <= _PACKAGING_SHARE * traffic.allowed:
-            break
-    return traffic
-
-
-def _doubt(rehearsal: Rehearsal, chosen: Candidate, whole: Candidate, within: float | None) -> str | None:
-    """Why there is too little data to tell, if there is."""
-    labels, margin = rehearsal.windows.label.codes, chosen.points_lost_margin
-    if whole.accuracy - whole.accuracy_margin <= (guessing := np.bincount(labels).max() / len(labels)):
-        return (
-            f"There is too little data to tell: even at full resolution the accuracy, {whole.accuracy:.0%}, is not "
-            f"clearly above the {guessing:.0%} of always naming the commonest label."
-        )
-    is_open = within is not None and chosen.points_lost - margin <= within < chosen.points_lost + margin
-    if is_open or (within is None and margin > _VAGUE_POINTS):
-        question = f"whether the loss is within {within:g}" if within else "the best candidates apart"
-        count, unit = len(np.unique(rehearsal.folds.groups)), rehearsal.folds.unit
-        groups = f"{count:,} {unit}{'es' if unit == 'stretch' else 's'}"
-        return (
-            f"There is too little data to tell {question}: {len(labels):,} windows of {groups} give it to "
-            f"± {margin:.1f} points. This is the best guess. Four times the data would about halve that margin."
-        )
-    return None
-
-
-def _caveats(rehearsal: Rehearsal, chosen: Candidate, within: float | None) -> list[str]:
-    found = []
-    if within is not None and chosen.points_lost > within:
-        found.append(f"Nothing that is allowed keeps the loss within {within:g}, so this is the most accurate.")
-    if within is not None and chosen.resolution == str(FULL):
-        found.append(f"No summary that was tried keeps the loss within {within:g}.")
-    if rehearsal.folds.unit != "subject":
-        found.append(
-            "The same subjects trained and validated, as it takes six to keep them apart. "
-            "Accuracy on new subjects will be lower, and summaries may lose more."
-        )
-    return found
+        is_lean = delay == delays[-1] or traffic.packaging <= _PACKAGING_SHARE * traffic.allowed
+        if is_lean and any(traffic.total(*each) <= _USED_SHARE * traffic.allowed for each in offered):
+            return traffic
+    least = min(offered, key=lambda each: traffic.total(*each))
+    assert asked.budget is not None
+    for _ in range(_SETTLING_ROUNDS):  # the budget sets the batches' size and the heartbeats' pace
+        needed = math.ceil(traffic.total(*least) / _USED_SHARE / DAY * asked.budget.seconds)
+        traffic = replace(traffic, budget=asked.budget.model_copy(update={"bytes": needed}))
+    share = f" with {least.full_share:.1%} at full resolution" if least.full_share else ""
+    raise MixresError(
+        f"Nothing fits that budget: at {windows_a_day:,.0f} windows a day, even {least.resolution}{share} needs about "
+        f"{about_bytes(traffic.allowed)} a day. Raise the budget, or sense less and say so with --windows."
+    )

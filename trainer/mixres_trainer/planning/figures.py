@@ -33,6 +33,8 @@ class Plan(Figures):
     batch_delay_seconds: float
     windows: int
     """The full-resolution ones that it was tried on."""
+    test_split: str
+    """The windows that took no part."""
     folds_by: str
     recommended: Candidate
     candidates: list[Candidate]

@@ -35,6 +35,10 @@ class Option(NamedTuple):
 WHOLE = Option(FULL)
 
 
+def as_options(resolutions: Iterable[Resolution], full_share: float | None) -> list[Option]:
+    return [WHOLE if each == FULL else Option(each, full_share or 0.0) for each in resolutions]
+
+
 def families(stream: Stream) -> list[Family]:
     """The usual method for such a stream comes first."""
     deepest = int(math.log2(max(1, min(stream.shape) / _FEWEST_VALUES)))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 
 from mixres_shared.signal.resolution import FULL, Resolution
-from mixres_trainer.planning.options import SHARES, WHOLE, Family, Ladder, Option
+from mixres_trainer.planning.options import SHARES, WHOLE, Family, Ladder, Option, as_options
 from mixres_trainer.planning.rehearsal import Rehearsal
 
 _REPEATS = 3
@@ -35,17 +35,17 @@ class Search:
             rehearsal.run(self.options(given), "Trying resolutions")
         else:
             self._explore(families)
-        if self._full_share is None and (self._may_be_whole or not given):
+        if self._full_share is None and self._may_be_whole:
             rehearsal.run(self._with_shares(), "Trying shares at full resolution")
         for _ in range(_FINALS):
             if (finalists := self._finalists()) and any(len(rehearsal.tried[each]) < _REPEATS for each in finalists):
                 rehearsal.run(finalists, "Repeating the best", _REPEATS)
-                if self._within is None or any(map(self.is_sure, finalists)):
+                if self._within is None or any(self.is_sure(each) for each in finalists if each != WHOLE):
                     break
         return self._choose()
 
     def options(self, resolutions: Iterable[Resolution]) -> list[Option]:
-        return [WHOLE if each == FULL else Option(each, self._full_share or 0.0) for each in resolutions]
+        return as_options(resolutions, self._full_share)
 
     def is_sure(self, option: Option) -> bool:
         """Whether its whole interval is within the tolerated loss."""
@@ -64,15 +64,8 @@ class Search:
         ladders = [ladder for family in (best, usual) for ladder in family[1:]]
         rehearsal.run([each for ladder in ladders for each in self._near(ladder, 1)], "Trying quantisers")
         if not self._fitting():
-            rehearsal.run(
-                [
-                    min(
-                        self.options(each for family in families for ladder in family for each in ladder),
-                        key=self._cost,
-                    )
-                ],
-                "Trying the least",
-            )
+            every = self.options(each for family in families for ladder in family for each in ladder)
+            rehearsal.run([min(every, key=self._cost)], "Trying the least")
 
     def _target(self) -> float:
         """The budget, or less if less has been seen to lose little enough."""
@@ -114,8 +107,8 @@ class Search:
         return [each for each in self._fitting() if self._rehearsal.loss(each).mean <= within]
 
     def _finalists(self) -> list[Option]:
-        """For a tolerance, the cheapest that seem to meet it and have not been repeated; else the best."""
-        if tolerable := self._tolerable():
+        """For a tolerance, the cheapest summaries that seem to meet it and have not been repeated; else the best."""
+        if tolerable := [each for each in self._tolerable() if each != WHOLE]:
             return [each for each in tolerable if len(self._rehearsal.tried[each]) < _REPEATS][:_FINALISTS]
         return sorted(self._fitting(), key=self._rehearsal.merit)[-_FINALISTS:]
 

@@ -30,10 +30,11 @@ def table(plan: Plan) -> Table:
 
 def advice(plan: Plan) -> list[str]:
     best = plan.recommended
-    loss = f", and loses {_loss(best)} points against full resolution" if best.points_lost_margin else ""
+    change = f"{round(-best.points_lost, 1) + 0:+.1f} ± {best.points_lost_margin:.1f}"
+    loss = f", and its accuracy is {change} points from that of full resolution" if best.points_lost_margin else ""
     return [
         f"Send {_name(best)}. That takes about {about_bytes(best.bytes_per_day)} a day{loss}.",
-        f"The bytes are for {plan.windows_per_day:,.0f} windows a day and a batch delay of "
+        f"The bytes are for {plan.windows_per_day:,.0f} windows a day and a batch every "
         f"{spell_seconds(plan.batch_delay_seconds)}, with predictions and heartbeats, but without releases.",
     ]
 

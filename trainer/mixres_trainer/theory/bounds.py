@@ -77,6 +77,10 @@ class Influence:
 
         `loss` takes outputs and targets, and gives each window's negative log-likelihood.
         """
+        if isinstance(models, nn.Module) and not isinstance(models, nn.ModuleList):
+            raise MixresError("Influence needs a list of models, trained from different seeds, and not one.")
+        if not all(isinstance(each, Tensor) for each in (high, low, targets)):
+            raise MixresError("high, low and targets must be torch tensors.")
         if high.shape != low.shape or len(targets) != len(high):
             raise MixresError(
                 f"high and low need one shape, and a target a window, not {list(high.shape)}, {list(low.shape)} "

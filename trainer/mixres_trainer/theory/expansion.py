@@ -16,6 +16,7 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return nn.functional.cross_entropy(logits.double(), targets, reduction="none")
 
 
+@torch.inference_mode(False)
 @torch.enable_grad()
 def expand(losses_of: Callable[[Tensor], Tensor], high: Tensor, low: Tensor) -> NDArray[np.float64]:
     """[4, *losses' shape]: the loss at `high`, and at `low` with its first and second derivative towards `high`.
@@ -23,11 +24,13 @@ def expand(losses_of: Callable[[Tensor], Tensor], high: Tensor, low: Tensor) -> 
     The inputs' first axes are those of the losses, and each loss depends on its own input alone.
     """
     with sdpa_kernel(SDPBackend.MATH):  # the others have no second derivative
-        at_high = losses_of(high).detach()
+        at_high = losses_of(high.clone()).detach()  # a tensor from inference mode would be refused
         if not at_high.dim() or at_high.shape != high.shape[: at_high.dim()]:
             raise MixresError(f"The loss must give one value for each window, not the shape {list(at_high.shape)}.")
         way = high.new_zeros(at_high.shape, requires_grad=True)
         at_low = losses_of(low + way.view(*way.shape, *[1] * (high.dim() - way.dim())) * (high - low))
+        if not at_low.requires_grad:
+            raise MixresError("The loss has no derivative by the window. Does the model or the loss detach it?")
         slope = _derivative(at_low, way)
         terms = (at_high, at_low, slope, _derivative(slope, way))
     return np.stack([each.detach().double().cpu().numpy() for each in terms])
@@ -44,7 +47,7 @@ def expand_model(
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
-        return expand(lambda batch: loss(model(batch), targets), high, low)
+        return expand(lambda batch: loss(model(batch), targets.clone()), high, low)
     finally:
         for module, mode in modes.items():
             module.training = mode

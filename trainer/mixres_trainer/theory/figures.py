@@ -38,6 +38,7 @@ class Study(Figures):
 
     stream: str
     store_version: str | None
+    test_split: str
     draws: int
     full_window_bytes: float
     resolutions: list[Comparison]

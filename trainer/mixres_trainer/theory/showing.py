@@ -46,6 +46,7 @@ def tables(study: Study) -> list[Table]:
             f"{_ratio(each.ratio_lower)} to {_ratio(each.ratio_upper)}",
         ]
         for each in study.resolutions
+        if each.resolution != "full"
     ]
     headings = ["resolution", "bytes", "loss", "influence", "difference", "ratio", "of variances", "bounds"]
     return [

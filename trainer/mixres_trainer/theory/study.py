@@ -14,17 +14,19 @@ from mixres_shared.errors import MixresError
 from mixres_shared.signal.resolution import FULL, Resolution, default_resolution
 from mixres_shared.stream import Stream, View
 from mixres_trainer.data.examples import feeding
-from mixres_trainer.data.opening import Data, check_seed, open_windows, parse_resolutions
-from mixres_trainer.data.windows import Column, Mask, Windows
+from mixres_trainer.data.opening import Data, check_seed, parse_resolutions
+from mixres_trainer.data.windows import NO_SUBJECT, Column, Mask, Windows
 from mixres_trainer.theory import DRAWS
 from mixres_trainer.theory.bounds import Influence, joined, quotient
 from mixres_trainer.theory.expansion import expand_model
 from mixres_trainer.theory.figures import Comparison, Group, Study
-from mixres_trainer.trials.folds import cross_folds, enough_of_each
-from mixres_trainer.trials.sample import Sample, at_hand, thinned
+from mixres_trainer.trials.at_hand import AtHand
+from mixres_trainer.trials.folds import cross_folds
+from mixres_trainer.trials.sample import Sample
 from mixres_trainer.trials.traffic import window_bytes
 from mixres_trainer.trials.trial import Trained, Trial, Trials, trial_recipe
 
+_FEW_DRAWS = 8
 _MOST_DRAWS = 1000
 _MOST_WINDOWS = 2000
 
@@ -59,13 +61,13 @@ def influence(
     if not 2 <= draws <= _MOST_DRAWS:
         raise MixresError(f"An ensemble has 2 to {_MOST_DRAWS:,} draws, not {draws}.")
     recipe = trial_recipe(model, steps)
-    stored = open_windows(data, stream, version, selection)
-    train, full = at_hand(stored, test=test, seed=seed)
+    at_hand = AtHand.open(data, stream, version, selection, test)
+    stored, train, caveats = at_hand.windows, at_hand.train, at_hand.caveats
     compared = parse_resolutions(resolutions, stored.stream) or _usual(stored, train)
     recipe = recipe.model_copy(update={"view": (view := _common_view(compared, stored.stream))})
-    full, caveats = enough_of_each(stored, thinned(stored, full, _MOST_WINDOWS, seed))
+    full = at_hand.thinned(at_hand.full, _MOST_WINDOWS, seed)
     summaries = train & ~stored.at(FULL) & feeding(stored, view) & stored.label.is_in(stored.label.among(full))
-    trials = Trials(Sample.of(stored, full | thinned(stored, summaries, _MOST_WINDOWS, seed)))
+    trials = Trials(Sample.of(stored, full | at_hand.thinned(summaries, _MOST_WINDOWS, seed)))
     windows = trials.windows
     folds = cross_folds(windows, windows.at(FULL), seed).splits
     asked = [
@@ -89,11 +91,14 @@ def influence(
         )
         for place, resolution in enumerate(compared)
     }
-    if len(windows.subject.among(windows.at(FULL))) == 1:
+    if draws < _FEW_DRAWS:
+        caveats.append(f"{draws} draws say little of a variance, so the figures are rough and the bounds often fail.")
+    if len(subjects := windows.subject.among(windows.at(FULL))) == 1 and subjects != [NO_SUBJECT]:
         caveats.append("All full-resolution windows are of one subject, so this does not show how others would fare.")
     return Study(
         stream=windows.stream.name,
         store_version=stored.source.version,
+        test_split=at_hand.test_split,
         draws=draws,
         full_window_bytes=window_bytes(trials.sample, FULL),
         resolutions=[

@@ -10,7 +10,6 @@ from mixres_trainer.data.split import Split, apart_from
 from mixres_trainer.data.windows import Integers, Mask, Windows
 
 FOLDS = 3
-LEAST_WINDOWS_A_LABEL = 10
 _LEAST_GROUPS = 2 * FOLDS
 _STRETCHES = 3 * FOLDS
 
@@ -21,20 +20,6 @@ class Folds:
     groups: Integers
     """For each window. Those of one group are alike, and so count as one for an interval."""
     unit: Literal["subject", "recording", "stretch"]
-
-
-def enough_of_each(windows: Windows, mask: Mask) -> tuple[Mask, list[str]]:
-    """The windows of those labels that have enough to learn from and to try on, and a caveat about the others."""
-    counts = np.bincount(windows.label.codes[mask], minlength=len(windows.label.names))
-    kept = [name for name, count in zip(windows.label.names, counts, strict=True) if count >= LEAST_WINDOWS_A_LABEL]
-    if len(kept) < 2:
-        raise MixresError(
-            f"There is too little data to tell: it takes two labels with {LEAST_WINDOWS_A_LABEL} full-resolution "
-            f"windows each, outside the test windows, and {'only one has' if kept else 'none has'} so many."
-        )
-    rare = ", ".join(name for name in windows.label.names if name not in kept)
-    caveats = [f"Left out, with under {LEAST_WINDOWS_A_LABEL} full-resolution windows: {rare}."] if rare else []
-    return mask & windows.label.is_in(kept), caveats
 
 
 def cross_folds(windows: Windows, tried: Mask, seed: int) -> Folds:

@@ -1,6 +1,5 @@
 """Some of a source's windows, in memory, and what a model would read of them at any resolution."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
@@ -9,15 +8,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from mixres_shared.errors import MixresError
 from mixres_shared.signal.front_end import FrontEnd
 from mixres_shared.signal.resolution import FULL, Resolution
 from mixres_shared.stream import Origin, Samples, Stream, Window
 from mixres_trainer.data.examples import check_values
-from mixres_trainer.data.split import split_windows
 from mixres_trainer.data.windows import Integers, Mask, Windows
-
-_MOST_VALUES = 2**25
 
 
 class Inputs(NamedTuple):
@@ -59,23 +54,3 @@ class Sample:
         for place, row in enumerate(rows.tolist()):
             inputs[place] = front_end(reduced.get(row, values[row]), resolution.method)
         return Inputs(rows, inputs)
-
-
-def at_hand(windows: Windows, *, test: str | None, seed: int) -> tuple[Mask, Mask]:
-    """The labelled windows that a fit would train on, and those of them that are at full resolution."""
-    split = split_windows(windows, test=test, seed=seed)
-    if not (full := split.train & windows.at(FULL)).any():
-        others = f" that is not held out ({split.how})" if (split.test & windows.at(FULL)).any() else ""
-        raise MixresError(
-            f"No labelled window{others} is at full resolution, so there is nothing to compare summaries with. "
-            "Get some with `ingest import`, `ingest request` or `ingest policy --full-share`."
-        )
-    return split.train, full
-
-
-def thinned(windows: Windows, mask: Mask, most: int, seed: int) -> Mask:
-    """A random part, if there are more than `most`, or more than memory should hold."""
-    most = min(most, _MOST_VALUES // (len(windows.stream.channels) * math.prod(windows.stream.shape)))
-    kept = np.zeros_like(mask)
-    kept[np.random.default_rng(seed).permutation(np.flatnonzero(mask))[:most]] = True
-    return kept

@@ -54,6 +54,9 @@ class Traffic:
     def allowed(self) -> float:
         return self.budget.bytes * DAY / self.budget.seconds if self.budget else math.inf
 
+    def total(self, resolution: Resolution, full_share: float = 0.0) -> float:
+        return self.summaries(resolution, full_share) + self.predictions + self.upkeep
+
     def summaries(self, resolution: Resolution, full_share: float = 0.0) -> float:
         """A window of the share goes twice, as a summary and whole."""
         whole = self._sent(self._cost(FULL), full_share) if full_share else 0.0
