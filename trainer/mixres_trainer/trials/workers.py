@@ -1,6 +1,7 @@
 """Work spread over the cores. On small models, a process for each core is far quicker than threads."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import TypeVar
@@ -23,6 +24,7 @@ def side_by_side(works: Iterable[Callable[[], _Result]], count: int, title: str)
     """
     allowed = os.environ.get("OMP_NUM_THREADS", "")
     most = 1 if torch.cuda.is_available() else max(1, int(allowed)) if allowed.isdecimal() else _MOST_WORKERS
+    warnings.filterwarnings("ignore", "A worker stopped while")  # joblib replaces one that has grown, and loses nothing
     pool = joblib.Parallel(min(most, joblib.cpu_count()), return_as="generator", batch_size=1)
     with progress_bar(title, count) as update:
         for done, result in enumerate(pool(joblib.delayed(_do)(work, os.getpid()) for work in works), start=1):
