@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings import ReadOptions, open_recording
-from mixres_shared.signal.resolution import Resolution, Summary, parse_resolution
+from mixres_shared.signal.resolution import Resolution, Summary, default_resolution, parse_resolution
 from mixres_shared.stream import Stream, Window
 from mixres_shared.stream_settings import StreamSettings
 from mixres_shared.windows import Capture, Windowing
@@ -63,7 +63,8 @@ def _one_of_each(stream: Stream) -> list[Resolution]:
     quarter = f"lowpass:{max(0.001, (stream.rate_hz or max(stream.shape)) / 4):.3f}"
     others = ("pool:rms/64", "bands:16x16") if stream.kind == "audio" else ("pool:mean/8", "bands:8x4")
     suited = []
-    for resolution in map(parse_resolution, ("full", "wavelet:db2/2", quarter, *others)):
+    named = map(parse_resolution, ("full", "wavelet:db2/2", quarter, *others))
+    for resolution in dict.fromkeys([*named, default_resolution(stream)]):
         with suppress(MixresError):
             resolution.shape(stream)
             suited.append(resolution)

@@ -53,7 +53,7 @@ ResolutionText = Annotated[
         "--resolution",
         metavar="R",
         help="How windows are reduced: full, wavelet:db2/3, pool:mean/8, lowpass:240 or bands:16x8. "
-        "[default: bands:16x16 for audio, else wavelet:db2/2]",
+        "[default: one that suits the stream, such as bands:32x32@dct2.4 for sound]",
     ),
 ]
 FullPick = Annotated[str | None, Option("--full", metavar="FIELD=A,B", help="The recordings held at full resolution.")]

@@ -13,7 +13,7 @@ from torch import nn
 from mixres_ingest import Fleet, import_recordings
 from mixres_shared.command_line import print_table
 
-RESOLUTIONS = ("bands:16x16", "bands:16x1", "bands:16x1@step0.1")
+RESOLUTIONS = ("bands:32x32@dct2.4", "bands:16x1", "bands:16x1@step0.1")
 """What a device sends by default, what a private one does, and the most that a private one may."""
 
 

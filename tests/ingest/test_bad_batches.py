@@ -13,6 +13,8 @@ from mixres_ingest.receiving.checks import check_rows
 from mixres_ingest.receiving.decode import open_batch, read_rows
 from mixres_ingest.store import quarantine
 from mixres_ingest.store.tables import Sender, stored_rows
+from mixres_shared.signal.quantisers import Quantised
+from mixres_shared.signal.resolution import parse_resolution
 from mixres_shared.wire.message import Invalid, NewerFormat, add_digest, check_digest
 from mixres_shared.wire.rows import summary_rows
 
@@ -173,8 +175,9 @@ def test_whatever_is_done_to_a_batch_it_is_refused_or_decodes(payload, edits):
     else:
         reason = "none"
         for row in stored_rows("summaries", rows, opened.header.stream, [Sender("pi", len(rows))]).to_pylist():
-            codes = np.reshape(row["codes"], row["shape"])
-            assert np.isfinite(((codes.T + row["offsets"]) * row["steps"]).astype(np.float32)).all()
+            quantised = Quantised(np.array(row["steps"]), np.array(row["offsets"]), np.array(row["codes"], np.int32))
+            values = parse_resolution(row["resolution"]).decode(quantised, row["shape"][1:])
+            assert np.isfinite(values.astype(np.float32)).all()
     assert reason
 
 

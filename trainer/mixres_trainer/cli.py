@@ -48,7 +48,7 @@ def demo(
         Option(
             metavar="R",
             help="How windows are reduced, like wavelet:db2/3 or bands:16x8; or auto, to let `trainer plan` choose. "
-            "[default: bands:16x16 for audio, else wavelet:db2/2]",
+            "[default: one that suits the stream, such as bands:32x32@dct2.4 for sound]",
         ),
     ] = None,
     model: flags.ModelName = None,

@@ -294,5 +294,5 @@ def _count_name(table: TableName, is_detail: bool, reason: str) -> str:
 def _estimate_bytes(summary: Summary) -> float:
     """Codes seldom take more than the bits that their range needs. The floor bounds a batch's values."""
     codes = summary.quantised.codes
-    bits = max(0.5, math.log2(max(int(codes.max()), 0) + 1))
-    return _ROW_BYTES + 3 * len(codes) + codes.size * bits / 8
+    bits = max(0.5, math.log2(int(codes.max(initial=0)) + 1))
+    return _ROW_BYTES + 3 * len(summary.quantised.steps) + codes.size * bits / 8

@@ -15,6 +15,7 @@ from mixres_ingest.datasets.catalogue import Catalogue
 from mixres_ingest.datasets.selection import Selection
 from mixres_ingest.store.tables import IMPORTED
 from mixres_shared.errors import MixresError
+from mixres_shared.signal.quantisers import Quantised
 from mixres_shared.signal.resolution import parse_resolution
 from mixres_shared.stream import Samples, Stream
 
@@ -64,15 +65,16 @@ class Dataset:
         index_at[self._rows["position"].to_numpy()] = np.arange(len(self._rows))
         table, done = self._catalogue.store.summaries, 0
         for rows in table.scan(
-            [*self._stored.column_names, *_LISTS], self._where, version=self._catalogue.summaries_version
+            [*self._stored.column_names, "resolution", *_LISTS], self._where, version=self._catalogue.summaries_version
         ):
             if not rows.select(self._stored.column_names).equals(self._stored.slice(done, len(rows))):
                 break
             indices, done = index_at[done : done + len(rows)], done + len(rows)
             if len(rows := rows.filter(indices >= 0)):
                 columns = (_split(rows[name].combine_chunks()) for name in _LISTS)
-                for index, shape, steps, offsets, codes in zip(indices[indices >= 0].tolist(), *columns, strict=True):
-                    yield index, ((codes.reshape(len(steps), -1) + offsets[:, None]) * steps[:, None]).reshape(shape)
+                kept, resolutions = indices[indices >= 0].tolist(), rows["resolution"].to_pylist()
+                for index, text, shape, *lists in zip(kept, resolutions, *columns, strict=True):
+                    yield index, parse_resolution(text).decode(Quantised(*lists), shape[1:].tolist())
         if done < len(self._stored):
             raise MixresError("Someone was erased from the store while it was being read. Run this again.")
 

@@ -15,6 +15,7 @@ from mixres_ingest.datasets.selection import parse_moment
 from mixres_ingest.store.tables import Store
 from mixres_ingest.store.timelines import Timelines
 from mixres_shared.errors import MixresError
+from mixres_shared.signal.quantisers import Quantised
 from mixres_shared.signal.resolution import parse_resolution
 from mixres_shared.stream import Samples, Stream
 
@@ -102,9 +103,8 @@ def _place(store: Store, where: dict[str, list[Any]], query: Mapping[str, str]) 
 
 
 def _values(row: dict[str, Any]) -> Samples:
-    codes, steps = np.reshape(row["codes"], (len(row["steps"]), -1)), np.array(row["steps"])[:, None]
-    values: Samples = ((codes + np.array(row["offsets"])[:, None]) * steps).reshape(row["shape"])
-    return values
+    quantised = Quantised(np.array(row["steps"]), np.array(row["offsets"]), np.array(row["codes"], np.int32))
+    return parse_resolution(row["resolution"]).decode(quantised, row["shape"][1:])
 
 
 def _lines(name: str, waves: dict[int, Samples]) -> dict[str, Any]:

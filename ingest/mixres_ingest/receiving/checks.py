@@ -10,13 +10,15 @@ import pyarrow.compute as pc
 from mixres_ingest.store.erasures import ERASED
 from mixres_ingest.store.tables import IMPORTED
 from mixres_shared.errors import MixresError
-from mixres_shared.signal.resolution import parse_resolution
+from mixres_shared.signal import sparse
+from mixres_shared.signal.resolution import Resolution, parse_resolution
 from mixres_shared.stream import MAX_TEXT_LENGTH, Stream
 from mixres_shared.wire.message import Invalid
 from mixres_shared.wire.rows import SCHEMAS, TableName
 
 _MAX_FIELDS_LENGTH = 16_384
 _MAX_RESOLUTIONS = 64
+_LISTS = ["steps", "offsets", "codes"]
 _LARGEST_VALUE = float(np.finfo(np.float32).max)
 _LATEST_TIME_US = 253_402_300_800 * 10**6 - 1
 
@@ -36,9 +38,11 @@ def check_rows(found: pa.Table, table: TableName, stream: Stream) -> pa.Table:
         nested = pc.list_flatten(column).null_count if pa.types.is_list(each.type) else 0
         require(each.nullable or not (column.null_count or nested), f"its column '{each.name}' has nulls")
     _check_windows(rows, stream)
-    sizes = _summary_sizes(rows["resolution"], stream)
+    resolutions = _resolutions(rows["resolution"], stream)
     if table == "summaries":
-        _check_summaries(rows, sizes, len(stream.channels))
+        for each in resolutions:
+            own = rows.select(_LISTS).filter(pc.equal(rows["resolution"], str(each))) if resolutions[1:] else rows
+            _check_summaries(own, each, stream)
     else:
         require(_within(rows["confidence"], 0, 1), "a confidence is not between 0 and 1")
         require(_within(pc.utf8_length(rows["prediction"]), 1, MAX_TEXT_LENGTH), "a prediction is empty or too long")
@@ -77,31 +81,39 @@ def _check_windows(rows: pa.Table, stream: Stream) -> None:
         require(is_flat, "`fields` is not a JSON object of strings")
 
 
-def _summary_sizes(resolutions: pa.ChunkedArray, stream: Stream) -> np.typing.NDArray[np.int64]:
-    """For each row, how many values one channel has at its resolution."""
-    texts = resolutions.unique()
+def _resolutions(column: pa.ChunkedArray, stream: Stream) -> list[Resolution]:
+    texts = column.unique().to_pylist()
     require(len(texts) <= _MAX_RESOLUTIONS, f"it mixes over {_MAX_RESOLUTIONS} resolutions")
-    sizes = []
-    for text in texts.to_pylist():
+    found = []
+    for text in texts:
         try:
-            resolution = parse_resolution(text[:MAX_TEXT_LENGTH])
-            sizes.append(math.prod(resolution.shape(stream)))
+            found.append(parse_resolution(text[:MAX_TEXT_LENGTH]))
+            found[-1].shape(stream)
         except MixresError as error:
             raise Invalid(str(error)) from None
-        require(str(resolution) == text, f"the resolution {text[:80]!r} is not in its filled-in form")
-    by_row: np.typing.NDArray[np.int64] = np.array(sizes)[pc.index_in(resolutions, texts).to_numpy()]
-    return by_row
+        require(str(found[-1]) == text, f"the resolution {text[:80]!r} is not in its filled-in form")
+    return found
 
 
-def _check_summaries(rows: pa.Table, sizes: np.typing.NDArray[np.int64], channels: int) -> None:
-    for name, wanted in (("steps", channels), ("offsets", channels), ("codes", channels * sizes)):
-        is_right = (pc.list_value_length(rows[name]).to_numpy() == wanted).all()
+def _check_summaries(rows: pa.Table, resolution: Resolution, stream: Stream) -> None:
+    channels, shape = len(stream.channels), resolution.shape(stream)
+    counts = {name: pc.list_value_length(rows[name]).to_numpy() for name in _LISTS}
+    steps, offsets, codes = (pc.list_flatten(rows[name]).to_numpy() for name in _LISTS)
+    for name, is_right in (
+        ("steps", (counts["steps"] == channels).all()),
+        ("offsets", (counts["offsets"] == channels).all()),
+        (
+            "codes",
+            sparse.is_sound(codes, counts["codes"], channels, resolution.method, shape)
+            if resolution.is_sparse
+            else (counts["codes"] == channels * math.prod(shape)).all(),
+        ),
+    ):
         require(is_right, f"the number of {name} does not fit the stream and the resolution")
-    steps, offsets, codes = (pc.list_flatten(rows[name]).to_numpy() for name in ("steps", "offsets", "codes"))
     require(((steps > 0) & (steps < _LARGEST_VALUE)).all(), "a step is not a positive number")
-    if (np.abs(offsets.astype(np.float64)).max() + 2.0**31) * max(1.0, steps.max() * 2.0**-64) < 2.0**62:
-        return  # no code could take a value out of range
-    firsts = np.cumsum(sizes.repeat(channels)) - sizes.repeat(channels)
-    for extreme in (np.minimum, np.maximum):
-        levels = np.abs(offsets.astype(np.float64) + extreme.reduceat(codes, firsts))
-        require(((levels < 2.0**63) & (levels * steps < _LARGEST_VALUE)).all(), "a value is out of range")
+    if resolution.is_sparse:
+        require(offsets.min() >= 0, "an offset is negative, which its quantiser does not allow")
+    elif (np.abs(offsets.astype(np.float64)).max() + 2.0**31) * max(1.0, steps.max() * 2.0**-64) >= 2.0**62:
+        for extreme in (np.min, np.max):  # only then could a code take a value out of range
+            levels = np.abs(offsets.astype(np.float64) + extreme(codes.reshape(len(steps), -1), axis=1))
+            require(((levels < 2.0**63) & (levels * steps < _LARGEST_VALUE)).all(), "a value is out of range")

@@ -22,6 +22,7 @@ SILENCE_DB = -200.0
 HOPS_PER_FFT = 4
 """At this overlap the squared Hann tapers sum to a constant, so every sample weighs the same."""
 
+_VIEW_SIDE = 32
 _MAX_BANDS = 256
 _MAX_FRAMES = 1024
 
@@ -35,11 +36,18 @@ class Bands(Method):
 
     name = "bands"
     example = "bands:16x8"
+    has_floor = True
 
     @classmethod
     def parse(cls, size: str) -> Self | None:
         match = re.fullmatch(r"([1-9][0-9]{0,3})x([1-9][0-9]{0,3})", size or "16x16")
         return cls(int(match[1]), int(match[2])) if match else None
+
+    @classmethod
+    def of_view(cls, stream: Stream) -> Self:
+        """The grid that models read."""
+        size = fft_size(stream)
+        return cls(min(_VIEW_SIDE, size // 2), max(1, min(_VIEW_SIDE, stream.shape[0] // (size // HOPS_PER_FFT))))
 
     def __str__(self) -> str:
         return f"bands:{self.bands}x{self.frames}"
@@ -72,6 +80,11 @@ class Bands(Method):
         floor = power.mean(axis=(1, 2), keepdims=True) * 10 ** (-FLOOR_DB / 10) + 10 ** (SILENCE_DB / 10)
         decibels: Samples = 10 * np.log10(np.maximum(power, floor))
         return decibels
+
+    def floor(self, values: Samples) -> Samples:
+        peak = values.max(axis=(1, 2), keepdims=True)
+        mean = peak + 10 * np.log10((10 ** ((values - peak) / 10)).mean(axis=(1, 2), keepdims=True))
+        return np.asarray(np.maximum(mean - FLOOR_DB, SILENCE_DB))
 
 
 def fft_size(stream: Stream) -> int:

@@ -38,13 +38,12 @@ class FrontEnd(BaseModel):
     def of(cls, stream: Stream, view: View) -> Self:
         if view == "waveform":
             return cls(stream=stream)
-        size = bands.fft_size(stream)
-        hop = size // bands.HOPS_PER_FFT
+        size, grid = bands.fft_size(stream), bands.Bands.of_view(stream)
         spectrum = Spectrum(
-            bands=min(32, size // 2),
-            frames=max(1, min(32, stream.shape[0] // hop)),
+            bands=grid.bands,
+            frames=grid.frames,
             fft_size=size,
-            hop=hop,
+            hop=size // bands.HOPS_PER_FFT,
             floor_db=bands.FLOOR_DB,
             silence_db=bands.SILENCE_DB,
         )

@@ -10,6 +10,7 @@ from mixres_shared.stream import Samples, Stream, View
 class Method(ABC):
     name: ClassVar[str]
     example: ClassVar[str]
+    has_floor: ClassVar[bool] = False
 
     @classmethod
     @abstractmethod
@@ -44,6 +45,10 @@ class Method(ABC):
     def views(self, stream: Stream) -> tuple[View, ...]:
         """The views that this method's values can feed, the one that they are already in first."""
         return ("waveform",) if stream.kind == "image" else ("waveform", "spectrum")
+
+    def floor(self, values: Samples) -> Samples:
+        """With `has_floor`, each channel's value for silence, below which none lies. It broadcasts to `values`."""
+        raise NotImplementedError
 
     def spread(self, values: Samples, stream: Stream) -> Samples:
         """The values at the centres of equal cells that span the window exactly, as models expect them."""

@@ -1,4 +1,4 @@
-"""Quantisers turn a window's values into integers. They differ only in how they choose each channel's step."""
+"""Quantisers turn a window's values into integers. Those here round each value, and differ only in their steps."""
 
 import re
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mixres_shared.errors import MixresError
+from mixres_shared.signal.cosine import Cosine
 from mixres_shared.stream import Samples
 
 _CODE_RANGE = 2.0**32 - 1
@@ -17,16 +18,12 @@ _DECIMAL_SCALES = np.sort([*10.0 ** np.arange(1, 10), 255, 65_535])
 
 
 class Quantised(NamedTuple):
-    """value = (offset + code) × step, with one offset and one step a channel."""
+    """One step and one offset a channel. `Resolution.decode` gives the values."""
 
     steps: NDArray[np.float64]
     offsets: NDArray[np.int64]
     codes: NDArray[np.int32]
-    """[channels, values]"""
-
-    def values(self) -> Samples:
-        """[channels, values]"""
-        return (self.offsets[:, None] + self.codes) * self.steps[:, None]
+    """All of the first channel's, then the next's."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +90,8 @@ class Exact:
         return "exact"
 
 
-Quantiser = Step | Bits | Exact
+Rounding = Step | Bits | Exact
+Quantiser = Rounding | Cosine
 
 
 def parse_quantiser(text: str) -> Quantiser:
@@ -104,11 +102,15 @@ def parse_quantiser(text: str) -> Quantiser:
     step = re.fullmatch(r"step([0-9]*\.?[0-9]+(?:e[-+]?[0-9]{1,2})?)", text)
     if step and 1e-15 <= float(step[1]) <= 1e15:
         return Step(float(step[1]))
-    raise MixresError(f"unknown quantiser {text!r}: use bits1 to bits24, a step such as step0.1, or exact")
+    if (spreads := re.fullmatch(r"dct([0-9]*\.?[0-9]+)", text)) and 0.001 <= float(spreads[1]) <= 100:
+        return Cosine(float(spreads[1]))
+    raise MixresError(
+        f"unknown quantiser {text!r}: use dct0.001 to dct100, bits1 to bits24, a step such as step0.1, or exact"
+    )
 
 
-def quantise(values: Samples, quantiser: Quantiser) -> Quantised:
-    """Round finite values of shape [channels, ...]. No value moves by more than half its channel's step."""
+def quantise(values: Samples, channels: int, quantiser: Rounding) -> list[Quantised]:
+    """Round some windows' finite values, [windows × channels, ...]. None moves by over half its channel's step."""
     values = values.reshape(len(values), -1)
     low, high = values.min(axis=1), values.max(axis=1)
     steps = quantiser.steps(values, high - low, np.maximum(high, -low))
@@ -117,4 +119,11 @@ def quantise(values: Samples, quantiser: Quantiser) -> Quantised:
     levels = values / steps[:, None]
     np.rint(levels, out=levels)
     levels -= offsets[:, None]
-    return Quantised(steps, offsets.astype(np.int64), levels.astype(np.int32))
+    parts = (steps, offsets.astype(np.int64), levels.astype(np.int32))
+    return list(map(Quantised, *(each.reshape(len(values) // channels, -1) for each in parts)))
+
+
+def dequantise(quantised: Quantised) -> Samples:
+    """[channels, values]"""
+    steps, offsets, codes = quantised
+    return (offsets[:, None] + codes.reshape(len(steps), -1)) * steps[:, None]

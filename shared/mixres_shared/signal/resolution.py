@@ -11,12 +11,14 @@ import numpy as np
 from pydantic import AfterValidator
 
 from mixres_shared.errors import MixresError
+from mixres_shared.signal import sparse
 from mixres_shared.signal.bands import Bands
+from mixres_shared.signal.cosine import Cosine
 from mixres_shared.signal.full import Full
 from mixres_shared.signal.lowpass import Lowpass
 from mixres_shared.signal.method import Method
 from mixres_shared.signal.pool import Pool
-from mixres_shared.signal.quantisers import Bits, Exact, Quantised, Quantiser, parse_quantiser, quantise
+from mixres_shared.signal.quantisers import Bits, Exact, Quantised, Quantiser, dequantise, parse_quantiser, quantise
 from mixres_shared.signal.wavelet import Wavelet
 from mixres_shared.stream import MAX_WINDOW_VALUES, Origin, Samples, Stream, Window
 
@@ -63,16 +65,29 @@ class Resolution:
             while group := list(islice(alike, most)):
                 # Channels are reduced independently, so many windows can pass as one with many channels.
                 samples = np.concatenate([each.samples for each in group]) if len(group) > 1 else group[0].samples
-                whole = quantise(resolution.method.reduce(samples, stream), resolution.quantiser)
-                parts = (each.reshape(len(group), channels, *each.shape[1:]) for each in whole)
-                summaries += [
-                    Summary(window.origin, resolution, Quantised(steps, offsets, codes))
-                    for window, steps, offsets, codes in zip(group, *parts, strict=True)
-                ]
+                coded = resolution.encode(resolution.method.reduce(samples, stream), channels)
+                summaries += [Summary(each.origin, resolution, own) for each, own in zip(group, coded, strict=True)]
         return summaries
 
+    @property
+    def is_sparse(self) -> bool:
+        """Whether the number of codes depends on the signal. Otherwise there is one for each value."""
+        return isinstance(self.quantiser, Cosine)
+
+    def encode(self, values: Samples, channels: int) -> list[Quantised]:
+        """Quantise some windows that the method has reduced, [windows × channels, ...]."""
+        if isinstance(self.quantiser, Cosine):
+            return sparse.encode(values, channels, self.method, self.quantiser)
+        return quantise(values, channels, self.quantiser)
+
+    def decode(self, quantised: Quantised, shape: Sequence[int]) -> Samples:
+        """[channels, *shape], where `shape` is one channel's at this resolution."""
+        if self.is_sparse:
+            return sparse.decode(quantised, self.method, tuple(shape))
+        return dequantise(quantised).reshape(-1, *shape)
+
     def coarser(self, stream: Stream) -> "Resolution":
-        """One that takes about half the bytes or fewer, or this one if there is none."""
+        """One with half the values or fewer, or this one if there is none."""
         if isinstance(self.method, Full):
             return default_resolution(stream)
         halved = Resolution(self.method.halved(), self.quantiser)
@@ -96,7 +111,7 @@ class Summary:
 
     def values(self, stream: Stream) -> Samples:
         """[channels, *resolution.shape(stream)]"""
-        return self.quantised.values().reshape(-1, *self.resolution.shape(stream))
+        return self.resolution.decode(self.quantised, self.resolution.shape(stream))
 
 
 FULL = Resolution(Full(), Exact())
@@ -124,7 +139,12 @@ ResolutionText = Annotated[str, AfterValidator(lambda text: str(parse_resolution
 
 def default_resolution(stream: Stream) -> Resolution:
     """A resolution that suits the stream, for users who name none."""
-    if stream.kind == "audio":
-        return parse_resolution(f"bands:16x{min(16, stream.shape[0])}")
-    levels = 1 if stream.kind == "image" else 2
-    return parse_resolution(f"wavelet:db2/{levels}") if min(stream.shape) >= 16 else FULL
+    if stream.kind != "audio" and min(stream.shape) < 16:
+        return FULL
+    if stream.kind == "image":
+        return parse_resolution("wavelet:db2/1")
+    method: Method = Bands.of_view(stream) if stream.kind == "audio" else Wavelet("db2", 2)
+    deviations, values = (2.4, 1024) if stream.kind == "audio" else (3.2, 32)
+    # Among fewer values a coefficient cannot stand as far out, so the step shrinks with them.
+    shrinking = math.sqrt(min(1, math.prod(method.shape(stream)) / values))
+    return Resolution(method, Cosine(round(deviations * shrinking, 2)))

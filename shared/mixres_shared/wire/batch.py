@@ -37,13 +37,15 @@ def encode_batch(header: BatchHeader, rows: pa.Table) -> bytes:
     """The same rows always give the same bytes. Columns that hold nothing are left out."""
     rows = rows.select([name for name in rows.column_names if rows[name].null_count < len(rows)]).combine_chunks()
     encodings = {name: "DELTA_BINARY_PACKED" for name in _COUNTERS if name in rows.column_names}
-    level = 19
+    encodings["length"], level = "BYTE_STREAM_SPLIT", 19
     if header.table == "summaries":
         encodings |= {f"{name}.list.element": "BYTE_STREAM_SPLIT" for name in _LISTS}
         # Small codes leave three bytes in four empty, and zstd packs the fourth near its entropy. Large ones
-        # come from finely sampled signals, where neighbours are alike and hard searching gains little.
+        # come from finely sampled signals, where neighbours are alike and hard searching gains little; but
+        # neighbouring cosine coefficients are not alike.
         codes = rows["codes"].chunk(0)  # not flattened, as that would load pyarrow.compute, which takes 9 MB
-        if np.asarray(codes.values)[codes.offsets[0].as_py() : codes.offsets[-1].as_py()].max() >= 64:
+        largest = np.asarray(codes.values)[codes.offsets[0].as_py() : codes.offsets[-1].as_py()].max(initial=0)
+        if largest >= 64 and "@dct" not in rows["resolution"][0].as_py():
             encodings["codes.list.element"], level = "DELTA_BINARY_PACKED", 3
     file = io.BytesIO()
     with pq.ParquetWriter(

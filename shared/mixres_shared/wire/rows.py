@@ -69,7 +69,7 @@ def summary_rows(summaries: Sequence[Summary]) -> pa.RecordBatch:
     lists = {
         "steps": _list_column([each.steps for each in quantised]),
         "offsets": _list_column([each.offsets for each in quantised]),
-        "codes": _list_column([each.codes.ravel() for each in quantised]),
+        "codes": _list_column([each.codes for each in quantised]),
     }
     return pa.RecordBatch.from_pydict(_window_columns(summaries) | lists, SCHEMAS["summaries"])
 

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from mixres_shared.signal.bands import Bands
+from mixres_shared.signal.cosine import Cosine
 from mixres_shared.signal.front_end import FrontEnd
 from mixres_shared.signal.lowpass import Lowpass
 from mixres_shared.signal.method import Method
 from mixres_shared.signal.pool import Pool
 from mixres_shared.signal.quantisers import Bits, Quantiser, Step
-from mixres_shared.signal.resolution import FULL, Resolution
+from mixres_shared.signal.resolution import FULL, Resolution, default_resolution
 from mixres_shared.signal.wavelet import Wavelet
 from mixres_shared.stream import Stream
 
@@ -19,10 +20,11 @@ _GRID_SIDES = (32, 24, 16, 12, 8, 6, 4)
 _MOST_SIZES = 6
 _FEWEST_VALUES = 4
 _BITS = tuple(map(Bits, (3, 2, 4, 5)))
+_STEP_FACTORS = (2, 1.4, 1, 0.7, 0.45, 0.2)
 _DECIBELS = tuple(map(Step, (5.0, 3.0, 8.0, 12.0)))
 
 Ladder = list[Resolution]
-"""One method with one quantiser, at each size."""
+"""One method with one quantiser at each size, or at one size with each step of `dct`."""
 Family = list[Ladder]
 """One method with each quantiser, the usual one first."""
 
@@ -54,6 +56,11 @@ def families(stream: Stream) -> list[Family]:
         grids = (Bands(min(side, bands), min(side, frames)) for side in _GRID_SIDES)
         smaller = (each for each in grids if 2 * each.bands * each.frames <= stream.shape[0])
         found.insert(0 if stream.kind == "audio" else len(found), _family(smaller, _DECIBELS))
+    if isinstance((usual := default_resolution(stream)).quantiser, Cosine):
+        steps = [Cosine(round(usual.quantiser.deviations * factor, 2)) for factor in _STEP_FACTORS]
+        found.insert(
+            0, [[Resolution(method, step) for step in steps] for method in (usual.method, usual.method.halved())]
+        )
     # A window may be too short for all of those, and then only its precision can go.
     return [each for each in found if each[0]] or [_family([FULL.method], _BITS)]
 

@@ -22,7 +22,7 @@ class Cost(NamedTuple):
 def summary_cost(summaries: Sequence[Summary], stream: Stream) -> Cost:
     """Of these in one batch."""
     first = summaries[0]
-    blank = replace(first, quantised=first.quantised._replace(codes=np.zeros_like(first.quantised.codes)))
+    blank = replace(first, quantised=first.quantised._replace(codes=np.zeros(1, np.int32)))
     return _cost("summaries", summary_rows(summaries), summary_rows([blank]), stream)
 
 

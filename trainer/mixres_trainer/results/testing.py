@@ -13,7 +13,6 @@ from torch import Tensor
 from mixres_shared.errors import MixresError
 from mixres_shared.model import open_session
 from mixres_shared.signal.front_end import FrontEnd
-from mixres_shared.signal.quantisers import quantise
 from mixres_shared.signal.resolution import FULL, Resolution, Summary, default_resolution, parse_resolution
 from mixres_shared.stream import Origin
 from mixres_trainer.data.examples import Examples, feeding
@@ -124,7 +123,7 @@ class Test:
         for row, values in sorted(group.sample.items()):
             reduced = values if is_own[row] else resolution.method.reduce(values, windows.stream)
             origin = Origin(1, len(summaries) * length, length)
-            summaries.append(Summary(origin, resolution, quantise(reduced, resolution.quantiser)))
+            summaries.append(Summary(origin, resolution, resolution.encode(reduced, len(reduced))[0]))
         cost = summary_cost(summaries, windows.stream)
         return round(cost.row_bytes + cost.batch_bytes / _BATCH_WINDOWS, 1)
 

@@ -1,0 +1,114 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.fft import idctn
+
+from mixres_shared.signal import sparse
+from mixres_shared.signal.quantisers import Quantised
+from mixres_shared.signal.resolution import default_resolution, parse_resolution
+from mixres_shared.stream import Origin, Stream, Window
+
+SOUND = Stream(name="sound", kind="audio", channels=("left", "right"), rate_hz=8000, shape=(8000,))
+WRIST = Stream(name="wrist", kind="sensor", channels=("x", "y", "z"), rate_hz=50, shape=(128,))
+DENSE = parse_resolution("full@dct1")
+
+
+def summarise(resolution, stream, *samples):
+    return resolution.summarise([Window(Origin(0, 0, 1), each) for each in samples], stream)
+
+
+def burst(length, seed=0):
+    return np.random.default_rng(seed).normal(size=(2, 8000)) * (np.arange(8000) < np.array([[length], [length // 2]]))
+
+
+@given(
+    st.integers(0, 2**32),
+    st.sampled_from([(1,), (2,), (33,), (700,), (5, 12)]),
+    st.sampled_from([0.0, 1e-30, 1e-3, 1.0, 1e37]),
+    st.sampled_from([0.0, 9.81, -101_325.0]),
+    st.sampled_from([0.001, 0.5, 3.0, 100.0]),
+)
+def test_no_value_moves_by_a_step_and_ingest_takes_the_codes(seed, shape, level, offset, deviations):
+    values = np.random.default_rng(seed).standard_t(2, (6, *shape)).clip(-30, 30) * level + offset
+    resolution = parse_resolution(f"full@dct{deviations}")
+    for own, coded in zip(np.split(values, 2), resolution.encode(values, 3), strict=True):
+        errors, flat = np.abs(resolution.decode(coded, shape) - own).reshape(3, -1).max(1), own.reshape(3, -1)
+        assert (errors <= 0.851 * coded.steps).all()
+        assert (coded.steps <= np.maximum(deviations * flat.std(1), 1e-5 * np.abs(flat).max(1)) + 1e-40).all()
+        assert sparse.is_sound(coded.codes, np.array([len(coded.codes)]), 3, resolution.method, shape)
+
+
+def test_codes_mean_what_the_protocol_says():
+    codes = [16 * 3 + 1, 15, 16 * 2 + 0, 1, 16 * 1 + 4, 0, 0, 16 * 4]
+    coded = Quantised(np.array([0.5, 1.0, 3.0]), np.array([5, 2, 0]), np.array(codes, np.int32))
+    coefficients, corrections = np.zeros((2, 3, 40))
+    coefficients[0, [0, 2, 19]], coefficients[1, 0], coefficients[2, 1], corrections[0, 4] = (3, 2, -1), -1, -2, 1
+    expected = (idctn(coefficients, axes=1, norm="ortho") + corrections) * coded.steps[:, None]
+    np.testing.assert_allclose(DENSE.decode(coded, (40,)), expected, atol=1e-12)
+
+
+def test_two_axes_go_from_slow_to_quick():
+    coded = Quantised(np.ones(1), np.zeros(1, np.int64), np.array([16 * (2 * n - 1) for n in range(1, 8)], np.int32))
+    expected = idctn(np.array([[0.0, 1, 2, 4], [3, 5, 6, 7]]), norm="ortho")
+    np.testing.assert_allclose(DENSE.decode(coded, (2, 4))[0], expected, atol=1e-12)
+
+
+def test_a_short_call_over_a_sloping_background_survives():
+    chance, times = np.random.default_rng(0), np.arange(8000) / 8000
+    rumble = np.fft.irfft(chance.normal(size=(2, 4001)) / (np.arange(4001) + 50.0) ** 0.7)
+    samples = rumble / rumble.std() + np.sin(2 * np.pi * 2500 * times) * (np.abs(times - 0.5) < 0.03)
+    resolution = default_resolution(SOUND)
+    (summary,), exact = summarise(resolution, SOUND, samples), resolution.method.reduce(samples, SOUND)
+    risen, truly = (each[0] - np.median(each[0], axis=1, keepdims=True) for each in (summary.values(SOUND), exact))
+    assert risen.flat[truly.argmax()] > truly.max() / 2 > 5
+
+
+def test_silence_at_the_end_costs_nothing_and_comes_back_as_the_floor():
+    resolution = parse_resolution("bands:16x16@dct0.3")
+    short, long = summarise(resolution, SOUND, burst(2000), burst(8000))
+    exact, restored = resolution.method.reduce(burst(2000), SOUND), short.values(SOUND)
+    assert len(short.quantised.codes) < len(long.quantised.codes) / 2
+    np.testing.assert_allclose(restored[..., 6:], exact[..., 6:], atol=1)
+    assert (np.abs(restored - exact).max(axis=(1, 2)) < short.quantised.steps + 1).all()
+
+
+@pytest.mark.parametrize("stream", [SOUND, WRIST])
+def test_a_window_of_zeros_and_its_neighbours_are_each_coded_alone(stream):
+    resolution, shape = default_resolution(stream), (len(stream.channels), *stream.shape)
+    windows = [np.zeros(shape), np.random.default_rng(0).normal(size=shape), np.ones(shape)]
+    for samples, summary in zip(windows, summarise(resolution, stream, *windows), strict=True):
+        np.testing.assert_array_equal(
+            summary.quantised.codes, summarise(resolution, stream, samples)[0].quantised.codes
+        )
+        if not samples.any():
+            np.testing.assert_allclose(summary.values(stream), resolution.method.reduce(samples, stream), atol=1e-3)
+
+
+@given(
+    st.sampled_from([("full@dct1", (20,)), ("bands:4x5@dct1", (4, 5))]),
+    st.lists(
+        st.lists(st.sampled_from([-1, 0, 0, 1, 2, 6, 7, 15, 16, 35, 2**31 - 1]), max_size=7), min_size=1, max_size=3
+    ),
+)
+def test_codes_that_pass_the_check_decode_and_one_bad_window_fails_all(case, windows):
+    resolution, shape = parse_resolution(case[0]), case[1]
+
+    def is_sound(*some):
+        codes, lengths = np.array([code for each in some for code in each], np.int32), np.array(list(map(len, some)))
+        return sparse.is_sound(codes, lengths, 2, resolution.method, shape)
+
+    assert is_sound(*windows) == all(map(is_sound, windows))
+    for codes in filter(is_sound, windows):
+        coded = Quantised(np.array([1e38, 1e-40]), np.array([2**63 - 1, 0]), np.array(codes, np.int32))
+        assert np.isfinite(resolution.decode(coded, shape).astype(np.float32)).all()
+
+
+@pytest.mark.parametrize("codes", [[], [0, 0], [15, 19, 0], [1, 1, 0], [0, 1, 15, 20], [-1, 0]])
+def test_codes_that_do_not_fit_their_channels_are_refused(codes):
+    assert not sparse.is_sound(np.array(codes, np.int32), np.array([len(codes)]), 2, DENSE.method, (20,))
+
+
+def test_a_short_window_gets_a_finer_default_step():
+    short = WRIST.model_copy(update={"shape": (32,)})
+    assert default_resolution(short).quantiser.deviations == default_resolution(WRIST).quantiser.deviations / 2
