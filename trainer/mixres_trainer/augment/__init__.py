@@ -16,6 +16,7 @@ AUGMENTATIONS: dict[str, dict[str, _Change]] = {
         "shift": signals.shift,
         "warp": signals.warp_waveforms,
         "gain": signals.gain,
+        "channel_gain": signals.channel_gain,
         "magnitude_warp": signals.magnitude_warp,
         "rotate": signals.rotate,
         "mask": signals.mask_waveforms,
@@ -45,7 +46,7 @@ def choose_augmentations(front_end: FrontEnd, names: Sequence[str] | None) -> li
     elif kind == "image":
         inputs, usual = "images", ["crop", "flip"]
     else:
-        inputs, usual = "waveforms", ["warp", "gain", "mask" if kind == "audio" else "rotate"]
+        inputs, usual = "waveforms", ["warp", "gain", *(["mask"] if kind == "audio" else ["channel_gain", "rotate"])]
     known = AUGMENTATIONS[inputs]
     if unknown := [name for name in names or () if name not in known]:
         raise MixresError(

@@ -7,13 +7,14 @@ from mixres_trainer.augment.context import Context, library, uniform
 
 _ROTATION_RADIANS = 0.2
 _GAIN = 0.15
+_CHANNEL_SPREAD = 0.15
 _LEVEL_DB = 6.0
 _TILT_DB = 6.0
 _SHIFT_SHARE = 0.1
 _STRETCH = 0.15
 _MAGNITUDE_KNOTS = 6
 _MAGNITUDE_SPREAD = 0.2
-_MASK_SHARE = 0.15
+_MASK_SHARE = 0.07
 
 
 def shift(batch: Tensor, _: Context) -> Tensor:
@@ -30,6 +31,12 @@ def warp_waveforms(batch: Tensor, _: Context) -> Tensor:
 def gain(batch: Tensor, _: Context) -> Tensor:
     """About the mean, as gravity or air pressure does not grow with vigour."""
     return batch.mean(-1, keepdim=True).lerp(batch, uniform(batch, -_GAIN, _GAIN).exp())
+
+
+def channel_gain(batch: Tensor, _: Context) -> Tensor:
+    """Some channels grow about their means and others shrink, as people share a movement out differently."""
+    gains = batch.new_empty(*batch.shape[:2], 1).normal_(0, _CHANNEL_SPREAD)
+    return batch.mean(-1, keepdim=True).lerp(batch, (gains - gains.mean(1, keepdim=True)).exp())
 
 
 def magnitude_warp(batch: Tensor, _: Context) -> Tensor:
@@ -58,8 +65,8 @@ def mask_waveforms(batch: Tensor, _: Context) -> Tensor:
 
 
 def warp_spectra(batch: Tensor, _: Context) -> Tensor:
-    floor = batch.amin((2, 3), keepdim=True)
-    return _warp((batch - floor).flatten(1, 2), _SHIFT_SHARE, "zeros").view_as(batch).add_(floor)
+    background = batch.amin(3, keepdim=True)
+    return _warp((batch - background).flatten(1, 2), _SHIFT_SHARE, "zeros").view_as(batch).add_(background)
 
 
 def tilt(batch: Tensor, _: Context) -> Tensor:
@@ -74,8 +81,8 @@ def level(batch: Tensor, _: Context) -> Tensor:
 
 
 def mask_spectra(batch: Tensor, _: Context) -> Tensor:
-    """A run of bands and a run of frames fall to the floor."""
-    return torch.where(_masks(batch, batch.shape[2:]), batch.amin((2, 3), keepdim=True), batch)
+    """A run of bands and a run of frames fall to each band's background."""
+    return torch.where(_masks(batch, batch.shape[2:]), batch.amin(3, keepdim=True), batch)
 
 
 def _masks(batch: Tensor, size: tuple[int, ...]) -> Tensor:
