@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCHMARKS := bench-device bench-ingest bench-faults bench-trainer bench-fleet bench-influence
+BENCHMARKS := bench-device bench-ingest bench-faults bench-trainer bench-fleet bench-influence bench-bytes
 
 .PHONY: install demo test lint $(BENCHMARKS)
 

@@ -30,7 +30,11 @@ TASKS = {
         "reading": {"pattern": "{label}_{trial}/sub_{subject}.csv", "rate_hz": 50, "window_seconds": 2.56},
         "full": "subject=1,2",
         "test": "subject=19,20,21,22,23,24",
-        "validation": "subject=13,14,15,16,17,18",
+        "choices": {
+            "subject=1,2": "subject=13,14,15,16,17,18",
+            "subject=7,8": "subject=1,2,3,4,5,6",
+            "subject=13,14": "subject=7,8,9,10,11,12",
+        },
         "rest": f"subject={','.join(map(str, range(3, 19)))}",
         "resolution": "wavelet:db2/2",
     },
@@ -39,11 +43,15 @@ TASKS = {
         "reading": {"pattern": "{label}_{subject}_{take}.wav"},
         "full": "subject=george",
         "test": "take=0,1,2,3,4",
-        "validation": f"take={','.join(map(str, range(5, 15)))}",
+        "choices": dict.fromkeys(
+            (f"subject={each}" for each in ("george", "jackson", "lucas", "nicolas", "theo", "yweweler")),
+            f"take={','.join(map(str, range(5, 15)))}",
+        ),
         "rest": f"take={','.join(map(str, range(5, 50)))}",
         "resolution": "bands:16x16",
     },
 }
+"""`choices` has each choice of the subjects at full resolution, with the windows that validate it."""
 
 
 def import_task(fleet, name):

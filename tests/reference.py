@@ -45,10 +45,17 @@ class Reference:
             import_recordings(fleet, unpack(task["data"]), test=task["test"], **task["reading"])
             stored = Windows(fleet.dataset())
             self.trials = Trials(Sample.of(stored, np.ones(len(stored), bool)))
-        self.windows = windows = self.trials.windows
-        full, validation = (windows.picked(Pick.parse(task[key])) & ~windows.held_out for key in ("full", "validation"))
-        self.test = Stage("test", full, ~windows.held_out & ~full, windows.held_out)
-        self.validation = Stage("validation", full & ~validation, self.test.sent & ~validation, validation)
+        self.windows, self.choices = self.trials.windows, task["choices"]
+        self.test, self.validation = (self.stage(name, task["full"]) for name in ("test", "validation"))
+
+    def stage(self, name, choice):
+        held_out = self.windows.held_out
+        full, validation = (self.picked(pick) & ~held_out for pick in (choice, self.choices[choice]))
+        scored = held_out if name == "test" else validation
+        return Stage(name, full & ~scored, ~held_out & ~full & ~scored, scored)
+
+    def picked(self, pick):
+        return self.windows.picked(Pick.parse(pick))
 
     def cells(self, purpose):
         return Cells(self._folder / self.name, {"purpose": purpose})

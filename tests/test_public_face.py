@@ -107,6 +107,11 @@ FLAGS = {
         "experiment bounds": "--data --pattern --test --models --steps --seeds --seed --out --json",
         "experiment tightness": "--data --pattern --test --models --steps --seeds --seed --out --json",
         "experiment toy": "--data --pattern --test --seeds --seed --out --json",
+        **dict.fromkeys(
+            (f"experiment {name}" for name in ("ratio", "size", "ablations", "arrn")),
+            f"--data --pattern --window --test --labels --timezone {READING} --paper --model --recipe --share "
+            "--resolution --windows --epochs --seeds --seed --full-rate --out --json",
+        ),
     },
 }
 

@@ -9,9 +9,9 @@ import tempfile
 import time
 from pathlib import Path
 
-import guided_choice
 import numpy as np
 
+from benchmarks import guided_choice
 from mixres_ingest import Fleet
 from mixres_shared.command_line import print_table
 from mixres_shared.signal.resolution import parse_resolution

@@ -41,10 +41,18 @@ class Cells:
         found = {key: self._read(key) for key in keys}
         missing = [key for key, result in found.items() if result is None]
         for result, key in zip(side_by_side(map(work, missing), len(missing), title), missing, strict=True):
-            record = {"format": FORMAT, "setting": self._setting, "key": repr(key), "result": result}
-            write_atomically(self._path(key), json.dumps(record).encode())
-            found[key] = self._read(key)
+            found[key] = self._write(key, result)
         return found
+
+    def keep(self, key: object, work: Callable[[], Any]) -> Any:
+        """One cell, which is worked out in this process."""
+        found = self._read(key)
+        return self._write(key, work()) if found is None else found
+
+    def _write(self, key: object, result: Any) -> Any:
+        record = {"format": FORMAT, "setting": self._setting, "key": repr(key), "result": result}
+        write_atomically(self._path(key), json.dumps(record).encode())
+        return self._read(key)
 
     def _read(self, key: object) -> Any:
         """A damaged cell is worked out again."""

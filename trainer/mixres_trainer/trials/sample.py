@@ -14,6 +14,8 @@ from mixres_shared.stream import Origin, Samples, Stream, Window
 from mixres_trainer.data.examples import check_values
 from mixres_trainer.data.windows import Integers, Mask, Windows
 
+_GROUP_WINDOWS = 256
+
 
 class Inputs(NamedTuple):
     rows: Integers
@@ -46,11 +48,12 @@ class Sample:
     def inputs(self, front_end: FrontEnd, resolution: Resolution) -> Inputs:
         """Of the windows that are at that resolution, and of those at full resolution, reduced to it."""
         stored = self.table["resolution"].to_numpy()
-        rows, values = np.flatnonzero(np.isin(stored, [str(resolution), str(FULL)])), dict(self.values())
-        whole = rows[stored[rows] != str(resolution)].tolist()
-        summaries = resolution.summarise([Window(Origin(0, 0, 1), values[row]) for row in whole], self.stream)
-        reduced = {row: summary.values(self.stream) for row, summary in zip(whole, summaries, strict=True)}
+        rows = np.flatnonzero(np.isin(stored, [str(resolution), str(FULL)]))
         inputs = np.empty((len(rows), len(self.stream.channels), *front_end.size(resolution)), np.float32)
-        for place, row in enumerate(rows.tolist()):
-            inputs[place] = front_end(reduced.get(row, values[row]), resolution.method)
+        for first in range(0, len(rows), _GROUP_WINDOWS):
+            values = {row: np.asarray(self.held[row], np.float64) for row in rows[first:][:_GROUP_WINDOWS].tolist()}
+            whole = [row for row in values if stored[row] != str(resolution)]
+            summaries = resolution.summarise([Window(Origin(0, 0, 1), values[row]) for row in whole], self.stream)
+            values |= {row: summary.values(self.stream) for row, summary in zip(whole, summaries, strict=True)}
+            inputs[first:][: len(values)] = [front_end(each, resolution.method) for each in values.values()]
         return Inputs(rows, inputs)

@@ -60,9 +60,11 @@ class Trained:
             yield torch.from_numpy(self.inputs[resolution].take(self.rows[first : first + step]))
 
 
-def verdicts(trained: Trained, resolution: Resolution = FULL) -> NDArray[np.float64]:
+def verdicts(trained: Trained, resolution: Resolution = FULL, *, enlarged: bool = False) -> NDArray[np.float64]:
     """[2, test windows]: whether the model was right, and the probability that it gave to the true label."""
-    chances = torch.cat([trained.job.predict(batch) for batch in trained.batches(resolution)]).softmax(1).numpy()
+    job, batches = trained.job, trained.batches(resolution)
+    logits = [job.predict(job.classifier.enlarge(batch) if enlarged else batch) for batch in batches]
+    chances = torch.cat(logits).softmax(1).numpy()
     targets = trained.targets
     true = np.where(targets >= 0, chances[np.arange(len(targets)), targets], 0)
     return np.stack([chances.argmax(1) == targets, true]).astype(np.float64)

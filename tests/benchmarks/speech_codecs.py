@@ -1,0 +1,76 @@
+"""Real codecs, through their own libraries. Each gives a clip as a listener would get it, and its payload's bytes."""
+
+import ctypes
+import ctypes.util
+import io
+import math
+from functools import cache
+
+import numpy as np
+import soundfile
+
+from running import lacking
+
+RATE_HZ = 8000
+_OPUS_VOIP, _OPUS_FRAME = 2048, 480
+"""60 ms, the longest that Opus codes as one, and so the cheapest."""
+_OPUS_BITRATE, _OPUS_COMPLEXITY, _OPUS_LOOKAHEAD = 4002, 4010, 4027
+_CODEC2_MODES = {"700C": 8, "450": 10}
+_CODEC2_PEAK = 0.5
+_CODEC2_DELAY = 256
+
+
+@cache
+def _library(name, package):
+    return ctypes.CDLL(ctypes.util.find_library(name) or lacking(f"the package {package} is not installed"))
+
+
+def _created(function, *arguments):
+    function.restype = ctypes.c_void_p
+    state = function(*arguments)
+    assert state, f"{function.__name__} failed"
+    return ctypes.c_void_p(state)
+
+
+def _frames(clip, size, delay):
+    """As 16-bit samples, with enough silence after them to push the clip through the codec."""
+    padded = np.pad(clip, (0, delay + -(len(clip) + delay) % size))
+    return np.rint(padded * 32768).clip(-32768, 32767).astype(np.int16).reshape(-1, size)
+
+
+def flac(clip):
+    file = io.BytesIO()
+    soundfile.write(file, _frames(clip, 1, 0), RATE_HZ, format="FLAC", compression_level=1.0)
+    data, at, is_last = file.getvalue(), 4, False
+    while not is_last:  # past the metadata blocks
+        is_last, at = data[at] >= 128, at + 4 + int.from_bytes(data[at + 1 : at + 4])
+    return clip, len(data) - at
+
+
+def opus(clip, bits_a_second):
+    library, error, delay = _library("opus", "libopus0"), ctypes.c_int(), ctypes.c_int()
+    encoder = _created(library.opus_encoder_create, RATE_HZ, 1, _OPUS_VOIP, ctypes.byref(error))
+    decoder = _created(library.opus_decoder_create, RATE_HZ, 1, ctypes.byref(error))
+    for request in ((_OPUS_BITRATE, bits_a_second), (_OPUS_COMPLEXITY, 10), (_OPUS_LOOKAHEAD, ctypes.byref(delay))):
+        assert library.opus_encoder_ctl(encoder, *request) == 0
+    frames, packet, sizes = _frames(clip, _OPUS_FRAME, delay.value), ctypes.create_string_buffer(4000), []
+    for frame in frames:
+        sizes.append(library.opus_encode(encoder, frame.ctypes, _OPUS_FRAME, packet, len(packet)))
+        assert library.opus_decode(decoder, packet, sizes[-1], frame.ctypes, _OPUS_FRAME, 0) == _OPUS_FRAME
+    library.opus_encoder_destroy(encoder)
+    library.opus_decoder_destroy(decoder)
+    return frames.ravel()[delay.value :][: len(clip)] / 32768, sum(sizes[: math.ceil(len(clip) / _OPUS_FRAME)])
+
+
+def codec2(clip, mode):
+    """It has few steps of loudness, so each clip is brought to a good level and back, for no bytes."""
+    library, gain = _library("codec2", "codec2"), _CODEC2_PEAK / max(np.abs(clip).max(), 1e-9)
+    encoder, decoder = (_created(library.codec2_create, _CODEC2_MODES[mode]) for _ in range(2))
+    size, bits = library.codec2_samples_per_frame(encoder), library.codec2_bits_per_frame(encoder)
+    frames, packet = _frames(gain * clip, size, _CODEC2_DELAY), ctypes.create_string_buffer(16)
+    for frame in frames:
+        library.codec2_encode(encoder, packet, frame.ctypes)
+        library.codec2_decode(decoder, frame.ctypes, packet)
+    library.codec2_destroy(encoder)
+    library.codec2_destroy(decoder)
+    return frames.ravel()[_CODEC2_DELAY:][: len(clip)] / 32768 / gain, bits * math.ceil(len(clip) / size) / 8
