@@ -78,7 +78,7 @@ def test_a_ceiling_that_is_lowered_later_outranks_the_stored_policy_and_forbids_
     start()[2].offer("policy", signed(tmp_path, 1, Policy(resolution="pool:mean/2", full_share=1, budget=HOURLY)))
     config, _, control = start(ceiling=["wavelet:db2/2"])
     sending = Sending(config, SENSOR, control.policies.current)
-    assert (str(sending.resolution), sending.is_in_share(Origin(1, 0, 1))) == ("wavelet:db2/2@bits3", False)
+    assert (str(sending.resolution), sending.is_in_share(Origin(1, 0, 1))) == ("wavelet:db2/2@dct3.2", False)
     assert control.policies.current.budget == HOURLY
     with pytest.raises(MixresError, match="Remove its ring_max_bytes"):
         Sending(start(ceiling=["wavelet:db2/2"], ring_max_bytes=10**6)[0], SENSOR, Policy())

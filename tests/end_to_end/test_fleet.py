@@ -208,7 +208,7 @@ def test_policies_steer_a_running_device_and_requests_bring_detail_or_say_that_i
 
     dataset = fleet.dataset()
     after = [each for each in dataset.windows if each.device == "pi"]
-    assert {each.resolution for each in dataset.windows if each.device == "shy"} == {"wavelet:db2/2@bits3"}
+    assert {each.resolution for each in dataset.windows if each.device == "shy"} == {"wavelet:db2/2@dct3.2"}
     assert len({each.start for each in after}) == len(after)
     assert sum(each.resolution != "full" for each in after) == reply["gone"]
     signal_ = np.hstack(
@@ -232,7 +232,7 @@ def test_the_whole_loop_works_with_no_full_resolution_window_and_predictions_go_
     assert (
         {each["resolution"] for each in stored}
         == {each.resolution for each in fleet.dataset().windows}
-        == {"wavelet:db2/2@bits3"}
+        == {"wavelet:db2/2@dct3.2"}
     )
     assert np.mean([each["prediction"] == each["label"] for each in stored]) > 0.7
 
@@ -261,7 +261,7 @@ def test_the_page_shows_the_fleet_in_chromium_keeps_text_as_text_and_forgets_the
     mixres_device.run(config)
     operator.wait_until_heard(1)
     page, text = browse(operator.page, tmp_path / "browser"), html.escape(MARKUP, quote=False)
-    assert all(words in page for words in ("<title>default · mixres", "1 of 1", "wavelet:db2/2@bits3", "of samples"))
+    assert all(words in page for words in ("<title>default · mixres", "1 of 1", "wavelet:db2/2@dct3.2", "of samples"))
     assert (page.count(f'<td class="text">{text}'), "<script" in page) == (10, False)
     assert {address[:5] for address in re.findall(r'(?:src|href|action)="([^"]*)', page)} == {"/", "/wind", "data:"}
 

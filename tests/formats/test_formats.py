@@ -16,6 +16,7 @@ from mixres_device.control.control import Control
 from mixres_device.spool.spool import Spool
 from mixres_ingest import Fleet
 from mixres_shared.model import Model, open_session
+from mixres_shared.signal.resolution import parse_resolution
 from mixres_shared.stream import Origin, Window
 from mixres_trainer import Run, deploy
 from running import in_background, serving
@@ -32,6 +33,17 @@ def test_a_stored_resolution_means_what_it_did(sample, stream):
     ((_, values),) = dataset.values()
     recording = np.loadtxt(sample / "recording.csv", delimiter=",", skiprows=1).T
     np.testing.assert_allclose(values, summarise(recording, dataset.windows[0].resolution, SENSOR).values(SENSOR))
+
+
+@pytest.mark.parametrize("stream", ["dct-wavelet", "dct-bands"])
+def test_stored_cosine_codes_mean_what_they_did(sample, stream):
+    """How they are chosen may change, so they are held against what was reduced."""
+    dataset = Fleet(sample / "fleet").dataset(stream)
+    ((_, values),) = dataset.values()
+    recording = np.loadtxt(sample / "recording.csv", delimiter=",", skiprows=1).T
+    reduced = parse_resolution(dataset.windows[0].resolution).method.reduce(recording, SENSOR)
+    for own, exact in zip(values, reduced, strict=True):
+        assert np.abs(own - exact).max() < 0.85 * 0.5 * exact.std()
 
 
 def test_a_device_resumes_its_spool_and_its_release_and_the_store_takes_more(sample):

@@ -17,6 +17,7 @@ from mixres_trainer import Arrays, fit
 from running import serving, wait_for
 
 RESOLUTIONS = ("full", "wavelet:db2/3", "pool:minmax/16", "lowpass:10", "bands:4x2")
+SPARSE = ("wavelet:db2/1@dct0.5", "bands:4x8@dct0.5")
 
 
 def write_sample(target):
@@ -29,6 +30,7 @@ def write_sample(target):
     source = {"type": "recordings", "path": "recording.csv", "rate_hz": 50}
     streams = {"sensor": {"source": source, "ring_max_bytes": 10**5}}
     streams |= {text.partition(":")[0]: {"source": source, "resolution": text} for text in RESOLUTIONS}
+    streams |= {f"dct-{text.partition(':')[0]}": {"source": source, "resolution": text} for text in SPARSE}
     keys = {"release_key": FleetIdentity.read(fleet.folder).release_key}
     with serving(fleet) as url:
         mixres_device.run(write_config(target, streams, broker=url, **keys))

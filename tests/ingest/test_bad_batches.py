@@ -15,6 +15,7 @@ from mixres_ingest.store import quarantine
 from mixres_ingest.store.tables import Sender, stored_rows
 from mixres_shared.signal.quantisers import Quantised
 from mixres_shared.signal.resolution import parse_resolution
+from mixres_shared.stream import Origin, Window
 from mixres_shared.wire.message import Invalid, NewerFormat, add_digest, check_digest
 from mixres_shared.wire.rows import summary_rows
 
@@ -37,6 +38,30 @@ def foreign(rows=None, stream=(), **options):
         writer.write_table(rows)
         writer.add_key_value_metadata({"mixres": json.dumps(header, separators=(",", ":"))})
     return add_digest(file.getvalue())
+
+
+def mixed_rows(samples=None):
+    samples = np.sin(np.arange(3 * 128.0) / 9).reshape(3, 128) if samples is None else samples
+    texts = ("wavelet:db2/2@dct1", "pool:mean/8", "bands:4x8@dct1")
+    windows = [Window(Origin(1, 128 * number, 128), samples) for number in range(len(texts))]
+    made = [parse_resolution(text).summarise([own], SENSOR)[0] for text, own in zip(texts, windows, strict=True)]
+    return pa.table(summary_rows(made))
+
+
+@pytest.mark.parametrize("level", [0.0, 1.0])
+def test_a_batch_may_mix_quantisers_and_a_constant_window_has_next_to_no_codes(fleet, deliver, level):
+    deliver(foreign(mixed_rows(np.full((3, 128), level))))
+    wavelet, pool, bands = (values for _, values in sorted(fleet.dataset().values(), key=lambda each: each[0]))
+    np.testing.assert_allclose(np.hstack([wavelet, pool]), level, atol=1e-6)
+    assert bands.shape == (3, 4, 8)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "problem"), [("codes", [15, 15, 16, 0, 0], "number of codes"), ("offsets", [-1] * 3, "negative")]
+)
+def test_cosine_codes_that_cannot_be_decoded_are_refused(name, values, problem):
+    with pytest.raises(Invalid, match=problem):
+        check_rows(with_column(name, values)(mixed_rows()[:1]), "summaries", SENSOR)
 
 
 def blanked(payload):
@@ -156,6 +181,7 @@ def test_a_batch_that_expands_far_beyond_its_size_is_rejected_before_it_does(del
 POOLS = []
 """A pool must outlive what it allocated."""
 SOUND = [blanked(batch(label="walk", at=1e9, fields={"take": "1"})), blanked(foreign())]
+SOUND += [blanked(foreign(mixed_rows(), compression="none", use_dictionary=False))]
 
 
 @settings(max_examples=1500)

@@ -6,7 +6,7 @@ from mixres_trainer.augment.context import Context, find_triads
 from mixres_trainer.augment.mixing import mix
 
 CONTEXT = Context([[0, 1, 2]], 0, 1)
-SIZES = {"waveforms": [(64,), (1,)], "spectra": [(16, 20), (1, 1)], "images": [(16, 20), (1, 1)]}
+SIZES = {"waveforms": [(64,), (1,)], "spectra": [(32, 32), (1, 1)], "images": [(16, 20), (1, 1)]}
 
 
 @pytest.fixture(autouse=True)

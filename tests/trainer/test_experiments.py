@@ -151,7 +151,20 @@ def test_any_start_of_the_order_holds_each_label_in_proportion():
 def test_the_control_gets_as_many_steps_and_a_second_run_fits_nothing(wearers, tmp_path, monkeypatch):
     trials, work = [], Trials.work
     monkeypatch.setattr(Trials, "work", lambda self, trial, measure: trials.append(trial) or work(self, trial, measure))
-    words = ["ratio", *wearers, "--share", "20%", "--epochs", 60, "--seeds", 1, "--resolution", "lowpass:25"]
+    words = [
+        "ratio",
+        *wearers,
+        "--share",
+        "20%",
+        "--epochs",
+        60,
+        "--recipe",
+        "cnn",
+        "--seeds",
+        1,
+        "--resolution",
+        "lowpass:25",
+    ]
     found = experiment(*words, "--out", tmp_path)
     (row,), (subset, control, mixed) = found["shares"], trials
     whole, low = mixed.train.values()

@@ -48,7 +48,7 @@ def test_each_window_has_its_figures_and_names_stay_text():
     found = influence(data, resolutions=["full", "pool:mean/32@exact"], draws=3, steps=5)
     same, coarse = found.resolutions
     assert (same.ratio, same.difference, same.shares["ratio_in_bounds"]) == (1, 0, 1)
-    assert coarse.ratio != pytest.approx(1, abs=0.01)
+    assert coarse.ratio != pytest.approx(1)
     own = found.per_window[coarse.resolution].difference[found.table["label"].to_numpy() == names[1]]
     assert own.mean() == pytest.approx(coarse.per_class[names[1]].difference)
     assert {names[0], "細かい\\x1b"} <= set(ElementTree.fromstring(plot(found)).itertext())

@@ -1,10 +1,11 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from mixres_trainer import ARRN, CNN, AudioNet, LaplacianResidual, MixresError, ResNet18, ViT
+from mixres_trainer import ARRN, CNN, Arrays, AudioNet, LaplacianResidual, MixresError, ResNet18, ViT, fit
 from mixres_trainer.models.audionet import adaptive_mean
 from mixres_trainer.models.resizing import resample
 from mixres_trainer.training.recipe import load_recipe
@@ -163,3 +164,14 @@ def test_a_laplacian_residual_wraps_a_users_block_and_refuses_one_that_skipping_
         LaplacianResidual(padded, 4, (20,), 6, (10,))
     with pytest.raises(MixresError, match="keep its input's shape"):
         LaplacianResidual(nn.Conv1d(4, 4, 3), 4, (20,), 6, (10,))
+
+
+def test_a_faint_call_is_heard_over_backgrounds_that_differ_by_far_more(tmp_path):
+    chance, times, calls = np.random.default_rng(0), np.arange(2000) / 4000, np.arange(400) % 2
+    slopes = (np.arange(1001) + 20.0) ** -chance.uniform(0, 1.2, (400, 1))
+    noise = np.fft.irfft((chance.normal(size=(400, 1001, 2)) @ [1, 1j]) * slopes)
+    is_calling = np.abs(times - chance.uniform(0.1, 0.4, (400, 1))) < 0.02
+    tones = np.sin(2 * np.pi * chance.uniform(1000, 1800, (400, 1)) * times) * is_calling
+    windows = (noise + 0.06 * slopes[:, 700:701] * calls[:, None] * tones) / slopes[:, :1]
+    data = Arrays(windows[:, None], calls, rate_hz=4000, kind="audio", held_out=np.arange(400) < 100)
+    assert fit(data, steps=300, out=tmp_path / "run").accuracy > 0.85

@@ -105,7 +105,7 @@ def parse_quantiser(text: str) -> Quantiser:
     if (spreads := re.fullmatch(r"dct([0-9]*\.?[0-9]+)", text)) and 0.001 <= float(spreads[1]) <= 100:
         return Cosine(float(spreads[1]))
     raise MixresError(
-        f"unknown quantiser {text!r}: use dct0.001 to dct100, bits1 to bits24, a step such as step0.1, or exact"
+        f"unknown quantiser {text!r}: use bits1 to bits24, dct0.001 to dct100, a step such as step0.1, or exact"
     )
 
 

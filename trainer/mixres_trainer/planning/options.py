@@ -56,7 +56,8 @@ def families(stream: Stream) -> list[Family]:
         grids = (Bands(min(side, bands), min(side, frames)) for side in _GRID_SIDES)
         smaller = (each for each in grids if 2 * each.bands * each.frames <= stream.shape[0])
         found.insert(0 if stream.kind == "audio" else len(found), _family(smaller, _DECIBELS))
-    if isinstance((usual := default_resolution(stream)).quantiser, Cosine):
+    usual = default_resolution(stream)
+    if isinstance(usual.quantiser, Cosine) and math.prod(usual.shape(stream)) < stream.shape[0]:
         steps = [Cosine(round(usual.quantiser.deviations * factor, 2)) for factor in _STEP_FACTORS]
         found.insert(
             0, [[Resolution(method, step) for step in steps] for method in (usual.method, usual.method.halved())]
