@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from itertools import islice
 from pathlib import Path
+from warnings import catch_warnings
 
 import numpy as np
 import torch
@@ -58,9 +59,10 @@ class Loop:
         done, curve = self._resume(checkpoint, fingerprint) if checkpoint else (0, [])
         if team.size > 1:
             may_skip = self._recipe.model is None or (self._classifier.skips and self._recipe.feed == "own")
-            self._objective = nn.parallel.DistributedDataParallel(
-                self._objective, broadcast_buffers=False, find_unused_parameters=may_skip
-            )
+            with catch_warnings(action="ignore", category=FutureWarning):  # older torch lacks the argument's new name
+                self._objective = nn.parallel.DistributedDataParallel(
+                    self._objective, broadcast_buffers=False, find_unused_parameters=may_skip
+                )
         draws, saved = islice(self._mix.draws(seed), done, steps), time.monotonic()
         with progress_bar(title, steps, hidden=not (team.leads and title)) as update:
             for first in range(done, steps, group):
