@@ -65,6 +65,9 @@ class Known:
     def merit(self, option):
         return -self.loss(option).mean
 
+    def surely_beats(self, option, other):
+        return self.merit(option) - self.merit(other) > self._margin
+
     def search(self, allowed=math.inf, within=None, full_share=None, given=()):
         return Search(self, self.cost, allowed, within, full_share).run(
             families(sensor()), list(map(parse_resolution, given))
@@ -78,6 +81,11 @@ def test_the_search_finds_the_best_method_size_and_quantiser_within_a_budget():
     assert any(each.full_share for each in known.tried)
     assert {each.resolution.method.name for each in known.tried} == {"full", "wavelet", "lowpass", "pool", "bands"}
     assert len(known.tried) < 30
+
+
+def test_the_search_keeps_the_default_method_when_no_other_leads_beyond_its_interval():
+    assert not Known(0.2).search(allowed=300).resolution.is_sparse
+    assert Known(5).search(allowed=300).resolution.is_sparse
 
 
 def test_the_search_finds_few_bytes_for_a_tolerated_loss_and_takes_more_when_unsure():

@@ -43,6 +43,12 @@ class Rehearsal:
         """The mean probability of the true label. On few windows it ranks options more steadily than accuracy."""
         return float(np.mean(self.tried[option], axis=0)[1].mean())
 
+    def surely_beats(self, option: Option, other: Option) -> bool:
+        """In merit, window by window."""
+        own, others = (np.mean(self.tried[each], axis=0)[1] for each in (option, other))
+        lead = self._estimate(own - others)
+        return lead.mean > (lead.margin or 0)
+
     def accuracy(self, option: Option) -> Estimate:
         return self._estimate(self._right(option))
 

@@ -30,6 +30,7 @@ class Search:
         """Among the resolutions that are given, or else among the families. One option at least fits the budget."""
         rehearsal = self._rehearsal
         self._may_be_whole = FULL in given or not given
+        self._usual = set() if given else {each for ladder in families[0] for each in ladder}
         rehearsal.run([WHOLE], "Trying full resolution", _REPEATS)
         if given:
             rehearsal.run(self.options(given), "Trying resolutions")
@@ -110,7 +111,12 @@ class Search:
         """For a tolerance, the cheapest summaries that seem to meet it and have not been repeated; else the best."""
         if tolerable := [each for each in self._tolerable() if each != WHOLE]:
             return [each for each in tolerable if len(self._rehearsal.tried[each]) < _REPEATS][:_FINALISTS]
-        return sorted(self._fitting(), key=self._rehearsal.merit)[-_FINALISTS:]
+        ranked = sorted(self._fitting(), key=self._rehearsal.merit, reverse=True)
+        return list(dict.fromkeys([*self._best_usual(ranked), *ranked]))[:_FINALISTS]
+
+    def _best_usual(self, options: Iterable[Option]) -> list[Option]:
+        """One, or none."""
+        return sorted((each for each in options if each.resolution in self._usual), key=self._rehearsal.merit)[-1:]
 
     def _choose(self) -> Option:
         rehearsal = self._rehearsal
@@ -123,4 +129,8 @@ class Search:
             return sure[0]
         if tolerable:  # none is sure to do, so take the likeliest
             return max(tolerable, key=rehearsal.merit)
-        return WHOLE if WHOLE in repeated else max(repeated, key=rehearsal.merit)
+        if WHOLE in repeated:
+            return WHOLE
+        # Among many that the windows at hand cannot tell apart, the best is mostly the luckiest.
+        best = max(repeated, key=rehearsal.merit)
+        return next((each for each in self._best_usual(repeated) if not rehearsal.surely_beats(best, each)), best)
