@@ -35,8 +35,8 @@ from running import run_json, serving, started
 SIX = ("acc_x", "acc_y", "acc_z", "gyro_x", "gyro_y", "gyro_z")
 STREAMS = {"audio": audio(16_000, 16_000), "sensor": sensor(256, SIX, 100)}
 RESOLUTIONS = {
-    "audio": ("full", "wavelet:db2/3", "pool:mean/8", "lowpass:240", "bands:16x16"),
-    "sensor": ("full", "wavelet:db2/2", "pool:mean/8", "lowpass:25", "bands:8x4"),
+    "audio": ("full", "wavelet:db2/3", "pool:mean/8", "lowpass:240", "bands:16x16", "bands:32x32@dct2.4"),
+    "sensor": ("full", "wavelet:db2/2", "pool:mean/8", "lowpass:25", "bands:8x4", "wavelet:db2/2@dct3.2"),
 }
 SECONDS = {"audio": 600, "sensor": 3600}
 CALL_WINDOWS = {"audio": 4, "sensor": 10}
@@ -191,12 +191,15 @@ def main(folder):
     )
     speeds, _, _, peaks, growths = zip(*rows.values(), strict=True)
     # `full` reduces nothing, so it has no library call to stand beside. Its yardstick is rounding by a known step.
-    reducing = [row for (_, resolution), row in rows.items() if resolution != "full"]
+    # `dct` adds two transforms, which the method's bare call lacks.
+    cosines = [row for (_, resolution), row in rows.items() if "@dct" in resolution]
+    reducing = [row for (_, resolution), row in rows.items() if resolution != "full" and "@dct" not in resolution]
     figures = {
         "realtime_factor": min(speeds),
         "overhead_ratio": max(row[1] for row in reducing),
         "overhead_ratio_one_window": max(row[2] for row in reducing),
         "overhead_ratio_full": max(rows[kind, "full"][1] for kind in STREAMS),
+        "overhead_ratio_dct": max(row[1] for row in cosines),
         "rss_mb": max(peaks),
         "rss_growth_mb": max(growths),
     }
