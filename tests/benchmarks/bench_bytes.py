@@ -5,6 +5,7 @@ Finished cells stay in build/bench-bytes, so a stopped run goes on. Remove that 
 
 import json
 import sys
+from itertools import groupby
 
 from benchmarks.contest import ALONE, Contest, accuracy
 from benchmarks.live_bytes import live_bytes
@@ -99,21 +100,14 @@ def spread(key, found, scale=1):
 def draw(contest, axes, found, chosen):
     points = {way: accuracy(reading(contest, way, own)) for way, own in found.items()}
     family = [way for way in points if way.partition("@dct")[0] == chosen.partition("@")[0] and "@dct" in way]
-    groups = {"mixres, the default method": family, "mixres, other resolutions": []}
-    for way in points.keys() - {*family, "full", ALONE}:
-        groups.setdefault(way.partition(",")[0] if way in contest.rivals else "mixres, other resolutions", []).append(
-            way
-        )
-    for number, (label, ways) in enumerate(
-        sorted(groups.items(), key=lambda item: ("mixres, the" not in item[0], item[0].swapcase()))
-    ):
+    others = [way for way in points if way not in {*family, *contest.rivals, "full", ALONE}]
+    series = [("mixres, the default method", family, "C0o-"), ("mixres, other resolutions", others, "C0.")]
+    for number, (kind, ways) in enumerate(groupby(contest.rivals, lambda way: way.partition(",")[0])):
+        series.append((kind, list(ways), f"C{number + 1}{'sD^v'[number]}-"))
+    for label, ways, style in series:
         ways.sort(key=contest.bytes)
         sizes, own = [contest.bytes(way)[1] for way in ways], [points[way] for way in ways]
-        style = "." if "other" in label else "o-" if number == 0 else "sD^v<>"[number % 6] + "-"
-        colour = "C0" if "mixres" in label else f"C{number - 1}"
-        axes.errorbar(
-            sizes, [x.mean for x in own], [x.margin for x in own], fmt=style, color=colour, ms=5, lw=1.2, label=label
-        )
+        axes.errorbar(sizes, [x.mean for x in own], [x.margin for x in own], fmt=style, ms=5, lw=1.2, label=label)
     axes.axhline(points["full"].mean, color="black", linestyle="--", linewidth=0.8, label="all at full resolution")
     axes.annotate(
         f"{contest.ratio(chosen):.0f} times fewer",
@@ -126,7 +120,7 @@ def draw(contest, axes, found, chosen):
     )
     top = points["full"].mean
     axes.set(
-        title=contest.name.capitalize(), xlabel="bytes a window", ylabel="test accuracy, %", ylim=(top - 9, top + 2)
+        title=contest.name.capitalize(), xlabel="bytes a window", ylabel="test accuracy, %", ylim=(top - 9, top + 3)
     )
     logarithmic(axes, "x")
     axes.legend(loc="lower right")
