@@ -122,6 +122,7 @@ def draw(contest, axes, found, chosen):
     axes.set(
         title=contest.name.capitalize(), xlabel="bytes a window", ylabel="test accuracy, %", ylim=(top - 9, top + 3)
     )
+    axes.set_yticks([each for each in range(0, 101, 2) if top - 9 <= each <= top + 3])
     logarithmic(axes, "x")
     axes.legend(loc="lower right")
 
