@@ -124,7 +124,9 @@ def _training_command(name: str) -> Callable[..., None]:
         windows: Annotated[
             int | None, Option(min=20, metavar="N", help=f"The most to train on, and to test on. [default: {_WINDOWS}]")
         ] = None,
-        epochs: Annotated[int | None, Option(min=1, max=10**6, metavar="N", help="[default: 15]")] = None,
+        epochs: Annotated[
+            int | None, Option(min=1, max=10**6, metavar="N", help="[default: 100; 40 for images; 15 for an ARRN]")
+        ] = None,
         seeds: Annotated[int | None, Option(min=1, max=1000, metavar="N", help="Repeats. [default: 3]")] = None,
         seed: flags.Seed = 0,
         full_rate: Annotated[

@@ -20,7 +20,8 @@ from mixres_trainer.experiments.corpus import Corpus, spread_over_labels
 from mixres_trainer.training.recipe import Recipe, load_recipe, named_recipes
 from mixres_trainer.trials.trial import Trained, Trial, Trials, verdicts
 
-_SMALL_EPOCHS = 15
+_IMAGE_EPOCHS, _SIGNAL_EPOCHS, _ARRN_EPOCHS = 40, 100, 15
+"""Scaled down. A tenth of the windows makes only a few steps an epoch, and an ARRN is slow."""
 Points = NDArray[np.float64]
 """Of accuracy, one for each seed."""
 
@@ -80,7 +81,8 @@ class Fits:
                 recipe = recipe.model_copy(update=changes | {"epochs": None})
             if like:
                 recipe = self.recipe(like).model_copy(update={"model": recipe.model})
-        return recipe.model_copy(update={"steps": None, "epochs": scale.epochs or recipe.epochs or _SMALL_EPOCHS})
+        usual = _ARRN_EPOCHS if family == "arrn" else _IMAGE_EPOCHS if self.stream.kind == "image" else _SIGNAL_EPOCHS
+        return recipe.model_copy(update={"steps": None, "epochs": scale.epochs or recipe.epochs or usual})
 
     def resolutions(self, given: Sequence[str], usual: Iterable[float], recipe: Recipe) -> list[Resolution]:
         """Coarsest first. `usual` are shares of the rate, or of an image's side."""
