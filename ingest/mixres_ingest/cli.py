@@ -186,7 +186,7 @@ def import_(
     if as_json:
         print_json(asdict(result))
     elif result.recordings:
-        repeats = f"; {result.already_stored:,} were stored already" if result.already_stored else ""
+        repeats = f"; {result.already_stored:,} were stored already, or are copies" if result.already_stored else ""
         repeats += f"; {result.erased:,} are of someone who was erased" if result.erased else ""
         print(f"Added {result.windows:,} windows of {result.recordings:,} recordings to '{result.stream}'{repeats}.")
     if result.problems:
@@ -249,7 +249,7 @@ def export(
         if as_json:
             print_json({"path": str(out), "rows": rows})
         else:
-            print(printable(f"Wrote {rows:,} rows to {out}."))
+            print(printable(f"Wrote {rows:,} {'row' if rows == 1 else 'rows'} to {out}."))
         return
     if min_confidence is not None or timezone:
         raise MixresError("--min-confidence and --timezone are for --what predictions, bouts or daily.")

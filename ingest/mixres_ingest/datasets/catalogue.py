@@ -48,7 +48,7 @@ class Catalogue:
         if not self.streams:
             raise MixresError(
                 f"The store {self.store.storage} is empty. Add recordings with `ingest import`, "
-                "or let devices send to `ingest serve`."
+                "or let devices send to `ingest serve`. By default a live one sends every 5 minutes."
             )
         fitting = [key for key in self.streams if name in (None, key, key.partition("@")[0])]
         if not fitting and name:  # a stream that had to be told from another, before that one was erased

@@ -32,7 +32,7 @@ class ImportResult:
     recordings: int = 0
     windows: int = 0
     already_stored: int = 0
-    """Windows that an earlier import had added."""
+    """Windows that an earlier import had added, or another file with the same content."""
     erased: int = 0
     """Windows that were left out, as their subject was erased."""
     problems: list[str] = field(default_factory=list)

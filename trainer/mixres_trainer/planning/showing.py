@@ -77,7 +77,7 @@ def plot(plan: Plan) -> bytes:
             logarithmic(axes, "x", about_bytes)
         every.set(title="All that was tried, with 95% intervals", ylabel="cross-validated accuracy")
         every.legend(loc="lower right")
-        reach = max(0.03, 2 * best.accuracy_margin)
+        reach = min(0.05, max(0.03, 2 * best.accuracy_margin))
         top.set(
             title=f"Near {_name(best)}",
             xlim=(best.bytes_per_day / 3, best.bytes_per_day * 3),
