@@ -1,7 +1,7 @@
 """Sections 5 and 6 and appendix F of Frehr et al.: training on a mix of two resolutions."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from matplotlib.axes import Axes
 
@@ -130,10 +130,18 @@ def ablations(fits: Fits, recipe: Recipe, given: Sequence[str], shares: Sequence
     return Findings(fits.describe(recipe) | {"resolution": str(low), "shares": listed}, tables, plot)
 
 
-def draw(axes: Axes, places: Sequence[float], rows: Sequence[Row], names: Mapping[str, str], label: str) -> None:
+def draw(
+    axes: Axes,
+    places: Sequence[float],
+    rows: Sequence[Row],
+    names: Mapping[str, str],
+    label: str,
+    dotted: Collection[str] = (),
+) -> None:
+    """`dotted` are those that may lie exactly on another."""
     for key, name in names.items():
         means, margins = [row[key].mean for row in rows], [row[key].margin or 0 for row in rows]
-        axes.errorbar(places, means, margins, fmt="o-", markersize=4, linewidth=1.2, label=name)
+        axes.errorbar(places, means, margins, fmt="x:" if key in dotted else "o-", ms=4, lw=1.2, label=name)
     axes.set(xlabel=label, ylabel="accuracy, %")
     axes.legend()
 

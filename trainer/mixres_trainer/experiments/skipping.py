@@ -65,7 +65,7 @@ def skipping(fits: Fits, given: Sequence[str]) -> Findings:
             [max(front_end.size(each)) for each in resolutions],
             "samples" if fits.stream.rate_hz else "pixels a side",
         )
-        draw(accuracy, sides, rows, _NAMES, label)
+        draw(accuracy, sides, rows, _NAMES, label, dotted=("arrn_no_skipping", "arrn_neither"))
         for key, own in times.items():
             speed.plot(sides, own, f"o-C{list(_NAMES).index(key)}", markersize=4, label=_NAMES[key])
         speed.set(xlabel=label, ylabel=f"milliseconds for {_BATCH} windows", ylim=(0, None))
