@@ -103,6 +103,8 @@ def test_published_images_are_read_as_they_were_written_and_get_the_papers_recip
     cnn, arrn = fits.recipe("cnn"), fits.recipe("arrn")
     assert (cnn.weighting, arrn.model.dropout, cnn.model.name, cnn.epochs) == (*recipes, "resnet18", 100)
     assert arrn.model.levels[0] == tested.shape[-1]
+    small = Fits(corpus, Scale(), tmp_path / "out").recipe("cnn")
+    assert (small.model.name, small.weighting, small.optimiser.clip_norm) == ("cnn", cnn.weighting, 1.0)
 
 
 def test_audiomnist_is_split_by_speaker_and_resampled(tmp_path):

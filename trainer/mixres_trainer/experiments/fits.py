@@ -77,7 +77,9 @@ class Fits:
             recipe = load_recipe(self._paper(family or "cnn"))
             if not scale.paper:
                 small = load_recipe(None, model=family)
-                changes = {"model": small.model, "optimiser": small.optimiser, "batch_size": small.batch_size}
+                # Unclipped, the rare full-resolution batches and their large weights drown the others.
+                optimiser = small.optimiser.model_copy(update={"clip_norm": recipe.optimiser.clip_norm})
+                changes = {"model": small.model, "optimiser": optimiser, "batch_size": small.batch_size}
                 recipe = recipe.model_copy(update=changes | {"epochs": None})
             if like:
                 recipe = self.recipe(like).model_copy(update={"model": recipe.model})
