@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -10,6 +11,8 @@ from running import Mosquitto, serving
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"  # the tests already run on two cores, and threads change the last digits
 os.environ.pop("MIXRES_FLEET", None)
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # as in a background job; the commands would inherit it
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")

@@ -95,7 +95,7 @@ def test_an_interrupted_demo_leaves_no_process(tmp_path, how, status):
     with started("trainer", "demo", *flags, "--steps", 10**6, "--out", tmp_path / "out", **options) as demo:
         wait_for(lambda: sum("fit" in each.info["cmdline"] for each in left_behind(tmp_path)) == 2)
         os.killpg(demo.pid, how)
-        assert demo.wait() == status
+        assert demo.wait(60) == status
         if how == signal.SIGKILL:  # nobody is left to stop the children, so they notice by themselves
             wait_for(lambda: not left_behind(tmp_path))
         assert not left_behind(tmp_path)
