@@ -112,6 +112,7 @@ def serve(
     key: Annotated[Path | None, Option(metavar="FILE", help="Its key, unless that file holds it.")] = None,
     username: Annotated[str | None, Option(metavar="NAME", help="A user name for --broker.")] = None,
     password_file: Annotated[Path | None, Option(metavar="FILE", help="[default: $MIXRES_BROKER_PASSWORD]")] = None,
+    trusted_network: flags.TrustedNetwork = False,
     fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
     as_json: flags.Json = False,
 ) -> None:
@@ -139,6 +140,7 @@ def serve(
         password_file=password_file,
         stop=stop_on_signals(),
         on_ready=announce,
+        trusted_network=trusted_network,
     )
 
 

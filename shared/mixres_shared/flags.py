@@ -14,6 +14,9 @@ FleetFolder = Annotated[
     Path, Option("--fleet", envvar="MIXRES_FLEET", metavar="DIR", help="The folder of the fleet's state.")
 ]
 DEFAULT_FLEET = Path("fleet")
+TrustedNetwork = Annotated[
+    bool, Option("--trusted-network", help="Allow a --broker without TLS on another machine, in plain text.")
+]
 RunFolder = Annotated[
     Path | None, Argument(help="A run's folder, or a model in it. [default: the fleet's latest]", show_default=False)
 ]

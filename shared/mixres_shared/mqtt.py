@@ -4,6 +4,7 @@ Everything goes at QoS 0. Brokers acknowledge QoS 1 messages that they then drop
 ingest's receipts in any case, and a second layer of resends would only spend bytes that nobody counts.
 """
 
+import ipaddress
 import queue
 import random
 import secrets
@@ -60,6 +61,27 @@ class Broker:
             "A broker's URL has the form mqtt://HOST:PORT, or mqtts://HOST:PORT for TLS, with no password."
         )
 
+    @property
+    def is_loopback(self) -> bool:
+        """Whether the host is `localhost` or a loopback address. No name is looked up, since an answer can change."""
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    def check_transport(self, *, trusted_network: bool) -> None:
+        """Refuse a broker without TLS, unless it is on loopback or the user says that the network is trusted.
+
+        Every Connection checks this. Call it sooner to refuse before a command has written anything.
+        """
+        if not (self.is_tls or self.is_loopback or trusted_network):
+            raise MixresError(
+                f"The broker at {self} has no TLS, so anyone on the network could read the data, speak as a device "
+                "or forge receipts. Use mqtts://, which `ingest init --host NAME` and `ingest enroll` set up. "
+                "If you trust everyone on this network, give --trusted-network, or set trusted_network = true in "
+                "a device's config."
+            )
+
     def __str__(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
         return f"mqtt{'s' * self.is_tls}://{host}:{self.port}"
@@ -69,6 +91,7 @@ class Connection:
     """Connects in the background on entry, and again after every cut, subscribing each time.
 
     Messages go to `deliver`, on the network's thread, or else wait for `receive`.
+    A broker without TLS is refused on construction, unless it is on loopback or `trusted_network` is true.
     """
 
     def __init__(
@@ -78,7 +101,9 @@ class Connection:
         *,
         subscriptions: Sequence[str],
         deliver: Callable[[str, bytes], None] | None = None,
+        trusted_network: bool = False,
     ) -> None:
+        broker.check_transport(trusted_network=trusted_network)
         self.broker = broker
         self.ready = threading.Event()
         """Set while connected and subscribed."""
@@ -227,11 +252,7 @@ def _give_credentials(client: Client, broker: Broker, credentials: Credentials) 
         client.tls_set_context(credentials.tls())
     elif credentials.ca or credentials.certificate or credentials.key:
         raise MixresError(f"Certificates are for TLS. Write the broker's URL as mqtts://{broker.host}.")
-    if (
-        (password := credentials.password())
-        and not broker.is_tls
-        and broker.host not in ("127.0.0.1", "::1", "localhost")
-    ):
+    if (password := credentials.password()) and not (broker.is_tls or broker.is_loopback):
         raise MixresError(f"The password would cross the network in the clear. Use mqtts://{broker.host}.")
     if credentials.username:
         client.username_pw_set(credentials.username, password)

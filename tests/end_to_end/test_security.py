@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import shlex
@@ -12,7 +13,7 @@ from making import batch, write_config
 from mixres_device.check import broker_problem
 from mixres_device.config import load_config
 from mixres_device.installing import take_bundle
-from mixres_ingest import Fleet, MixresError
+from mixres_ingest import Fleet, MixresError, serve
 from mixres_ingest.trust import certificates
 from mixres_ingest.trust.enrolment import set_up_broker
 from mixres_shared.credentials import Bundle, Credentials
@@ -185,5 +186,20 @@ def test_a_hosted_broker_works_by_password_or_by_certificate(tmp_path, fleet, pr
 def test_a_password_is_neither_sent_in_the_clear_nor_repeated(monkeypatch):
     monkeypatch.setenv("MIXRES_BROKER_PASSWORD", "s3cret")
     with pytest.raises(MixresError, match="in the clear"):
-        Connection(Broker("broker.invalid", 1883), Credentials(username="pi"), subscriptions=[])
+        Connection(Broker("broker.invalid", 1883), Credentials(username="pi"), subscriptions=[], trusted_network=True)
     assert "s3cret" not in refusal("device", "emulate", "--broker", "mqtts://pi:s3cret@127.0.0.1")
+
+
+def test_ingest_joins_a_broker_without_tls_beyond_loopback_only_on_a_trusted_network(fleet, mosquitto):
+    url = f"mqtt://127.1:{mosquitto.port}"  # mixres takes this for a name, and the C library reads it as 127.0.0.1
+    flags = ["--broker", url, "--http", 0, "--fleet", fleet.folder]
+    assert "has no TLS" in refusal("ingest", "serve", *flags)
+    assert not fleet.folder.exists()
+    with started("ingest", "serve", *flags, "--trusted-network", "--json", stdout=subprocess.PIPE) as service:
+        assert json.loads(service.stdout.readline())["broker"] == url
+        with Connection(Broker.parse(mosquitto.url), subscriptions=["mixres/default/down/pi/+"]) as pi:
+            assert pi.wait_until_ready(10)
+            wait_for(lambda: is_stored(pi, "pi", 0))
+    assert fleet.status()["windows"] == 3
+    with pytest.raises(MixresError, match="that you name with --broker"):
+        serve(fleet, trusted_network=True)

@@ -59,16 +59,20 @@ def serve(
     password_file: _PathLike | None = None,
     stop: threading.Event | None = None,
     on_ready: Callable[[dict[str, str]], None] | None = None,
+    trusted_network: bool = False,
 ) -> None:
     """Receive batches and hand out what has been signed, until `stop` is set. Any number of these may serve one store.
 
     Joins the broker at the URL `broker`, else the fleet's own Mosquitto, else starts the embedded one on loopback at
     `port`. `on_ready` is called with the URLs of the `broker` and of `http`, once devices will be heard.
+    A `broker` without TLS is refused unless it is on loopback, or `trusted_network` is true.
     """
     given = {"ca": ca, "certificate": certificate, "key": key, "username": username, "password_file": password_file}
     credentials = Credentials.model_validate(given)
-    if broker is None and (share or any(given.values())):
-        raise MixresError("--share and credentials are for a broker that you name with --broker.")
+    if broker:
+        Broker.parse(broker).check_transport(trusted_network=trusted_network)
+    elif share or trusted_network or any(given.values()):
+        raise MixresError("--share, --trusted-network and credentials are for a broker that you name with --broker.")
     with ExitStack() as stack:
         storage, name = open_storage(fleet.folder), ensure_identity(fleet.folder).name
         own = OwnBroker.read(fleet.folder) if broker is None and port is None else None
@@ -82,7 +86,9 @@ def serve(
         # A batch's parts must all reach one worker, so every worker takes them all.
         topics = [*(f"$share/mixres/{each}" if share else each for each in topics), str(Topic(name, "up", "+", "part"))]
         inbox = Inbox()
-        connection = Connection(address, credentials, subscriptions=topics, deliver=inbox.put)
+        connection = Connection(
+            address, credentials, subscriptions=topics, deliver=inbox.put, trusted_network=trusted_network
+        )
         service = _Service(name, storage, _take_worker_name(fleet.folder, stack), connection, inbox)
         http_url = stack.enter_context(monitor(http, service.metrics, service.problem, Page(name, storage)))
         stack.enter_context(connection)
