@@ -9,6 +9,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationInfo, field_validator
 
+from mixres_shared.disk import close_to_others
 from mixres_shared.errors import MixresError
 from mixres_shared.names import Name
 from mixres_shared.wire.signed import PublicKey
@@ -70,8 +71,9 @@ class Credentials(BaseModel):
 
 
 def _secret(path: Path) -> Path:
-    if path.stat().st_mode & 0o077:
-        _log.warning("other users can read %s; run: chmod 600 %s", path, path)
+    """Close a key or a password to other users. A container's mounted secret cannot be changed, and is still used."""
+    if path.is_file() and not close_to_others(path):
+        _log.warning("other users can read %s, and mixres may not change that; its owner can: chmod 600 %s", path, path)
     return path
 
 

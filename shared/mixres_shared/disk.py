@@ -1,10 +1,11 @@
-"""Writing files so that a crash or a power cut leaves either the old or the new, and locking folders."""
+"""Writing files so that a crash or a power cut leaves either the old or the new; private folders; and locks."""
 
 import fcntl
 import os
+import stat
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -38,10 +39,30 @@ def write_atomically(path: Path, content: bytes, *, secret: bool = False, durabl
         sync(path.parent)
 
 
+def close_to_others(path: Path) -> bool:
+    """Leave a file or folder to its owner alone, if it is open to all users. Returns whether it is now closed to them.
+
+    One that is open only to its group was shared on purpose, and stays so. Another user's is never changed.
+    """
+    found = path.stat()
+    if found.st_mode & stat.S_IRWXO and found.st_uid == os.geteuid():
+        with suppress(OSError):  # such as on a read-only mount
+            path.chmod(stat.S_IMODE(found.st_mode) & ~(stat.S_IRWXG | stat.S_IRWXO))
+    return not path.stat().st_mode & stat.S_IRWXO
+
+
+def make_private_folder(path: Path) -> None:
+    """Make a folder that only this user can enter. One that exists already is left as it is."""
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
 @contextmanager
 def locked(path: Path, *, if_taken: str | None = None) -> Iterator[None]:
-    """Hold a lock that ends with the process. Waits for it, unless `if_taken` gives a message to raise."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    """Hold a lock that ends with the process. Waits for it, unless `if_taken` gives a message to raise.
+
+    If the lock's folder does not exist, it is made private to this user.
+    """
+    make_private_folder(path.parent)
     with path.open("ab") as file:
         if if_taken is None:
             fcntl.flock(file, fcntl.LOCK_EX)

@@ -4,7 +4,6 @@ Everything goes at QoS 0. Brokers acknowledge QoS 1 messages that they then drop
 ingest's receipts in any case, and a second layer of resends would only spend bytes that nobody counts.
 """
 
-import ipaddress
 import queue
 import random
 import secrets
@@ -25,6 +24,7 @@ from paho.mqtt.reasoncodes import ReasonCode
 
 from mixres_shared.credentials import Credentials
 from mixres_shared.errors import MixresError
+from mixres_shared.loopback import is_loopback
 from mixres_shared.wire.parts import MAX_PAYLOAD_BYTES
 
 DEFAULT_PORT = 1883
@@ -61,20 +61,12 @@ class Broker:
             "A broker's URL has the form mqtt://HOST:PORT, or mqtts://HOST:PORT for TLS, with no password."
         )
 
-    @property
-    def is_loopback(self) -> bool:
-        """Whether the host is `localhost` or a loopback address. No name is looked up, since an answer can change."""
-        try:
-            return ipaddress.ip_address(self.host).is_loopback
-        except ValueError:
-            return self.host == "localhost"
-
     def check_transport(self, *, trusted_network: bool) -> None:
         """Refuse a broker without TLS, unless it is on loopback or the user says that the network is trusted.
 
         Every Connection checks this. Call it sooner to refuse before a command has written anything.
         """
-        if not (self.is_tls or self.is_loopback or trusted_network):
+        if not (self.is_tls or is_loopback(self.host) or trusted_network):
             raise MixresError(
                 f"The broker at {self} has no TLS, so anyone on the network could read the data, speak as a device "
                 "or forge receipts. Use mqtts://, which `ingest init --host NAME` and `ingest enroll` set up. "
@@ -252,7 +244,7 @@ def _give_credentials(client: Client, broker: Broker, credentials: Credentials) 
         client.tls_set_context(credentials.tls())
     elif credentials.ca or credentials.certificate or credentials.key:
         raise MixresError(f"Certificates are for TLS. Write the broker's URL as mqtts://{broker.host}.")
-    if (password := credentials.password()) and not (broker.is_tls or broker.is_loopback):
+    if (password := credentials.password()) and not (broker.is_tls or is_loopback(broker.host)):
         raise MixresError(f"The password would cross the network in the clear. Use mqtts://{broker.host}.")
     if credentials.username:
         client.username_pw_set(credentials.username, password)

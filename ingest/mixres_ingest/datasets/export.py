@@ -29,7 +29,10 @@ _DESCRIBING = pa.schema(
 
 
 def export(dataset: Dataset, path: str | os.PathLike[str]) -> int:
-    """One row a window, with a list of values for each channel. Returns how many windows."""
+    """Write one row a window, with a list of values for each channel, and return how many windows there were.
+
+    The file holds people's data, so only this user can read it.
+    """
     path = Path(path)
     if path.exists():
         raise MixresError(f"{path} exists, and is left as it is. Name another file.")
@@ -44,6 +47,7 @@ def export(dataset: Dataset, path: str | os.PathLike[str]) -> int:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
     try:
+        partial.touch(mode=0o600)
         with (
             partial.open("wb") as file,
             pq.ParquetWriter(file, schema.with_metadata({"mixres": json.dumps(about)}), compression="zstd") as writer,

@@ -1,7 +1,6 @@
 """The HTTP side of `ingest serve`: the fleet page, `/metrics` for Prometheus, and `/healthz`."""
 
 import errno
-import ipaddress
 import socket
 import threading
 from collections.abc import Callable, Iterator
@@ -22,6 +21,7 @@ from prometheus_client import (
 
 from mixres_ingest.page.page import Page
 from mixres_shared.errors import MixresError
+from mixres_shared.loopback import is_loopback
 
 DEFAULT_ADDRESS = ("127.0.0.1", 9883)
 _NOTHING_ELSE = (
@@ -60,7 +60,7 @@ def monitor(address: str | None, metrics: Metrics, problem: Callable[[], str | N
             path, _, query = self.path.partition("?")
             if path in ("/", "/window"):
                 # It shows people's data. Checking the name stops another site from reading it through a browser here.
-                if _is_loopback(self.client_address[0]) and _is_loopback(_host(self.headers["Host"] or "")):
+                if is_loopback(self.client_address[0]) and is_loopback(_host(self.headers["Host"] or "")):
                     status, text = page.render(path, dict(parse_qsl(query)))
                     kind, body = "text/html; charset=utf-8", text.encode(errors="replace")
                 else:
@@ -108,13 +108,6 @@ def monitor(address: str | None, metrics: Metrics, problem: Callable[[], str | N
 
 def _host(header: str) -> str:
     return header[1:].partition("]")[0] if header.startswith("[") else header.partition(":")[0]
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 def _parse(address: str) -> tuple[str, int]:

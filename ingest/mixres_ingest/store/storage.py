@@ -10,8 +10,9 @@ from urllib.parse import urlsplit
 from pyarrow import fs
 from pydantic import BaseModel, ValidationError
 
-from mixres_shared.disk import locked, sync, write_atomically
+from mixres_shared.disk import close_to_others, locked, make_private_folder, sync, write_atomically
 from mixres_shared.errors import MixresError, explain
+from mixres_shared.loopback import is_loopback
 
 _SETTINGS_FILE = "store.json"
 _S3_URL = re.compile(r"s3://[a-z0-9][a-z0-9.-]+(/(?!\.\.?(/|$))[\w.=-]+)*/?", re.ASCII)
@@ -82,6 +83,7 @@ class LocalStorage(Storage):
         write_atomically(Path(self.path(name)), content, durable=durable)
 
     def make_folder(self, name: str) -> None:
+        self._make_private()
         if not (folder := Path(self.path(name))).is_dir():
             folder.mkdir(parents=True, exist_ok=True)
             for parent in folder.parents[:3]:
@@ -93,7 +95,15 @@ class LocalStorage(Storage):
             sync(Path(self.path(name)))
 
     def lock(self, name: str) -> AbstractContextManager[None]:
+        self._make_private()
         return locked(Path(self.path(f"{name}.lock")))
+
+    def _make_private(self) -> None:
+        """Keep other users out at the top of the store, since Arrow and deltalake choose their own files' modes."""
+        if not (root := Path(self._root)).is_dir():
+            make_private_folder(self.folder.parent)
+            make_private_folder(root)
+        close_to_others(root)
 
 
 class _Settings(BaseModel):
@@ -129,7 +139,7 @@ def use_s3(fleet_folder: Path, url: str, *, instance_credentials: bool) -> None:
         storage.delete("probe")
     except OSError as error:
         raise MixresError(f"Cannot write to {url}. Check that the bucket exists, and the keys: {error}") from None
-    fleet_folder.mkdir(parents=True, exist_ok=True)
+    make_private_folder(fleet_folder)
     write_atomically(fleet_folder / _SETTINGS_FILE, f"{settings.model_dump_json(indent=2)}\n".encode())
 
 
@@ -158,7 +168,13 @@ def _open_s3(settings: _Settings) -> Storage:
                 f"this machine's own role, run `ingest init --store {settings.url} --instance-credentials`."
             )
         os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
-    is_plain = urlsplit(endpoint or "").scheme == "http"
+    server = urlsplit(endpoint or "")
+    is_plain = server.scheme == "http"
+    if is_plain and not is_loopback(server.hostname or "") and os.environ.get("AWS_ALLOW_HTTP", "").lower() != "true":
+        raise MixresError(
+            f"AWS_ENDPOINT_URL names {server.hostname} without TLS, so anyone on the network could read the store. "
+            "Use https://. If you trust everyone on this network, set AWS_ALLOW_HTTP=true."
+        )
     files = fs.S3FileSystem(
         access_key=key, secret_key=secret, session_token=token, region=region, endpoint_override=endpoint
     )
