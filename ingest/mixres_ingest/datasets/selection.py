@@ -1,8 +1,10 @@
 """Which of a stream's summaries a dataset takes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from datetime import UTC, datetime
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
+from datetime import UTC, date, datetime, time, tzinfo
+from typing import Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -28,6 +30,17 @@ class Selection:
     def given(self, name: str) -> list[str]:
         values = getattr(self, name)
         return [values] if isinstance(values, str) and values else list(values)
+
+    def with_days_in(self, zone: tzinfo) -> Self:
+        """Return this selection with a bare day in `since` or `until` taken as that zone's midnight, and not UTC's."""
+
+        def placed(given: datetime | str | None) -> datetime | str | None:
+            if isinstance(given, str):
+                with suppress(ValueError):
+                    return datetime.combine(date.fromisoformat(given), time(), zone)
+            return given
+
+        return replace(self, since=placed(self.since), until=placed(self.until))
 
     def condition(self) -> pc.Expression:
         """On all but the resolutions."""
