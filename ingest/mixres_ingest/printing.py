@@ -91,6 +91,7 @@ def print_labelled(result: Labelled, *, dry_run: bool) -> None:
     sections = {
         "Rows that match nothing": result.unmatched,
         "Overlaps": result.overlaps,
+        "Taken as one label": [f"{written!r} as {stored!r}" for written, stored in result.respelled.items()],
         "Alike but for spelling": spellings,
     }
     for title, lines in sections.items():

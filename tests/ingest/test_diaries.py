@@ -101,14 +101,28 @@ def test_a_dry_run_lists_what_looks_wrong_and_changes_nothing(tmp_path, fleet, a
     assert [line[:6] for line in result.unmatched] == ["row 4:", "row 5:", "row 6:"]
     assert "did you mean '7'" in result.unmatched[1]
     assert result.overlaps == ["rows 2 and 3 disagree for 60 s, where neither applies"]
-    assert result.spellings == [["OLD", "old"], ["Walking", "walkng"]]
+    assert result.spellings == [["Walking", "walkng"]]
     printed = run(
         "ingest", "label", tmp_path / "diary.csv", "--timezone", "+01:00", "--dry-run", "--fleet", fleet.folder
     )
     assert "'Walking', 'walkng'" in printed.stdout
+    assert "'OLD' as 'old'" in printed.stdout
     assert labels(fleet) == ["old"] * 6
     apply(text)
     assert labels(fleet) == ["Walking", "Walking", None, "walkng", "old", "old"]
+
+
+def test_labels_that_differ_only_in_case_or_joiner_are_one_class_in_the_spelling_of_the_store(fleet, apply):
+    spans = [("00", "01", "Sit_down"), ("00", "02", "sit down"), ("02", "03", "sit down"), ("03", "04", "Old")]
+    result = apply(rows(*((7, *span) for span in spans)))
+    assert (result.respelled, result.overlaps) == ({"Sit_down": "sit down", "Old": "old"}, [])
+    assert labels(fleet) == ["sit down"] * 3 + ["old"] * 3
+
+
+def test_short_codes_and_signs_keep_labels_apart(fleet, apply):
+    written = ["F", "f", "tilt -1", "tilt 1", "Rhesus+", "Rhesus-"]
+    assert apply(rows(*((7, f"0{n}", f"0{n + 1}", label) for n, label in enumerate(written)))).respelled == {}
+    assert labels(fleet) == written
 
 
 def test_a_device_that_changed_hands_gets_its_subjects_and_their_diaries(fleet, apply):

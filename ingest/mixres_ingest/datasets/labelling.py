@@ -3,9 +3,9 @@
 import difflib
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -23,6 +23,9 @@ from mixres_shared.picks import natural_order
 
 _ALIKE = 0.85
 _MOST_LABELS_COMPARED = 500
+_LONGEST_CODE_LETTERS = 2
+"""Case can be all that tells two short codes apart, as it does for the heartbeats `F` and `f`."""
+_BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_])[\s_-]+(?=[^\W\d_])")
 
 
 @dataclass
@@ -37,6 +40,8 @@ class Labelled:
     unmatched: list[str] = field(default_factory=list)
     overlaps: list[str] = field(default_factory=list)
     spellings: list[list[str]] = field(default_factory=list)
+    respelled: dict[str, str] = field(default_factory=dict)
+    """Each of the diary's labels that was taken as another way of writing a label, with the spelling that is stored."""
 
 
 def apply_diary(
@@ -60,13 +65,8 @@ def apply_diary(
         if erasures.has("subject", entry.subject) or erasures.has("device", entry.device or ""):
             raise MixresError(f"{path}: row {entry.row} is of someone who has been erased. Remove it.")
     column = "device" if diary.assigns_devices else "subject"
-    by_key: defaultdict[str, list[Entry]] = defaultdict(list)
-    for entry in diary.entries:
-        by_key[entry.device or entry.subject].append(entry)
-
-    result = Labelled(
-        len(diary.entries), diary.columns, overlaps=[text for own in by_key.values() for text in _overlaps(own)]
-    )
+    by_key = _by_key(diary.entries)
+    result = Labelled(len(diary.entries), diary.columns)
     matched: set[int] = set()
     known_keys, known_names = set[str](), set[str]()
     for stored in catalogue.streams.values():
@@ -88,12 +88,23 @@ def apply_diary(
         if entry.row not in matched
     ]
     result.unmatched += [f"row {row}: it has no label, and is passed over" for row in diary.without_label]
-    own_names = {entry.subject if diary.assigns_devices else entry.label or "" for entry in diary.entries} - {""}
+    result.respelled = _respellings([entry.label for entry in diary.entries if entry.label], known_names)
+    entries = [replace(entry, label=result.respelled.get(entry.label or "", entry.label)) for entry in diary.entries]
+    result.overlaps = [text for own in _by_key(entries).values() for text in _overlaps(own)]
+    own_names = {entry.subject if diary.assigns_devices else entry.label or "" for entry in entries} - {""}
     result.spellings = _spellings(own_names, known_names)
-    if not dry_run and diary.entries:
+    if not dry_run and entries:
         common = {"stream": stream, "created": datetime.now(UTC)}
-        store.labels.append(pa.Table.from_pylist([vars(each) | common for each in diary.entries], store.labels.schema))
+        store.labels.append(pa.Table.from_pylist([vars(each) | common for each in entries], store.labels.schema))
     return result
+
+
+def _by_key(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
+    """Group a diary's rows by their device, or by their subject if they name no device."""
+    groups: defaultdict[str, list[Entry]] = defaultdict(list)
+    for entry in entries:
+        groups[entry.device or entry.subject].append(entry)
+    return groups
 
 
 def _match(rows: pa.Table, column: str, by_key: dict[str, list[Entry]], period_us: float, matched: set[int]) -> int:
@@ -129,6 +140,23 @@ def _overlaps(entries: Sequence[Entry]) -> Iterator[str]:
             seconds = (min(other.end, entry.end) - entry.start).total_seconds()
             yield f"rows {other.row} and {entry.row} disagree for {seconds:,.0f} s, where neither applies"
         latest[says] = max(entry, latest.get(says, entry), key=lambda each: each.end)
+
+
+def _respellings(labels: Sequence[str], known: set[str]) -> dict[str, str]:
+    """Give one spelling to labels that differ only in case or in what joins their words, so that they are one class.
+
+    The store's spelling wins, and otherwise the diary's commonest. A label that the store has is never changed.
+    """
+
+    def plain(label: str) -> str:
+        is_code = sum(map(str.isalpha, label)) <= _LONGEST_CODE_LETTERS
+        return label if is_code else _BETWEEN_WORDS.sub(" ", label.casefold())
+
+    own = [label for label, _ in Counter(labels).most_common()]
+    chosen: dict[str, str] = {}
+    for label in (*(each for each in own if each in known), *sorted(known), *own):
+        chosen.setdefault(plain(label), label)
+    return {label: chosen[plain(label)] for label in own if label not in known and chosen[plain(label)] != label}
 
 
 def _spellings(own: set[str], known: set[str]) -> list[list[str]]:
