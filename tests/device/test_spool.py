@@ -2,6 +2,7 @@ import errno
 import io
 import os
 import shutil
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
@@ -127,6 +128,34 @@ def test_a_full_disk_refuses_new_rows_and_the_old_ones_can_still_be_sent(tmp_pat
     assert spool.append(LANE, summaries(2, first=4)) == 2
     spool.close()
     assert indices(open_spool(tmp_path)) == [0, 1, 4, 5]
+
+
+def test_counts_made_on_a_full_disk_survive_a_restart(tmp_path, monkeypatch):
+    spool, open_file = open_spool(tmp_path), os.open
+    sizes = {path: path.stat().st_size for path in tmp_path.glob("tally*")}
+
+    def no_new_blocks(path, flags, *mode):
+        if not Path(path).exists() or flags & os.O_TRUNC:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return open_file(path, flags, *mode)
+
+    monkeypatch.setattr(os, "open", no_new_blocks)
+    for total in (5, 10, 15):
+        spool.tally.add({"dropped_disk_full": 5 - spool.append(LANE, summaries(5))})
+        spool.sync()
+        spool = open_spool(tmp_path)
+        assert spool.tally.counts() == {"dropped_disk_full": total}
+    assert {path: path.stat().st_size for path in sizes} == sizes
+
+
+@pytest.mark.parametrize("torn", ["tally.json", "tally-2.json"])
+def test_a_torn_write_of_the_counts_loses_only_the_last(tmp_path, torn):
+    tally = open_spool(tmp_path).tally
+    for _ in range(4):
+        tally.add({"evicted": 1})
+        tally.save()
+    (tmp_path / torn).write_bytes(bytes(4096))
+    assert open_spool(tmp_path).tally.counts() == {"evicted": 3 if torn == "tally-2.json" else 4}
 
 
 def test_a_newer_spool_is_refused_by_name_and_left_alone(crashed):

@@ -72,7 +72,7 @@ class Spool:
     def __init__(self, folder: Path, *, max_bytes: int, batch_delay_seconds: float) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
-        self.tally = Tally(folder / "tally.json")
+        self.tally = Tally(folder)
         self._max_bytes = max_bytes
         self.batch_delay_seconds = batch_delay_seconds
         self.batch_target_bytes: float = BATCH_TARGET_BYTES
