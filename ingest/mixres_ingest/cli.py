@@ -22,7 +22,6 @@ from mixres_ingest.trust.keys import ensure_identity
 from mixres_shared import flags
 from mixres_shared.command_line import new_app, print_json, printable, stop_on_signals
 from mixres_shared.errors import MixresError, unreadable_files
-from mixres_shared.recordings.zones import find_zone
 
 app = new_app("Receive devices' batches, keep the store, and look after the fleet.")
 
@@ -247,7 +246,7 @@ def export(
             min_confidence=min_confidence or 0,
             timezone=timezone,
             stream=stream,
-            selection=selection.with_days_in(find_zone(timezone or "UTC")),
+            selection=selection,
         )
         if as_json:
             print_json({"path": str(out), "rows": rows})

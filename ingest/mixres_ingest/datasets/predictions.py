@@ -47,12 +47,12 @@ def export_predictions(
     if stream:
         Pick("stream", (stream,)).check({"stream": name} for name in rows["stream"].unique().to_pylist())
         rows = rows.filter(pc.field("stream") == stream)
-    rows = by_window(rows, selection or Selection(), min_confidence)
+    rows = by_window(rows, (selection or Selection()).with_days_in(zone), min_confidence)
     if what != "predictions":
         rows = bouts(rows) if what == "bouts" else daily_totals(bouts(rows), zone)
     rows = Selection(labels=selection.labels if selection else ()).apply(rows)
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, _csv(rows, zone) if path.suffix.lower() == ".csv" else _parquet(rows))
+    write_atomically(path, _csv(rows, zone) if path.suffix.lower() == ".csv" else _parquet(rows), secret=True)
     return len(rows)
 
 
