@@ -88,7 +88,7 @@ def write_config(folder, streams, **keys):
     return path
 
 
-def mean_model(stream=SENSOR, labels=("low", "high"), *, flaw=None, resolutions=("full",), ballast=0):
+def mean_model(stream=SENSOR, labels=("low", "high"), *, flaw=None, resolutions=("full",), ballast=0, view="waveform"):
     """An ONNX model that gives its second label if the first channel's mean is positive.
 
     Flaws: `random` adds noise; `brittle` gives NaN past a mean of 100; `endless` loops for ever past that.
@@ -125,17 +125,17 @@ def mean_model(stream=SENSOR, labels=("low", "high"), *, flaw=None, resolutions=
     constants = {"weights": weights, "limit": np.float32(100), "ballast": np.random.default_rng(0).random(ballast // 8)}
     graph = helper.make_graph(
         [
-            node("ReduceMean", ["window"], ["mean"], axes=[2], keepdims=0),
+            node("ReduceMean", ["window"], ["mean"], axes=[2, 3] if view == "spectrum" else [2], keepdims=0),
             node("MatMul", ["mean", "weights"], ["plain"]),
             *ending,
         ],
         "mean",
-        [value("window", kinds.FLOAT, ["batch", len(stream.channels), "samples"])],
+        [value("window", kinds.FLOAT, ["batch", len(stream.channels), *(["bands"] * (view == "spectrum")), "samples"])],
         [value("logits", kinds.FLOAT, ["batch", 2])],
         [numpy_helper.from_array(np.asarray(each), name) for name, each in constants.items()],
     )
     model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
-    card = ModelCard(labels, FrontEnd.of(stream, "waveform"), tuple(map(parse_resolution, resolutions)))
+    card = ModelCard(labels, FrontEnd.of(stream, view), tuple(map(parse_resolution, resolutions)))
     helper.set_model_props(model, card.to_metadata())
     return model.SerializeToString()
 

@@ -16,6 +16,7 @@ from mixres_device.config import DeviceConfig, load_config
 from mixres_device.control.control import Control
 from mixres_device.feed import Feed
 from mixres_device.inference import Inference
+from mixres_device.labels import CurrentLabel
 from mixres_device.outlets import Outlet, Outlets
 from mixres_device.spool.spool import Spool
 from mixres_device.status import LOCK_FILE, Status
@@ -75,14 +76,17 @@ def run(
 def run_agent(
     config: DeviceConfig, stop: threading.Event, outlet: Outlet | None = None, *, is_alone: bool = False
 ) -> Report:
+    connection = config.connection()
     with ExitStack() as stack:
         busy = f"Another agent is using {config.state}. Stop it, or give this one its own `state` folder."
         stack.enter_context(locked(config.state / LOCK_FILE, if_taken=busy))
+        for name in config.streams:
+            CurrentLabel(config.state, name).begin_run()
         spool = Spool(
             config.state / "spool", max_bytes=config.spool_max_bytes, batch_delay_seconds=config.batch_delay_seconds
         )
         stack.enter_context(closing(spool))
-        connection, control = config.connection(), Control(config, spool)
+        control = Control(config, spool)
         for ring in control.requests.rings.values():
             stack.callback(ring.close)
         if is_alone and not faulthandler.is_enabled():

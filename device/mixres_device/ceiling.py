@@ -1,4 +1,4 @@
-"""The finest resolutions that may leave a device. Only its own config sets them."""
+"""A stream's ceiling: the finest resolutions that may leave the device. Only the device's own config sets it."""
 
 import math
 
@@ -15,20 +15,26 @@ _CARRIES_SPEECH_HZ = 1000
 
 
 class Ceiling:
+    """Decides which resolutions a policy may ask of one stream, and which its model may read.
+
+    Sound from the device's surroundings has a ceiling even if the config names none: the config's own resolution,
+    and the default one.
+    """
+
     def __init__(self, device: DeviceConfig, stream: Stream) -> None:
         self._stream = stream
-        self._config = device.streams[stream.name]
-        self._finest = [parse_resolution(text) for text in self._config.ceiling or ["full"]]
-        self._private: Resolution | None = None
-        if device.private and (stream.kind == "audio" or (stream.rate_hz or 0) >= _CARRIES_SPEECH_HZ):
-            seconds = stream.window_seconds + 1e-9
-            # The difference between two windows that overlap would tell what a shorter stretch held.
-            if seconds < 1 or (self._config.hop_seconds or seconds) < stream.window_seconds:
-                raise MixresError(
-                    f"On a private device, the windows of '{stream.name}' last a second or more and do not overlap. "
-                    "Change its window_seconds or hop_seconds."
-                )
-            self._private = parse_resolution(str(Bands(PRIVATE_BANDS, min(math.floor(seconds), 1024))))
+        self._config = config = device.streams[stream.name]
+        is_sound = stream.kind == "audio" or (stream.rate_hz or 0) >= _CARRIES_SPEECH_HZ
+        self._private = self._private_bands() if device.private and is_sound else None
+        self._finest = [parse_resolution(text) for text in config.ceiling or ["full"]]
+        self._allows_ring = self.allows(FULL)
+        if is_sound and config.source.senses_surroundings and not (config.ceiling or self._private):
+            self._finest = [default_resolution(stream), *map(parse_resolution, filter(None, [config.resolution]))]
+
+    @property
+    def withholds_speech(self) -> bool:
+        """Whether windows that hold speech must stay on the device."""
+        return self._private is not None
 
     def allows(self, resolution: Resolution) -> bool:
         return self.allows_model(resolution) and any(self._is_within(resolution, each) for each in self._finest)
@@ -39,7 +45,7 @@ class Ceiling:
 
     def choose(self) -> Resolution:
         """The config's resolution, or else the usual one or the finest that is allowed."""
-        if self._config.ring_max_bytes and not self.allows(FULL):
+        if self._config.ring_max_bytes and not self._allows_ring:
             raise MixresError(
                 f"The stream '{self._stream.name}' would keep full-resolution windows, which are above its ceiling. "
                 "Remove its ring_max_bytes."
@@ -56,6 +62,17 @@ class Ceiling:
             f"The stream '{self._stream.name}' would send {wanted[0].method}, which is above its ceiling, "
             f"{', '.join(str(each.method) for each in limits)}. Set a `resolution` within that."
         )
+
+    def _private_bands(self) -> Resolution:
+        stream = self._stream
+        seconds = stream.window_seconds + 1e-9
+        # The difference between two windows that overlap would tell what a shorter stretch held.
+        if seconds < 1 or (self._config.hop_seconds or seconds) < stream.window_seconds:
+            raise MixresError(
+                f"On a private device, the windows of '{stream.name}' last a second or more and do not overlap. "
+                "Change its window_seconds or hop_seconds."
+            )
+        return parse_resolution(str(Bands(PRIVATE_BANDS, min(math.floor(seconds), 1024))))
 
     def _is_within(self, resolution: Resolution, limit: Resolution) -> bool:
         if isinstance(limit.method, Full):

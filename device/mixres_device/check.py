@@ -48,7 +48,7 @@ def broker_problem(config: DeviceConfig) -> str | None:
 
 def windowless_seconds(stream: Stream, settings: StreamSettings) -> float:
     """How long a live source may give samples and no window before something is plainly wrong."""
-    return 10 + 3 * stream.window_seconds + (settings.hop_seconds or 0)
+    return 10 + 3 * stream.window_seconds + 2 * (settings.hop_seconds or 0)
 
 
 def no_windows(capture: Capture) -> MixresError:

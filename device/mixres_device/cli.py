@@ -1,7 +1,6 @@
 """The `device` command."""
 
 import shlex
-import socket
 import sys
 import threading
 from contextlib import redirect_stdout
@@ -17,18 +16,23 @@ from mixres_device.config import load_config
 from mixres_device.labels import set_label
 from mixres_device.outlets import print_line
 from mixres_device.previews import preview
-from mixres_device.printing import print_description, print_predictions, print_predictions_as_json, print_status
+from mixres_device.printing import (
+    describe_label,
+    print_description,
+    print_predictions,
+    print_predictions_as_json,
+    print_status,
+)
 from mixres_device.sources.recordings import Recordings
 from mixres_device.sources.source import Source
 from mixres_device.sources.synthetic import Synthetic
 from mixres_device.status import read_status
 from mixres_shared import flags
-from mixres_shared.amounts import parse_bytes
+from mixres_shared.amounts import parse_bytes, parse_seconds
 from mixres_shared.command_line import new_app, print_json, print_table, printable, stop_on_signals
 from mixres_shared.credentials import Bundle
 from mixres_shared.errors import MixresError, unreadable_files
 from mixres_shared.mqtt import DEFAULT_BROKER, Broker
-from mixres_shared.names import name_from
 from mixres_shared.recordings import ReadOptions
 from mixres_shared.recordings.describe import describe
 from mixres_shared.signal.resolution import parse_resolution
@@ -54,9 +58,10 @@ def init(
             "[default: synthetic; with --private, microphone]",
         ),
     ] = None,
-    name: Annotated[str | None, Option("--name", metavar="NAME", help="[default: this machine's]")] = None,
+    name: Annotated[str | None, Option("--name", metavar="NAME", help="[default: from this machine's]")] = None,
     broker: BrokerUrl = DEFAULT_BROKER,
-    private: Annotated[bool, Option("--private", help="Hold sound to bands pooled over a second or more.")] = False,
+    trusted_network: flags.TrustedNetwork = False,
+    private: Annotated[bool, Option("--private", help="Withhold speech, and send other sound coarsely.")] = False,
     systemd: Annotated[bool, Option("--systemd", help="Write a unit for the config, which may exist.")] = False,
     config: ConfigFile = DEFAULT_CONFIG,
     fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
@@ -72,8 +77,9 @@ def init(
     elif not (systemd and config.exists()) or source or name or private or broker != DEFAULT_BROKER:
         installing.write_config(
             config,
-            name=name_from(socket.gethostname().partition(".")[0]) if name is None else name,
+            name=installing.default_name(broker) if name is None else name,
             broker=broker,
+            trusted_network=trusted_network,
             source=chosen,
             private=private,
             fleet=FleetIdentity.read(fleet),
@@ -105,7 +111,7 @@ def run(
             _finish({"": report}, stop, as_json)
         return
     loaded = load_config(config)
-    streams, problem = check_streams(loaded), broker_problem(loaded)
+    problem, streams = broker_problem(loaded), check_streams(loaded)
     if as_json:
         print_json({"streams": {name: asdict(each) for name, each in streams.items()}, "broker_problem": problem})
         return
@@ -128,17 +134,25 @@ def status(config: ConfigFile = DEFAULT_CONFIG, as_json: flags.Json = False) -> 
 def label(
     text: Annotated[str | None, Argument(metavar="[LABEL]", help="What is going on now.", show_default=False)] = None,
     clear: Annotated[bool, Option("--clear", help="Stop labelling.")] = False,
-    seconds: Annotated[float | None, Option("--for", metavar="SECONDS", help="Stop by itself after this.")] = None,
+    duration: Annotated[
+        str | None,
+        Option("--for", metavar="TIME", help="Hold it this long, like 90s or 8h, even if the agent restarts."),
+    ] = None,
     stream: Annotated[str | None, Option(metavar="NAME", help="Label only this stream.")] = None,
     config: ConfigFile = DEFAULT_CONFIG,
 ) -> None:
-    """Label what live sources capture from now on, until the next label or --clear."""
+    """Label what live sources capture from now on. The label ends when the agent stops, or after an hour."""
     if clear == (text is not None):
         raise MixresError("Give a label, as in `device label walking`, or --clear.")
-    loaded = load_config(config)
-    streams = ", ".join(set_label(loaded, text, stream=stream, seconds=seconds))
-    idle = "" if read_status(loaded).running else " The agent is not running."
-    print(printable(f"{streams}: {'unlabelled' if clear else f'labelled {text!r}'} from now on.{idle}"))
+    loaded, seconds = load_config(config), None if duration is None else parse_seconds(duration)
+    is_running = read_status(loaded).running
+    for name, new in set_label(loaded, text, stream=stream, seconds=seconds, is_running=is_running).items():
+        if new:
+            print(describe_label(name, new.label, new.until, ends_with_agent=new.ends_with is not None))
+        else:
+            print(f"{name} is unlabelled from now on.")
+    if not is_running:
+        print("The agent is not running.")
 
 
 @app.command()
@@ -217,6 +231,7 @@ def emulate(
         str | None, Option(metavar="SIZE", help="Keep this much at full resolution for requests, like 10MB.")
     ] = None,
     broker: BrokerUrl = DEFAULT_BROKER,
+    trusted_network: flags.TrustedNetwork = False,
     state: Annotated[Path | None, Option(metavar="DIR", help="Keep the devices' spools and models here.")] = None,
     stream: flags.StreamName = None,
     time_column: flags.TimeColumn = None,
@@ -230,6 +245,8 @@ def emulate(
     as_json: flags.Json = False,
 ) -> None:
     """Run many devices in one process. They send the recordings that --full and --test leave."""
+    if held_out and not FleetIdentity.read(fleet):
+        raise MixresError(f"--held-out sends predictions alone, and {fleet} has no key for models. Give --fleet.")
     settings = StreamSettings.from_flags(window_seconds=window)
     stream_keys = {"window_seconds": window, "resolution": resolution and str(parse_resolution(resolution))}
     sources: dict[str, Source]
@@ -249,7 +266,11 @@ def emulate(
         sources,
         stream_name=stream or "sensor",
         stream_keys=stream_keys | {"send_summaries": not held_out, "ring_max_bytes": parse_bytes(ring or "0")},
-        device_keys={"broker": str(Broker.parse(broker)), "batch_delay_seconds": batch_delay},
+        device_keys={
+            "broker": str(Broker.parse(broker)),
+            "trusted_network": trusted_network,
+            "batch_delay_seconds": batch_delay,
+        },
         fleet=FleetIdentity.read(fleet),
         state=state,
         stop=stop,

@@ -40,7 +40,7 @@ class StreamConfig(StreamSettings):
     source: AnySource
     resolution: ResolutionText | None = None
     ceiling: tuple[ResolutionText, ...] | None = Field(default=None, min_length=1)
-    """The methods that may leave the device, each at its finest size. By default, all."""
+    """The methods that may leave the device, each at its finest size. By default all, except for live sound."""
     send_summaries: bool = True
     """False sends predictions alone."""
     ring_max_bytes: int = Field(default=0, ge=0)
@@ -58,12 +58,14 @@ class DeviceConfig(BaseModel):
     name: Name
     fleet: Name = DEFAULT_FLEET_NAME
     broker: Annotated[str, AfterValidator(lambda url: str(Broker.parse(url)))] = DEFAULT_BROKER
+    trusted_network: bool = False
+    """Allows a broker without TLS on another machine."""
     credentials: Credentials = Credentials()
     release_key: PublicKey | None = None
     """Without one, the device runs no models."""
     subject: str | None = Field(default=None, min_length=1, max_length=MAX_TEXT_LENGTH)
     private: bool = False
-    """Holds all sound to bands pooled over a second or more."""
+    """Withholds windows that hold speech, and holds other sound to bands pooled over a second or more."""
     state: ConfigPath = Field(default=Path("state"), validate_default=True)
     batch_delay_seconds: Positive = BATCH_DELAY_SECONDS
     spool_max_bytes: int = Field(default=500_000_000, ge=20_000)
@@ -85,6 +87,16 @@ class DeviceConfig(BaseModel):
         self._folder = info.context["folder"] if info.context else None
         return self
 
+    @model_validator(mode="after")
+    def _can_send_something(self) -> Self:
+        silent = [name for name, stream in self.streams.items() if not stream.send_summaries]
+        if silent and not (self.release_key or self.private):
+            raise ValueError(
+                f"the stream {silent[0]} sends predictions alone, and without a release_key it can never get a model, "
+                "so every window would be lost. Add the fleet's release_key, or remove send_summaries"
+            )
+        return self
+
     @property
     def folder(self) -> Path:
         """Where its paths start."""
@@ -92,7 +104,8 @@ class DeviceConfig(BaseModel):
 
     def connection(self) -> Connection:
         topic = Topic(self.fleet, "down", self.name, "+")
-        return Connection(Broker.parse(self.broker), self.credentials, subscriptions=[str(topic)])
+        broker, trusted = Broker.parse(self.broker), self.trusted_network
+        return Connection(broker, self.credentials, subscriptions=[str(topic)], trusted_network=trusted)
 
     def in_own_words(self, message: str) -> str:
         """Readers name the flag that settles a file. In a config, that is a key of the source."""

@@ -14,6 +14,7 @@ from mixres_device.control.control import Control
 from mixres_device.forms import Forms
 from mixres_device.inference import Inference, prediction_lane
 from mixres_device.sending import Sending
+from mixres_device.speech import SPEECH, SpeechWindow, screen
 from mixres_device.spool.spool import Lane, Spool
 from mixres_device.status import StreamStatus
 from mixres_device.surroundings import AgentSurroundings
@@ -23,6 +24,7 @@ from mixres_shared.signal.resolution import FULL, Resolution
 from mixres_shared.stream import Stream, Window
 from mixres_shared.windows import Capture, Windowing
 from mixres_shared.wire.control import StreamState
+from mixres_shared.wire.rows import Prediction
 
 _WAITS_ABOVE_FULLNESS = 0.5
 _STALLED_SECONDS = 60.0
@@ -80,7 +82,7 @@ class Feed:
             idle_seconds=self._last_window and round(idle, 1),
             stalled=is_live and (bool(self.problems) or idle > max(patience, _STALLED_SECONDS)),
             resolution=str(self._resolution(self._sending())) if sends_summaries else None,
-            has_ceiling=bool(self._config.ceiling or self._device.private),
+            has_ceiling=not self._sending().ceiling.allows(FULL) if stream else bool(self._config.ceiling),
             release=number,
             release_seconds=round(max(0, now - release.since), 1) if release else 0,
             highest=highest if (highest := releases.highest(self.name)) != number else 0,
@@ -147,7 +149,8 @@ class Feed:
         counts: Counter[str] = Counter()
         patience = windowless_seconds(stream, self._config)
         overdue: float | None = time.monotonic() + patience
-        for group in Windowing(stream, self._config).windows(capture, counts):
+        groups = Windowing(stream, self._config).windows(capture, counts)
+        for group in screen(groups, stream) if self._sending().ceiling.withholds_speech else groups:
             self._spool.tally.add(counts)
             counts.clear()
             if group:
@@ -200,6 +203,9 @@ class Feed:
         sending, lane = self._sending(), Lane("summaries", stream, self._key)
         on_duty = [window for window in windows if sending.is_on_duty(window.origin)]
         self._spool.tally.add({"off_duty": len(windows) - len(on_duty)})
+        if speech := [window for window in on_duty if isinstance(window, SpeechWindow)]:
+            self._mark_speech(speech, sending)
+            on_duty = [window for window in on_duty if not isinstance(window, SpeechWindow)]
         if not on_duty:
             return
         release = self._control.releases.running.get(self.name)
@@ -213,6 +219,13 @@ class Feed:
                 self._summarise(lane, new, sending)
         if release and (new := self._not_yet_in(prediction_lane(stream, self._key, release.number), on_duty)):
             self._inference.submit(stream, self._key, new, can_wait=self.source.can_wait)
+
+    def _mark_speech(self, windows: Sequence[Window], sending: Sending) -> None:
+        """Spool only that these windows held speech, as predictions that no release has made."""
+        lane = prediction_lane(sending.stream, self._key, release=0)
+        marks = [Prediction(each.origin, sending.resolution, 0, SPEECH, 1) for each in self._not_yet_in(lane, windows)]
+        taken = self._spool.append(lane, marks) if marks else 0
+        self._spool.tally.add({"withheld_speech": len(marks), "dropped_disk_full_predictions": len(marks) - taken})
 
     def _send_share(self, windows: Sequence[Window], sending: Sending) -> None:
         """As well as their summaries, which cost little more, and which go first when bytes are short."""

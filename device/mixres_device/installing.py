@@ -3,6 +3,8 @@
 import getpass
 import json
 import re
+import secrets
+import socket
 import sys
 from importlib import resources
 from pathlib import Path
@@ -12,12 +14,22 @@ from mixres_device.config import load_config
 from mixres_shared.credentials import Bundle
 from mixres_shared.disk import write_atomically
 from mixres_shared.errors import MixresError
+from mixres_shared.loopback import is_loopback
 from mixres_shared.mqtt import Broker
-from mixres_shared.names import check_name
+from mixres_shared.names import check_name, name_from
 from mixres_shared.wire.signed import DEFAULT_FLEET_NAME, FleetIdentity
 
 UNIT_FILE = "mixres-device.service"
 _CREDENTIAL_FILES = {"ca": "ca.pem", "certificate": "device.pem"}
+
+
+def default_name(broker: str) -> str:
+    """Name a device after its machine, with a random ending if the broker is on another.
+
+    Boards often keep the host name that they came with, and two devices of one name would be stored as one subject.
+    """
+    host = name_from(socket.gethostname().partition(".")[0])
+    return host if is_loopback(Broker.parse(broker).host) else f"{host[:57]}-{secrets.token_hex(3)}"
 
 
 def write_config(
@@ -29,22 +41,28 @@ def write_config(
     private: bool,
     fleet: FleetIdentity | None,
     has_bundle: bool = False,
+    trusted_network: bool = False,
 ) -> None:
     sources = dict(re.findall(r"^\[(\w+)\]\n(.*?)\n*(?=^\[|\Z)", _template("sources.toml"), re.MULTILINE | re.DOTALL))
     if source not in sources:
         raise MixresError(f"There is no source {source!r}. Choose from: {', '.join(sources)}.")
     if path.exists():
         raise MixresError(f"{path} exists, and is left as it is. Edit it, or name another with --config.")
+    Broker.parse(broker).check_transport(trusted_network=trusted_network)
+    stream = "audio" if source in ("microphone", "pcm") else "sensor"
+    if has_bundle and source == "synthetic":  # its labelled windows must not join those of the fleet's real sensors
+        stream = "synthetic"
     text = Template(_template("device.toml")).substitute(
         name=json.dumps(check_name(name)),
         broker=json.dumps(str(Broker.parse(broker))),
+        trusted_network=json.dumps(trusted_network),
         fleet=f'fleet = "{fleet.name}"' if fleet else f'# fleet = "{DEFAULT_FLEET_NAME}"',
         release_key=f'release_key = "{fleet.release_key}"' if fleet else '# release_key = "..."',
         credentials="\n".join(
             f'{"" if has_bundle else "# "}{key} = "{file}"' for key, file in _CREDENTIAL_FILES.items()
         ),
         private=json.dumps(private),
-        stream="audio" if source in ("microphone", "pcm") else "sensor",
+        stream=stream,
         source=sources[source],
     )
     path.parent.mkdir(parents=True, exist_ok=True)

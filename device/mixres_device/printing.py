@@ -1,6 +1,7 @@
 """The device's reports, as the commands print them."""
 
 import json
+import time
 from collections.abc import Iterable
 from dataclasses import asdict
 from datetime import UTC, datetime
@@ -8,6 +9,7 @@ from itertools import groupby
 
 from mixres_device.predicting import Prediction
 from mixres_device.status import Status
+from mixres_shared.amounts import about_seconds
 from mixres_shared.command_line import print_table, printable
 from mixres_shared.recordings.describe import Description
 
@@ -41,12 +43,20 @@ def print_status(status: Status) -> None:
     for refusal in status.refusals:
         print(printable(f"It refused {refusal}."))
     for name, each in status.streams.items():
+        if each.label and each.label_until:
+            print(describe_label(name, each.label, each.label_until, ends_with_agent=each.label_ends_with_agent))
         if each.classifies_at:
             print(f"{name} is classified at {each.classifies_at}, in {each.latency_ms} ms a window.")
         if each.fetching:
             print(f"{name} is fetching release {each.fetching}.")
         if each.problem:
             print(printable(f"{name}: {each.problem}"))
+
+
+def describe_label(stream: str, label: str, until: float, *, ends_with_agent: bool) -> str:
+    """Say in a sentence how long a stream's label holds. `until` is in seconds since 1970."""
+    end = f"{_utc(until)} (in {about_seconds(until - time.time())}){', or until the agent stops' * ends_with_agent}"
+    return printable(f"{stream} is labelled {label!r} until {end}.")
 
 
 def print_description(name: str, found: Description) -> None:

@@ -27,6 +27,9 @@ class StreamStatus(BaseModel):
     latency_ms: float | None = None
     fetching: int | None = None
     label: str | None = None
+    label_until: float | None = None
+    label_ends_with_agent: bool = False
+    """Whether the label also ends when the agent stops."""
     windows: int = 0
     """Spooled since the agent started."""
     last_window: float | None = None
@@ -68,7 +71,9 @@ def read_status(config: DeviceConfig) -> Status:
     never_run = Status(name=config.name, spool_max_bytes=config.spool_max_bytes, streams=streams)
     status, running = _read(config.state) or never_run, is_locked(config.state / LOCK_FILE)
     for name, stream in status.streams.items():
-        stream.label = (CurrentLabel(config.state, name).get() or [None])[0]
+        if label := CurrentLabel(config.state, name).get(is_running=running):
+            stream.label, stream.label_until = label.label, label.until
+            stream.label_ends_with_agent = label.ends_with is not None
     return status.model_copy(update={"running": running, "connected": running and status.connected})
 
 

@@ -72,7 +72,8 @@ class AgentSurroundings(Surroundings):
             _log.info("the stream '%s' goes on after a gap of %.1f s", self.stream_name, seconds)
 
     def label(self) -> tuple[str, float] | None:
-        return self._label.get()
+        label = self._label.get()
+        return (label.label, label.since) if label else None
 
     def remember(self, what: str, value: Any) -> None:
         if self.recall(what) != value:

@@ -74,6 +74,19 @@ def test_a_policy_persists_and_one_that_is_invalid_or_past_the_ceiling_leaves_it
     assert (control.policies.current, again.policies.current, spool.batch_delay_seconds) == (good, good, 7)
 
 
+def test_a_policy_that_passes_the_ceiling_still_sets_the_budget_until_the_next_policy(start, tmp_path):
+    ceiling = {"ceiling": ["wavelet:db2/2"]}
+    control = start(**ceiling)[2]
+    control.offer("policy", signed(tmp_path, 1, Policy(resolution="wavelet:db2/3")))
+    control.offer("policy", signed(tmp_path, 2, Policy(resolution="full", budget=HOURLY)))
+    again = start(**ceiling)[2]
+    assert control.policies.current == again.policies.current
+    assert (again.policies.number, again.policies.current.budget) == (1, HOURLY)
+    assert again.policies.current.resolution.startswith("wavelet:db2/3")
+    again.offer("policy", signed(tmp_path, 3, Policy()))
+    assert start(**ceiling)[2].policies.current == Policy()
+
+
 def test_a_ceiling_that_is_lowered_later_outranks_the_stored_policy_and_forbids_a_ring(start, tmp_path):
     start()[2].offer("policy", signed(tmp_path, 1, Policy(resolution="pool:mean/2", full_share=1, budget=HOURLY)))
     config, _, control = start(ceiling=["wavelet:db2/2"])

@@ -1,7 +1,7 @@
 """A file or a folder of recordings, replayed once."""
 
 from collections.abc import Iterator, Sequence
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import PrivateAttr
 
@@ -17,6 +17,7 @@ from mixres_shared.windows import Capture
 class Recordings(FileSource):
     type: Literal["recordings"] = "recordings"
     speed: Positive | None = None
+    senses_surroundings: ClassVar[bool] = False
 
     _entries: Sequence[Entry] | None = PrivateAttr(None)
     _stream: Stream | None = PrivateAttr(None)

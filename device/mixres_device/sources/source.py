@@ -79,6 +79,8 @@ class Source(BaseModel, ABC):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     reads_stdin: ClassVar[bool] = False
+    senses_surroundings: ClassVar[bool] = True
+    """False for a replay or a made-up signal, whose content the user has chosen."""
 
     @property
     def can_wait(self) -> bool:

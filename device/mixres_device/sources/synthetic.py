@@ -4,7 +4,7 @@ import itertools
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
@@ -23,6 +23,7 @@ class Synthetic(Source):
     """By default it never ends, and so runs in real time."""
     speed: Positive | None = None
     seed: int = Field(default=0, ge=0)
+    senses_surroundings: ClassVar[bool] = False
 
     @property
     def can_wait(self) -> bool:
