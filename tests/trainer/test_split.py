@@ -6,6 +6,7 @@ import pytest
 
 from making import sensor
 from mixres_ingest import MixresError
+from mixres_trainer import Arrays
 from mixres_trainer.data.split import Split, fold_windows, split_windows
 from mixres_trainer.data.windows import Windows
 
@@ -50,6 +51,49 @@ def test_a_lone_recording_is_cut_in_time_and_no_sample_is_on_both_sides():
 def test_a_second_copy_of_a_test_recordings_time_does_not_train():
     given = windows(1, time=lambda row: row["time"] % (4000 * 10**6))  # take 4 repeats take 0
     assert sides(given, split_windows(given, test="take=0", seed=0), "recording") == [{1, 2, 3, 5}, {0}]
+
+
+@pytest.mark.parametrize("devices", [2, 6])
+def test_devices_that_one_subject_wore_together_do_not_test_each_other(devices):
+    given = windows(
+        1,
+        takes=devices,
+        count=40,
+        device=lambda row: f"pi-{row['recording']}",
+        label=lambda row: "ab"[row["start"] >= 1000],
+        time=lambda row: row["start"] * 20_000,
+    )
+    train, test = sides(given, split_windows(given, test=None, seed=0), "start")
+    assert {each // 50 for each in test} == {*range(16, 20), *range(36, 40)}
+    assert {each // 50 for each in train} == {*range(15), *range(21, 35)}
+
+
+def test_one_device_whose_clock_starts_anew_with_each_recording_still_trains():
+    given = windows(1, time=lambda row: row["start"] * 20_000)
+    split = split_windows(given, test=None, seed=0)
+    assert (split.train.sum(), split.test.sum()) == (16, 8)
+
+
+@pytest.mark.parametrize("bouts", [2, 10])
+def test_sliding_windows_given_as_arrays_share_no_sample_across_the_split(bouts):
+    signals = np.random.default_rng(0).normal(size=(bouts, 2, 32 + 19 * 8))
+    cut = [signal[:, at : at + 32] for signal in signals for at in range(0, 160, 8)]
+    labels = np.arange(len(cut)) // 20 % 2
+    given = Windows(Arrays(cut, labels, rate_hz=32))
+    split = split_windows(given, test=None, seed=0)
+    assert (split.train.sum(), split.test.sum()) == {2: (26, 8), 10: (160, 40)}[bouts]
+    assert not np.intersect1d(np.array(cut)[split.train], np.array(cut)[split.test]).size
+    assert Windows(Arrays(cut[::5], labels[::5], rate_hz=32)).keys.tolist() == given.keys[::5].tolist()
+
+
+def test_clips_that_only_begin_and_end_in_silence_stay_separate_recordings():
+    clips = np.pad(np.random.default_rng(0).normal(size=(10, 1, 20)), [(0, 0), (0, 0), (20, 20)])
+    assert len(set(Windows(Arrays(clips, ["a"] * 10, rate_hz=60)).recording)) == 10
+
+
+def test_clips_of_many_lengths_are_not_taken_for_resolutions():
+    with pytest.raises(MixresError, match=r"The 40 windows have 40 sizes.*cut or pad"):
+        Arrays([np.ones((1, length)) for length in range(60, 100)], ["a", "b"] * 20, rate_hz=100)
 
 
 def test_what_was_imported_as_held_out_never_trains_whatever_the_test_pick():

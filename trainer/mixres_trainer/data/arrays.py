@@ -2,6 +2,8 @@
 
 import hashlib
 import math
+import statistics
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,9 +17,12 @@ from mixres_shared.signal.lowpass import Lowpass
 from mixres_shared.signal.quantisers import Bits
 from mixres_shared.signal.resolution import FULL, Resolution
 from mixres_shared.stream import MAX_TEXT_LENGTH, Kind, Samples, Stream
-from mixres_trainer.data.windows import NO_SUBJECT
+from mixres_trainer.data.windows import NO_SUBJECT, window_keys
 
 _Each = Sequence[Any] | NDArray[Any]
+_LEAST_OVERLAP = 8
+_FEW_SIZES = 8
+_LEAST_WINDOWS_A_SIZE = 10
 
 
 class Arrays:
@@ -26,6 +31,7 @@ class Arrays:
     The largest are at full resolution, and smaller ones are taken for low-pass versions. Signals need `rate_hz`,
     the rate at full resolution. `labels`, `subjects`, `recordings` and `held_out` have one entry a window.
     Give windows that overlap or adjoin one name in `recordings`, so that they stay on one side of a split.
+    Without `recordings`, a window that repeats the last samples of the one before it is taken to continue that one.
     """
 
     version = None
@@ -46,7 +52,12 @@ class Arrays:
         self._windows = [_checked(window, number) for number, window in enumerate(windows)]
         if not (count := len(self._windows)):
             raise MixresError("There are no windows.")
-        shapes = dict.fromkeys(window.shape for window in self._windows)
+        shapes = Counter(window.shape for window in self._windows)
+        if len(shapes) > _FEW_SIZES and statistics.median(shapes.values()) < _LEAST_WINDOWS_A_SIZE:
+            raise MixresError(
+                f"The {count:,} windows have {len(shapes):,} sizes, as uncut clips or pictures do. A smaller window "
+                "stands for the same duration or scene at a lower resolution, so cut or pad them to one size."
+            )
         full = max(shapes, key=math.prod)
         if len(full) == 2 and rate_hz is None:
             raise MixresError("Windows of [channels, samples] need rate_hz, the sample rate at full resolution.")
@@ -66,17 +77,28 @@ class Arrays:
         flags = np.zeros(count, bool) if held_out is None else np.asarray(held_out)
         if flags.dtype != bool or flags.shape != (count,):
             raise MixresError(f"held_out needs True or False for each of the {count:,} windows.")
+        people, names_given = _texts("subjects", subjects, count), _texts("labels", labels, count)
+        recording = np.array(
+            [_digest(name.encode()) if name else own for name, own in zip(owners, contents, strict=True)]
+        )
+        start, length = np.array(contents) >> 2, np.ones(count, np.int64)
+        keys = window_keys(recording, start)  # by content, so that a run knows a window among any neighbours
+        traits = list(zip(people, names_given, flags.tolist(), strict=True))
+        for number in range(1, count if recordings is None else 0):
+            before = number - 1
+            if traits[before] == traits[number] and (hop := _hop(self._windows[before], self._windows[number])):
+                recording[number], start[number] = recording[before], start[before] + hop
+                length[before] = length[number] = self._windows[number].shape[1]
         self.table = pa.table(
             {
+                "key": keys,
                 "device": pa.nulls(count, pa.string()),
-                "recording": [
-                    _digest(name.encode()) if name else own for name, own in zip(owners, contents, strict=True)
-                ],
-                "start": [own >> 2 for own in contents],
-                "length": np.ones(count, np.int64),
+                "recording": recording,
+                "start": start,
+                "length": length,
                 "time": pa.nulls(count, pa.int64()),
-                "subject": [name or NO_SUBJECT for name in _texts("subjects", subjects, count)],
-                "label": pa.array(_texts("labels", labels, count), pa.string()),
+                "subject": [name or NO_SUBJECT for name in people],
+                "label": pa.array(names_given, pa.string()),
                 "fields": pa.nulls(count, pa.string()),
                 "resolution": [resolutions[window.shape] for window in self._windows],
                 "held_out": flags,
@@ -110,6 +132,19 @@ def _checked(window: ArrayLike, number: int) -> NDArray[Any]:
     if values.dtype.kind not in "biuf" or not np.isfinite(values).all():
         raise MixresError(f"Window {number} holds values that are not finite numbers.")
     return values
+
+
+def _hop(before: NDArray[Any], after: NDArray[Any]) -> int | None:
+    """By how many samples `after` follows `before`, if it begins with the other's last ones and those are not flat."""
+    if before.ndim != 2 or before.shape != after.shape:
+        return None
+    size, change = after.shape[1], int((after != after[:, :1]).any(0).argmax())
+    if not change:
+        return None
+    hops = np.arange(1, size - max(_LEAST_OVERLAP, change + 1) + 1)
+    for place in (change, change - 1):
+        hops = hops[(before[:, hops + place] == after[:, [place]]).all(0)]
+    return next((hop for hop in hops.tolist() if np.array_equal(before[:, hop:], after[:, : size - hop])), None)
 
 
 def _texts(name: str, given: _Each | None, count: int) -> list[str | None]:

@@ -100,10 +100,18 @@ def apart_from(windows: Windows, mask: Mask, others: Mask) -> Mask:
     groups = windows.subject.codes * (len(windows.label.names) + 1) + windows.label.codes
     ends = windows.time_us + (windows.length * 1e6 / windows.stream.rate_hz).astype(np.int64) - _CLOCK_SLACK_US
     same_moment = mask & is_placed & _touching(groups, windows.time_us, ends, others & is_placed)
-    if 2 * same_moment.sum() > mask.sum():  # as when a clock starts anew with each recording
+    if 2 * same_moment.sum() > mask.sum() and (doubtful := same_moment & ~_worn_together(windows)).any():
+        # One device cannot record a moment twice, so its clock must start anew with each recording.
         _log.warning("most recordings of a subject claim the same time, so their times were not used to split them")
-        return mask
+        same_moment &= ~doubtful
     return mask & ~same_moment
+
+
+def _worn_together(windows: Windows) -> Mask:
+    """The timed windows of subjects who have several devices, and so may be recorded twice at one moment."""
+    is_sent = windows.is_timed & (windows.device.codes >= 0)
+    devices_of = _labels_of(windows.subject.codes[is_sent], windows.device.codes[is_sent])
+    return is_sent & np.isin(windows.subject.codes, [subject for subject, own in devices_of.items() if len(own) > 1])
 
 
 def _touching(groups: Integers, begins: Integers, ends: Integers, marked: Mask) -> Mask:
@@ -127,17 +135,22 @@ def _choose(windows: Windows, usable: Mask, chance: random.Random) -> tuple[Mask
         chosen = usable & np.isin(windows.subject.codes, subjects)
         return chosen, _subjects(windows, chosen)
 
-    labels_of = _labels_of(windows.recording[usable], labels)
+    labels_of, together = _labels_of(windows.recording[usable], labels), usable & _worn_together(windows)
     alike: defaultdict[frozenset[int], dict[int, set[int]]] = defaultdict(dict)
     for recording, own in labels_of.items():
         alike[frozenset(own)][recording] = own
     if recordings := [each for group in alike.values() for each in _spare(group, chance)] or _spare(labels_of, chance):
-        how = "a fifth of the recordings, as there are too few subjects to hold some out"
-        return usable & np.isin(windows.recording, recordings), how
+        chosen = usable & np.isin(windows.recording, recordings)
+        rest = usable & ~chosen
+        # Devices that were worn together share their moments, so holding out one's recording may leave too little.
+        if not together.any() or 2 * apart_from(windows, rest, chosen).sum() >= rest.sum():
+            return chosen, "a fifth of the recordings, as there are too few subjects to hold some out"
 
     chosen = np.zeros(len(windows), bool)
     for label in np.unique(labels):
         rows = np.flatnonzero(usable & (windows.label.codes == label))
+        if together.any():
+            rows = rows[windows.time_us[rows].argsort(kind="stable")]
         chosen[rows[len(rows) - int(_TEST_SHARE * len(rows)) :]] = True
     return chosen, "the last fifth of each label's windows, as there are too few recordings to hold some out"
 

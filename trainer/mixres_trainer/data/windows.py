@@ -75,7 +75,12 @@ class Windows:
     @cached_property
     def keys(self) -> Integers:
         """One number for each window, by which a run remembers its split."""
-        return self.recording + self.start * 0x1E3779B97F4A7C15
+        table = self.source.table
+        return table["key"].to_numpy() if "key" in table.column_names else window_keys(self.recording, self.start)
+
+    @cached_property
+    def device(self) -> Column:
+        return Column.of(self.source.table["device"])
 
     def at(self, *resolutions: Resolution) -> Mask:
         return self.resolution.is_in(list(map(str, resolutions)))
@@ -84,13 +89,18 @@ class Windows:
         return finest_first(list(map(parse_resolution, self.resolution.among(mask))), self.stream)
 
     def picked(self, pick: Pick) -> Mask:
-        own = {"subject": self.subject, "label": self.label, "device": Column.of(self.source.table["device"])}
+        own = {"subject": self.subject, "label": self.label, "device": self.device}
         paths = Column.of(self.source.table["fields"])
         fields = [json.loads(text) for text in paths.names]
         pick.check([*fields, *({name: each} for name, column in own.items() for each in column.names)])
         if pick.field in own:
             return own[pick.field].is_in(pick.values)
         return np.array([*map(pick, fields), False])[paths.codes]
+
+
+def window_keys(recordings: Integers, starts: Integers) -> Integers:
+    """Fold each window's recording and start into one number."""
+    return recordings + starts * 0x1E3779B97F4A7C15
 
 
 def finest_first(resolutions: list[Resolution], stream: Stream) -> list[Resolution]:
