@@ -209,11 +209,21 @@ def test_a_selection_does_not_move_the_test_windows_and_thinning_keeps_a_rare_la
 def test_a_plan_minds_the_policy_in_force(fleet, tmp_path):
     import_recordings(fleet, write_wearers(tmp_path / "data"), pattern=WEARERS_PATTERN, rate_hz=50, test="subject=4")
     run_json("ingest", "init")
-    fleet.set_policy(budget="200kB/day", batch_delay="6h", streams={"sensor": {"resolution": COARSE}})
-    found = plan(fleet, resolutions=[FINE], steps=2)
-    assert found.batch_delay_seconds == 6 * 3600
-    assert any("--budget 200kB/day" in each for each in found.caveats)
-    assert run_json("ingest", "policy", found.policy)["policies"][1]["resolution"] == FINE
+    fleet.set_policy(budget="500kB/day", batch_delay="6h", streams={"sensor": {"resolution": COARSE}})
+    with pytest.raises(MixresError, match="Nothing fits the fleet's budget of 500kB/day: at 33,750 windows"):
+        plan(fleet, resolutions=[FINE], steps=2)
+    fleet.set_policy(duty_cycle="10%")
+    found = plan(fleet, resolutions=["full", FINE], full_share=0, steps=2)
+    assert (found.batch_delay_seconds, found.budget_per_day, found.windows_per_day) == (6 * 3600, 500_000, 3375)
+    assert [(each.resolution, each.fits) for each in found.candidates] == [(FINE, True), ("full", False)]
+    device, stream = run_json("ingest", "policy", found.policy)["policies"]
+    assert (device["budget"], device["batch_delay"], stream["resolution"]) == ("500kB/day", "6h", FINE)
+
+
+def test_trials_that_learn_nothing_do_not_recommend_the_coarsest_summary():
+    found = plan(quick_tones(90, strength=0), within=50, resolutions=[FINE, COARSE], steps=2)
+    assert max(each.points_lost + each.points_lost_margin for each in found.candidates) < 50
+    assert (found.recommended.resolution, found.conclusive) == (FINE, False)
 
 
 def test_a_plan_never_overwrites(tmp_path):

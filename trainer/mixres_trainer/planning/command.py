@@ -15,7 +15,7 @@ from mixres_shared.errors import MixresError, explain
 from mixres_shared.wire.batch import BATCH_DELAY_SECONDS
 from mixres_shared.wire.policy import Budget, Policy
 from mixres_trainer.data.opening import Data, check_seed, parse_resolutions
-from mixres_trainer.planning.doubts import caveats, doubt
+from mixres_trainer.planning.doubts import caveats, doubt, is_guessing
 from mixres_trainer.planning.figures import Candidate, Plan
 from mixres_trainer.planning.in_force import InForce
 from mixres_trainer.planning.options import Option, as_options, families
@@ -58,8 +58,8 @@ def plan(
 ) -> Plan:
     """The most accurate way to send within `budget`, or the cheapest that loses `within` points at most.
 
-    With both, it is the cheapest that meets both, or else the most accurate within the budget. Writes the policy
-    to `out`, and a plot beside it. Test windows take no part.
+    With both, it is the cheapest that meets both, or else the most accurate within the budget. Without `budget`, it
+    keeps to the fleet's, if that has one. Writes the policy to `out`, and a plot beside it. Test windows take no part.
     """
     check_seed(seed)
     within = _USUAL_POINTS if within is None and budget is None else within
@@ -74,8 +74,8 @@ def plan(
     sample = Sample.of(stored, at_hand.thinned(at_hand.full, _MOST_WINDOWS, seed))
     in_force = InForce.of(data, stored.stream.name)
     offered = as_options(given or [each for family in known for ladder in family for each in ladder], asked.full_share)
-    rate = rate or DAY / (sample.stream.window_seconds or _IMAGE_SECONDS)
-    traffic = _traffic(sample, rate, asked, offered, in_force.batch_delay_seconds)
+    rate = rate or in_force.duty_share * DAY / (sample.stream.window_seconds or _IMAGE_SECONDS)
+    traffic = _traffic(sample, rate, asked, offered, in_force)
 
     def cost(option: Option) -> float:
         return traffic.total(*option)
@@ -83,6 +83,8 @@ def plan(
     rehearsal, allowed = Rehearsal(sample, recipe, seed), _USED_SHARE * traffic.allowed
     search = Search(rehearsal, cost, allowed, within, asked.full_share)
     chosen = search.run(known, given)
+    if is_guessing(rehearsal):  # a model that learns nothing loses nothing at any resolution, however coarse
+        chosen = search.dearest()
 
     def described(option: Option) -> Candidate:
         accuracy, loss = rehearsal.accuracy(option), rehearsal.loss(option)
@@ -105,7 +107,7 @@ def plan(
         stream=sample.stream.name,
         store_version=stored.source.version,
         budget=None if budget is None else "".join(budget.split()),
-        budget_per_day=traffic.allowed if budget else None,
+        budget_per_day=traffic.allowed if traffic.budget else None,
         within=within,
         windows_per_day=traffic.windows_a_day,
         batch_delay_seconds=traffic.batch_delay_seconds,
@@ -117,7 +119,7 @@ def plan(
         conclusive=unsure is None,
         caveats=[
             *filter(None, [unsure]),
-            *in_force.caveats(best, sets_budget=budget is not None),
+            *in_force.caveats(),
             *at_hand.caveats,
             *caveats(rehearsal, best, candidates, within),
         ],
@@ -152,21 +154,27 @@ def _parse_rate(text: str) -> float:
     raise MixresError(f"--windows takes from 1/day to 1000/s, written like 500/day or 2/min, and not {text[:40]!r}.")
 
 
-def _traffic(sample: Sample, windows_a_day: float, asked: Policy, offered: list[Option], usual_delay: float) -> Traffic:
-    """With the shortest delay at which something fits, and batches' overhead leaves most of the budget."""
-    delays = [asked.batch_delay_seconds] if asked.batch_delay_seconds else _DELAYS if asked.budget else [usual_delay]
+def _traffic(sample: Sample, windows_a_day: float, asked: Policy, offered: list[Option], in_force: InForce) -> Traffic:
+    """With the shortest delay at which something fits, and batches' overhead leaves most of the budget.
+
+    If no budget is asked for, the fleet's budget and delay stay in force, and so the plan must keep to them.
+    """
+    usual = _DELAYS if asked.budget else [in_force.batch_delay_seconds]
+    delays = [asked.batch_delay_seconds] if asked.batch_delay_seconds else usual
+    budget = asked.budget or _as_policy(in_force.budget, None, None).budget
     for delay in delays:
-        traffic = Traffic(sample, windows_a_day, delay, asked.budget)
+        traffic = Traffic(sample, windows_a_day, delay, budget)
         is_lean = delay == delays[-1] or traffic.packaging <= _PACKAGING_SHARE * traffic.allowed
         if is_lean and any(traffic.total(*each) <= _USED_SHARE * traffic.allowed for each in offered):
             return traffic
     least = min(offered, key=lambda each: traffic.total(*each))
-    assert asked.budget is not None
+    assert budget is not None
     for _ in range(_SETTLING_ROUNDS):  # the budget sets the batches' size and the heartbeats' pace
-        needed = math.ceil(traffic.total(*least) / _USED_SHARE / DAY * asked.budget.seconds)
-        traffic = replace(traffic, budget=asked.budget.model_copy(update={"bytes": needed}))
+        needed = math.ceil(traffic.total(*least) / _USED_SHARE / DAY * budget.seconds)
+        traffic = replace(traffic, budget=budget.model_copy(update={"bytes": needed}))
     share = f" with {least.full_share:.1%} at full resolution" if least.full_share else ""
+    whose = "that budget" if asked.budget else f"the fleet's budget of {in_force.budget}"
     raise MixresError(
-        f"Nothing fits that budget: at {windows_a_day:,.0f} windows a day, even {least.resolution}{share} needs about "
+        f"Nothing fits {whose}: at {windows_a_day:,.0f} windows a day, even {least.resolution}{share} needs about "
         f"{about_bytes(traffic.allowed)} a day. Raise the budget, or sense less and say so with --windows."
     )

@@ -7,9 +7,16 @@ import numpy as np
 from mixres_shared.signal.resolution import FULL
 from mixres_trainer.data.windows import NO_SUBJECT
 from mixres_trainer.planning.figures import Candidate
+from mixres_trainer.planning.options import WHOLE
 from mixres_trainer.planning.rehearsal import Rehearsal
 
 _VAGUE_POINTS = 2.0
+
+
+def is_guessing(rehearsal: Rehearsal) -> bool:
+    """Whether even full resolution did not clearly beat always naming the commonest label."""
+    whole = rehearsal.accuracy(WHOLE)
+    return whole.mean - (whole.margin or 0) <= _commonest_share(rehearsal)
 
 
 def doubt(
@@ -17,10 +24,11 @@ def doubt(
 ) -> str | None:
     """Why there is too little data to tell, if there is. `at_hand` counts the windows before thinning."""
     labels, (whole,) = rehearsal.windows.label.codes, (each for each in candidates if _is_whole(each))
-    if whole.accuracy - whole.accuracy_margin <= (guessing := np.bincount(labels).max() / len(labels)):
+    if whole.accuracy - whole.accuracy_margin <= (guessing := _commonest_share(rehearsal)):
         return (
             f"There is too little data to tell: even at full resolution the accuracy, {whole.accuracy:.0%}, is not "
-            f"clearly above the {guessing:.0%} of always naming the commonest label."
+            f"clearly above the {guessing:.0%} of always naming the commonest label. "
+            "As the trials cannot show what a summary loses, this is the most that is allowed."
         )
     if within is None:
         unsure, question = [chosen] if chosen.points_lost_margin > _VAGUE_POINTS else [], "how much is lost"
@@ -59,6 +67,10 @@ def caveats(
             "Accuracy on new subjects will be lower, and summaries may lose more."
         )
     return found
+
+
+def _commonest_share(rehearsal: Rehearsal) -> float:
+    return float(np.bincount(rehearsal.windows.label.codes).max() / len(rehearsal.windows))
 
 
 def _is_whole(candidate: Candidate) -> bool:

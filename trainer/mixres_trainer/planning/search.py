@@ -45,6 +45,10 @@ class Search:
                     break
         return self._choose()
 
+    def dearest(self) -> Option:
+        """Of the options that were tried and are allowed, the one that sends the most."""
+        return self._fitting()[-1]
+
     def options(self, resolutions: Iterable[Resolution]) -> list[Option]:
         return as_options(resolutions, self._full_share)
 
