@@ -104,6 +104,16 @@ def test_rolling_back_twice_goes_further_back_and_passes_over_what_only_some_had
         fleet.rollback(to=9)
 
 
+def test_a_rollback_does_not_spread_a_model_that_was_only_tried_on_some_devices(fleet, field):
+    fleet.release(MODELS[0], devices=["pi-1"])
+    fleet.release(MODELS[1])
+    for devices in ([], ["pi-1", "pi-2"]):
+        with pytest.raises(MixresError, match="release 1, which only some of these devices were given"):
+            fleet.rollback(devices=devices)
+    assert fleet.rollback(devices=["pi-1"], dry_run=True).restores == 1
+    assert len(fleet.rollback(to=1).devices) == 20
+
+
 def test_a_rollback_of_one_device_does_not_stand_in_the_way_of_the_fleets(fleet, field):
     for model in MODELS[:2]:
         fleet.release(model)

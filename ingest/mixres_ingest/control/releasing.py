@@ -107,6 +107,11 @@ def rollback(
     if earlier not in history:
         raise MixresError(f"Release {to} is for the stream '{earlier.document.stream}', not '{stream}'.")
     targets = Targets(devices=tuple(named)) if named else history[-1].document.targets if to is None else Targets()
+    if to is None and not _was_for(earlier.document.targets, targets, members, streams[0]):
+        raise MixresError(
+            f"The model before is that of release {earlier.number}, which only some of these devices were given. "
+            f"To send it to all the fleet, add --to {earlier.number}; to go back on some devices, add --device."
+        )
     before = ledger.rollouts[earlier.number]
     rollout = Rollout(run=before.run, restores=before.restores or earlier.number)
     return _sign(ledger, members, signer, streams[0], earlier.manifest, targets, rollout)
@@ -131,6 +136,12 @@ def _earlier(ledger: Ledger, history: list[Entry]) -> Entry:
     # One that only some devices had is no fallback for all.
     proven = [each for each in candidates if each.document.targets.is_everyone]
     return (proven or candidates)[-1]
+
+
+def _was_for(earlier: Targets, now: Targets, members: Members, stream: str) -> bool:
+    """Whether an earlier release was for each of the named or known devices that a rollback is for."""
+    names = [name for name in now.devices or members.listening(stream) if now.includes(name)]
+    return all(map(earlier.includes, names)) if names else earlier.devices is None
 
 
 def _bound(targets: Targets, members: Members, stream: str, percent: float) -> float:
