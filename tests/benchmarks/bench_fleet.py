@@ -113,7 +113,9 @@ def main(folder, stack):
     until(1, lambda release: len(release["running"]) == len(names))
     say("All run release 1. Rolling out a CNN")
     began = time.monotonic()
-    signed = run_json("trainer", "deploy", run, "--stages", 20, "--soak", "5s", "--wait", 0, "--fleet", fleet.folder)
+    # The run was fitted on another store, so this one has no held-out windows to compare it with release 1 on.
+    flags = ["--force", "--stages", 20, "--soak", "5s", "--wait", 0]
+    signed = run_json("trainer", "deploy", run, *flags, "--fleet", fleet.folder)
     until(2, lambda release: release["stage"] == 2 and len(release["fetching"]) > len(names) / 2)
     for group in groups:
         time.sleep(8)

@@ -77,7 +77,9 @@ def test_a_staged_release_reaches_all_a_bad_one_halts_a_rollback_restores_and_no
     fleet.release(mean_model())
     with operator.running(first, second) as reports:
         wait_for(lambda: len(fleet.releases()[0]["running"]) == 2)
-        result = operator.command(trainer, "deploy", run, "--stages", "50", "--soak", "0.5s")
+        with pytest.raises(MixresError, match="cannot be compared with release 1"):  # nothing here is held out
+            operator.command(trainer, "deploy", run)
+        result = operator.command(trainer, "deploy", run, "--stages", "50", "--soak", "0.5s", "--force")
         assert "Release 2, stage 1 of 2: " in result.stderr
         assert result.stderr.endswith("Release 2, stage 2 of 2: 2 running\n")
 

@@ -4,6 +4,7 @@ import importlib.util
 import itertools
 import logging
 import os
+import shlex
 import signal
 from dataclasses import asdict
 from pathlib import Path
@@ -149,7 +150,8 @@ def fit(
         _warn(run)
         return
     _print_results(run, tables.by_resolution(run), *([tables.by_fold(run.folds)] if run.folds else []))
-    print(printable(f"Wrote {run.model} and {run.report.name}. Send the model to the devices with `trainer deploy`."))
+    deploy = shlex.join(["trainer", "deploy", *([str(run.folder)] if out or full_only else [])])
+    print(printable(f"Wrote {run.model} and {run.report.name}. Send the model to the devices with `{deploy}`."))
 
 
 @app.command()
@@ -219,13 +221,16 @@ def _warn(found: Evaluation) -> None:
 
 
 def _print_outcome(outcome: Outcome) -> None:
+    on_device = "none, as the model was not deployed"
+    if outcome.accuracy_on_device is not None:
+        on_device = f"{outcome.accuracy_on_device:.1%} ({outcome.predictions_stored:,} predictions)"
     rows = [
         ("Windows sent, stored", f"{outcome.windows_sent:,}, {outcome.windows_stored:,} (as {outcome.resolution})"),
         ("Their raw bytes", f"{outcome.raw_bytes:,}"),
         ("Bytes sent", f"{outcome.wire_bytes:,} ({outcome.raw_bytes / outcome.wire_bytes:.1f} times fewer)"),
         ("Accuracy without the summaries", f"{outcome.accuracy_full_only:.1%}"),
         ("Accuracy with the summaries", f"{outcome.accuracy_mixed:.1%}"),
-        ("Accuracy on the devices", f"{outcome.accuracy_on_device:.1%} ({outcome.predictions_stored:,} predictions)"),
+        ("Accuracy on the devices", on_device),
     ]
     print()
     print_table(("", ""), rows, title=f"Results on {outcome.data}:")

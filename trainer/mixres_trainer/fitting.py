@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from mixres_ingest import Selection
+from mixres_ingest import Fleet, Selection
 from mixres_shared.errors import MixresError
 from mixres_shared.wire.model_card import ModelCard
 from mixres_trainer.data.arrays import Arrays
@@ -22,7 +22,7 @@ from mixres_trainer.exporting.graph import finish, largest_error, trace, trial_b
 from mixres_trainer.models.arrn import ARRN
 from mixres_trainer.results.figures import Fold, Point
 from mixres_trainer.results.report import report
-from mixres_trainer.runs import SPLIT, UNFINISHED, WEIGHTS, Run, RunGiven, open_run, save_run
+from mixres_trainer.runs import SPLIT, UNFINISHED, WEIGHTS, Run, RunGiven, note_if_elsewhere, open_run, save_run
 from mixres_trainer.training.job import Job, Order
 from mixres_trainer.training.recipe import Recipe, RecipeGiven, load_recipe
 from mixres_trainer.training.team import joined
@@ -101,7 +101,10 @@ def fit(
             scores = [_fold(order, each, own, number) for number, each in enumerate(splits, start=1)]
             with job.loaded(own if own.is_dir() else None):
                 curve = job.train(own / "checkpoint.npz")
-                return team.follow(lambda: _finish(job, order, split, folder, config, curve, scores))
+                run = team.follow(lambda: _finish(job, order, split, folder, config, curve, scores))
+        if team.leads and isinstance(data, Fleet):
+            note_if_elsewhere(run, data.folder)
+        return run
 
 
 def _settle_recipe(

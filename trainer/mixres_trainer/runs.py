@@ -26,6 +26,7 @@ RECORD = "run.json"
 WEIGHTS = "weights.npz"
 SPLIT = "split.npz"
 UNFINISHED = "unfinished"
+_ELSEWHERE = "elsewhere.json"
 
 
 class Run(Evaluation):
@@ -54,6 +55,11 @@ class Run(Evaluation):
         if missing := {"model", "recipe", "stream", "selection"} - config.keys():
             raise ValueError(f"it lacks {', '.join(sorted(missing))}")
         return config
+
+    @property
+    def is_baseline(self) -> bool:
+        """Whether the fit was told to leave the summaries out."""
+        return bool(self.config.get("full_only"))
 
     @property
     def model(self) -> Path:
@@ -143,16 +149,43 @@ def _writable(path: Path) -> Path:
     return path
 
 
-def latest_run(fleet_folder: Path) -> Run:
-    """A damaged one is passed over, unless it was the last to be written."""
+def fleet_runs(fleet_folder: Path) -> list[Run]:
+    """The runs in the fleet's folder, the latest first. A damaged one is passed over, unless it was written last."""
     records = sorted((fleet_folder / "runs").glob(f"*/{RECORD}"), key=lambda path: path.stat().st_mtime)
-    if not records:
-        raise MixresError(f"{fleet_folder} has no runs. Make one with `trainer fit`, or name a run's folder.")
-    runs = [Run.open(records[-1])]
+    runs = list(map(Run.open, records[-1:]))
     for record in records[:-1]:
         with suppress(MixresError):
             runs.append(Run.open(record))
-    return max(runs, key=lambda run: run.created)
+    return sorted(runs, key=lambda run: run.created, reverse=True)
+
+
+def latest_run(fleet_folder: Path) -> Run:
+    """The run that a command takes when none is named. If a later fit was written elsewhere, the user must choose."""
+    runs, elsewhere = fleet_runs(fleet_folder), _run_elsewhere(fleet_folder)
+    if elsewhere and (not runs or elsewhere.created > runs[0].created):
+        other = f", or {runs[0].folder}" if runs else ""
+        raise MixresError(f"The latest fit was written outside the fleet. Name the run: {elsewhere.folder}{other}.")
+    if not runs:
+        raise MixresError(f"{fleet_folder} has no runs. Make one with `trainer fit`, or name a run's folder.")
+    return runs[0]
+
+
+def note_if_elsewhere(run: Run, fleet_folder: Path) -> None:
+    """Tell the fleet of a run that was written outside its `runs`, so that an older one is not taken for the latest."""
+    runs = fleet_folder / "runs"
+    if run.folder.resolve().parent != runs.resolve() and not run.is_baseline:
+        note = json.dumps({"format": FORMAT, "folder": str(run.folder.resolve())})
+        with suppress(OSError):  # fitting needs only to read the fleet
+            runs.mkdir(exist_ok=True)
+            write_atomically(runs / _ELSEWHERE, note.encode())
+
+
+def _run_elsewhere(fleet_folder: Path) -> Run | None:
+    """The last run that was written outside the fleet, if it is still there."""
+    try:
+        return Run.open(json.loads((fleet_folder / "runs" / _ELSEWHERE).read_bytes())["folder"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
 
 
 def save_run(run: Run, files: Mapping[str, bytes]) -> None:

@@ -4,15 +4,21 @@ import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import pyarrow.compute as pc
 
 from mixres_ingest import Fleet
 from mixres_shared.command_line import printable
 from mixres_shared.errors import MixresError
-from mixres_trainer.demo.processes import Processes
+from mixres_trainer.demo.processes import CommandFailed, Processes
 from mixres_trainer.demo.task import AUTO, Task
+from mixres_trainer.deploying.comparing import CannotCheck, FailedCheck
+from mixres_trainer.deploying.releasing import deploy
 from mixres_trainer.trials import TRIAL_STEPS
+
+Check = Literal["passed", "failed", "impossible"]
+"""What became of the checks that `trainer deploy` makes."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +34,9 @@ class Outcome:
     predictions_stored: int
     accuracy_full_only: float
     accuracy_mixed: float
-    accuracy_on_device: float
+    accuracy_on_device: float | None
+    """None if the model failed its check, and so was not deployed."""
+    deploy_check: Check
     model: str
 
 
@@ -75,11 +83,11 @@ def walk(task: Task, out: Path, *, model: str, steps: int | None, seed: int, bro
         mixed, full_only = processes.results(fitting, baseline)
 
         _say("4. Deploy the model. Devices verify it, classify the held-out recordings and send their predictions.")
-        processes.run("trainer", "deploy", out / "mixed", "--wait", 0, *in_fleet)
-        processes.run("device", *emulate, "--held-out")
+        if (check := _deploy(processes, fleet, out / "mixed")) != "failed":
+            processes.run("device", *emulate, "--held-out")
 
     predictions = fleet.predictions().filter(pc.field("label").is_valid())
-    if not len(predictions):
+    if check != "failed" and not len(predictions):
         raise MixresError(f"No prediction reached the store. `ingest status --fleet {fleet.folder}` may say why.")
     return Outcome(
         data=task.description,
@@ -94,8 +102,28 @@ def walk(task: Task, out: Path, *, model: str, steps: int | None, seed: int, bro
         accuracy_full_only=full_only["accuracy"],
         accuracy_mixed=mixed["accuracy"],
         accuracy_on_device=pc.mean(pc.equal(predictions["prediction"], predictions["label"])).as_py(),
+        deploy_check=check,
         model=str(Path(mixed["model"]).resolve()),
     )
+
+
+def _deploy(processes: Processes, fleet: Fleet, run: Path) -> Check:
+    """Deploy as a user would. It forces only if the held-out windows are too few for any model to pass."""
+    command = ["deploy", run, "--wait", 0, "--fleet", fleet.folder]
+    try:
+        processes.run("trainer", *command)
+    except CommandFailed:
+        try:  # the command has told the user why, and a dry run tells the demo
+            deploy(fleet, run, dry_run=True)
+        except FailedCheck:
+            _say("   The model is not deployed, so the devices classify nothing.")
+            return "failed"
+        except CannotCheck:
+            _say("   No model could pass on these windows. The devices are only emulated, so they get it unchecked.")
+            processes.run("trainer", *command, "--force")
+            return "impossible"
+        raise
+    return "passed"
 
 
 def _cores() -> int:

@@ -23,7 +23,7 @@ def deploy(
     percent: Annotated[str | None, Option(metavar="P", help="Only this percentage of the devices.")] = None,
     stages: Annotated[str | None, Option(metavar="10,50", help="Percentages to go through first.")] = None,
     soak: Annotated[str, Option(metavar="TIME", help="How long a stage must run it before the next.")] = "10min",
-    force: Annotated[bool, Option("--force", help="Even if it scores clearly worse than the current model.")] = False,
+    force: Annotated[bool, Option("--force", help="Even if it fails its checks, or cannot be checked.")] = False,
     dry_run: flags.DryRun = False,
     wait: Wait = "30s",
     fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
