@@ -27,7 +27,7 @@ NAMES = {
         "StoredWindow": "device recording start length time subject label fields resolution held_out",
         "import_recordings": "fleet data pattern stream rate_hz window_seconds resolution full test "
         "time_column time_unit label_column decimal timezone labels",
-        "serve": "fleet broker port share http ca certificate key username password_file stop on_ready",
+        "serve": "fleet broker port share http ca certificate key username password_file stop on_ready trusted_network",
     },
     "mixres_trainer": {
         "ARRN": "channels size classes levels widths expansion depth kernel dropout rounding block",
@@ -70,20 +70,21 @@ FLEET_METHODS = {
 }
 FLAGS = {
     "device": {
-        "init": "bundle --source --name --broker --private --systemd --config --fleet",
+        "init": "bundle --source --name --broker --trusted-network --private --systemd --config --fleet",
         "run": "--config --check --predictions --json",
         "status": "--config --json",
         "label": "text --clear --for --stream --config",
         "inspect": f"file {READING} --plot --resolution --window --json",
         "predict": "model path --rate --time-column --time-unit --decimal --json",
         "emulate": f"{PICKING} --held-out --devices --seconds --speed --batch-delay --broker --state --stream --seed "
-        "--ring --fleet --json",
+        "--ring --trusted-network --fleet --json",
     },
     "ingest": {
         "init": "--host --port --name --store --instance-credentials --fleet --json",
         "enroll": "name --out --fleet --json",
         "revoke": "name --fleet --json",
-        "serve": "--broker --port --share --http --ca --certificate --key --username --password-file --fleet --json",
+        "serve": "--broker --port --share --http --ca --certificate --key --username --password-file "
+        "--trusted-network --fleet --json",
         "label": "diary --timezone --dates --stream --dry-run --fleet --json",
         "export": f"out {SELECTING} --what --min-confidence --timezone --fleet --json",
         "policy": "file --resolution --full-share --budget --duty-cycle --batch-delay --send --device --stream --reset "
