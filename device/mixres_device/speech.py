@@ -21,7 +21,7 @@ from mixres_shared.stream import Origin, Samples, Stream, Window
 
 SPEECH = "speech"
 """The prediction that is sent for a window that held speech."""
-THRESHOLD = 0.8
+THRESHOLD = 0.85
 """The probability from which a frame counts as speech. `make bench-privacy` shows how it was chosen."""
 _MARGIN_SECONDS = 0.25
 """Sound this close to speech counts as speech, because the detector misses the faint ends of words."""

@@ -24,8 +24,8 @@ DIGITS, SOUNDS = "{label}_{subject}_{take}.wav", "{label}/{fold}-{id}.flac"
 FINEST = "bands:16x1@step0.1"
 """The most that a policy can ask of a private device, but for a still finer step."""
 TEST_TAKES, TEST_FOLD = range(5), "5"
-KEPT_WHEN_CHOOSING = 0.82
-"""The threshold is the lowest that keeps this share of the other folds' clips."""
+LEAST_KEPT = 0.8
+"""The threshold is the lowest that keeps this share of the clips in each of the other folds."""
 
 
 def sent(data, pattern, *, private=False, **keys):
@@ -97,13 +97,16 @@ def peaks(paths):
 def show_choice_of_threshold(digits, sounds):
     """On the takes and folds that are not tested."""
     spoken = peaks(path for path in digits.glob("*.wav") if int(path.stem.split("_")[2]) not in TEST_TAKES)
-    other = peaks(path for path in sounds.glob("*/*.flac") if not path.name.startswith(f"{TEST_FOLD}-"))
-    thresholds = (0.5, 0.6, 0.7, 0.8, 0.9)
-    lowest = next((each for each in thresholds if (other < each).mean() >= KEPT_WHEN_CHOOSING), None)
+    folds = [peaks(sounds.glob(f"*/{fold}-*.flac")) for fold in "12345" if fold != TEST_FOLD]
+    kept = {each: [(fold < each).mean() for fold in folds] for each in (0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9)}
+    lowest = next((each for each, shares in kept.items() if min(shares) >= LEAST_KEPT), None)
     print_table(
-        ("threshold", f"of {len(spoken):,} digits, missed", f"of {len(other):,} sounds, kept"),
-        [(str(each), f"{(spoken < each).mean():.1%}", f"{(other < each).mean():.1%}") for each in thresholds],
-        title=f"The lowest threshold that keeps {KEPT_WHEN_CHOOSING:.0%} is {lowest}. The device uses {THRESHOLD}.",
+        ("threshold", f"of {len(spoken):,} digits, missed", "other sounds kept", "in the worst fold"),
+        [
+            (str(each), *(f"{share:.1%}" for share in ((spoken < each).mean(), np.mean(shares), min(shares))))
+            for each, shares in kept.items()
+        ],
+        title=f"The lowest that keeps {LEAST_KEPT:.0%} of each fold is {lowest}. The device uses {THRESHOLD}.",
     )
 
 
