@@ -117,7 +117,7 @@ def deploy_models(folder, fleet):
         options = {"pattern": "{label}_{take}.*", "window_seconds": stream.window_seconds}
         import_recordings(fleet, folder / kind, stream=kind, **options)
         run_json("trainer", "fit", "--stream", kind, "--steps", 10, "--fleet", fleet.folder)
-        run_json("trainer", "deploy", "--fleet", fleet.folder)
+        run_json("trainer", "deploy", "--force", "--fleet", fleet.folder)
 
 
 def write_hours(folder, kind):

@@ -13,12 +13,11 @@ import psutil
 import pytest
 
 from making import WEARERS_PATTERN, write_wearers
-from mixres_ingest import Fleet
 from running import ROOT, free_port, program, refusal, run_json, started, wait_for
 
 
-def check_loop(outcome, deploy_check="passed"):
-    assert outcome["deploy_check"] == deploy_check
+def check_loop(outcome, is_forced=False):
+    assert outcome["deploy_forced"] == is_forced
     assert outcome["windows_stored"] == outcome["windows_sent"] > 0
     assert outcome["predictions_stored"] == outcome["test_windows"]
     assert outcome["accuracy_on_device"] == pytest.approx(outcome["accuracy_mixed"], abs=0.005)
@@ -83,7 +82,7 @@ def test_a_slice_of_the_motion_task_runs_on_mosquitto(tmp_path, real_data, mosqu
     assert outcome["raw_bytes"] / outcome["wire_bytes"] > 15
 
 
-def test_the_demo_sends_what_the_plan_recommends_and_does_not_deploy_a_model_that_only_guesses(tmp_path):
+def test_the_demo_sends_what_the_plan_recommends_and_says_that_it_forced_a_model_that_only_guesses(tmp_path):
     data = write_wearers(tmp_path / "data")
     paths = sorted(data.glob("4/*.csv"))  # the held-out wearer's recordings each get the next one's label
     for path, content in zip(paths[1:] + paths[:1], [each.read_bytes() for each in paths], strict=True):
@@ -91,20 +90,7 @@ def test_the_demo_sends_what_the_plan_recommends_and_does_not_deploy_a_model_tha
     flags = ["--data", data, "--pattern", WEARERS_PATTERN, "--rate", 50, "--steps", 2]
     outcome = run_json("trainer", "demo", *flags, "--resolution", "auto", "--out", tmp_path / "out")
     assert outcome["resolution"] == tomllib.loads((tmp_path / "out/plan.toml").read_text())["resolution"]
-    assert outcome["windows_stored"] == outcome["windows_sent"] == 120
-    assert (outcome["deploy_check"], outcome["accuracy_on_device"], outcome["predictions_stored"]) == (
-        "failed",
-        None,
-        0,
-    )
-    assert Fleet(tmp_path / "out/fleet").releases() == []
-
-
-def test_a_demo_with_too_few_windows_for_any_model_to_pass_goes_on_unchecked(tmp_path):
-    flags = ["--data", write_wearers(tmp_path / "data", bouts=2), "--pattern", WEARERS_PATTERN, "--rate", 50]
-    outcome = run_json("trainer", "demo", *flags, "--window", 15.36, "--steps", 2, "--out", tmp_path / "out")
-    assert outcome["test_windows"] == 4
-    check_loop(outcome, "impossible")
+    check_loop(outcome, is_forced=True)
 
 
 @pytest.mark.parametrize(("how", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])

@@ -64,6 +64,7 @@ def demo(
     timezone: flags.Timezone = None,
     labels: flags.Labels = None,
     broker: Annotated[str | None, Option(metavar="URL", help="Use this broker, not the embedded one.")] = None,
+    trusted_network: flags.TrustedNetwork = False,
     out: Annotated[Path | None, Option(metavar="DIR", help="A new or empty folder. [default: demo/N]")] = None,
     as_json: flags.Json = False,
 ) -> None:
@@ -89,7 +90,15 @@ def demo(
     elif data == "fsdd" and not (pattern and task.data.is_dir()):
         task = fsdd_task(task)
     try:
-        outcome = walk(settle(task), out, model=model or "cnn", steps=steps, seed=seed, broker=broker)
+        outcome = walk(
+            settle(task),
+            out,
+            model=model or "cnn",
+            steps=steps,
+            seed=seed,
+            broker=broker,
+            trusted_network=trusted_network,
+        )
     except CommandFailed:
         raise Exit(1) from None
     if as_json:
@@ -221,16 +230,13 @@ def _warn(found: Evaluation) -> None:
 
 
 def _print_outcome(outcome: Outcome) -> None:
-    on_device = "none, as the model was not deployed"
-    if outcome.accuracy_on_device is not None:
-        on_device = f"{outcome.accuracy_on_device:.1%} ({outcome.predictions_stored:,} predictions)"
     rows = [
         ("Windows sent, stored", f"{outcome.windows_sent:,}, {outcome.windows_stored:,} (as {outcome.resolution})"),
         ("Their raw bytes", f"{outcome.raw_bytes:,}"),
         ("Bytes sent", f"{outcome.wire_bytes:,} ({outcome.raw_bytes / outcome.wire_bytes:.1f} times fewer)"),
         ("Accuracy without the summaries", f"{outcome.accuracy_full_only:.1%}"),
         ("Accuracy with the summaries", f"{outcome.accuracy_mixed:.1%}"),
-        ("Accuracy on the devices", on_device),
+        ("Accuracy on the devices", f"{outcome.accuracy_on_device:.1%} ({outcome.predictions_stored:,} predictions)"),
     ]
     print()
     print_table(("", ""), rows, title=f"Results on {outcome.data}:")

@@ -4,7 +4,6 @@ import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import pyarrow.compute as pc
 
@@ -13,12 +12,7 @@ from mixres_shared.command_line import printable
 from mixres_shared.errors import MixresError
 from mixres_trainer.demo.processes import CommandFailed, Processes
 from mixres_trainer.demo.task import AUTO, Task
-from mixres_trainer.deploying.comparing import CannotCheck, FailedCheck
-from mixres_trainer.deploying.releasing import deploy
 from mixres_trainer.trials import TRIAL_STEPS
-
-Check = Literal["passed", "failed", "impossible"]
-"""What became of the checks that `trainer deploy` makes."""
 
 
 @dataclass(frozen=True)
@@ -34,22 +28,25 @@ class Outcome:
     predictions_stored: int
     accuracy_full_only: float
     accuracy_mixed: float
-    accuracy_on_device: float | None
-    """None if the model failed its check, and so was not deployed."""
-    deploy_check: Check
+    accuracy_on_device: float
+    deploy_forced: bool
+    """Whether `trainer deploy` refused the model, as it would for a real fleet."""
     model: str
 
 
-def walk(task: Task, out: Path, *, model: str, steps: int | None, seed: int, broker: str | None) -> Outcome:
+def walk(
+    task: Task, out: Path, *, model: str, steps: int | None, seed: int, broker: str | None, trusted_network: bool
+) -> Outcome:
     fleet = Fleet(out / "fleet")
     in_fleet = ["--fleet", fleet.folder]
+    trust = ["--trusted-network"] * trusted_network
     _say(f"The demo runs on {task.description}.")
     with Processes() as processes:
         _say("1. Start ingest, and import what is held at full resolution and what is held out.")
         service = processes.start(
-            "ingest", "serve", *(["--broker", broker] if broker else ["--port", 0]), "--http", 0, *in_fleet
+            "ingest", "serve", *(["--broker", broker] if broker else ["--port", 0]), "--http", 0, *trust, *in_fleet
         )
-        emulate = ["emulate", *task.flags(), "--broker", processes.first_line(service)["broker"], *in_fleet]
+        emulate = ["emulate", *task.flags(), "--broker", processes.first_line(service)["broker"], *trust, *in_fleet]
         processes.run("ingest", "import", *task.flags(), *in_fleet)
         resolution = task.resolution
         if resolution == AUTO:
@@ -83,11 +80,17 @@ def walk(task: Task, out: Path, *, model: str, steps: int | None, seed: int, bro
         mixed, full_only = processes.results(fitting, baseline)
 
         _say("4. Deploy the model. Devices verify it, classify the held-out recordings and send their predictions.")
-        if (check := _deploy(processes, fleet, out / "mixed")) != "failed":
-            processes.run("device", *emulate, "--held-out")
+        deploy, is_forced = ["deploy", out / "mixed", "--wait", 0, *in_fleet], False
+        try:
+            processes.run("trainer", *deploy)
+        except CommandFailed:
+            _say("   A real fleet would not get this model. These devices are only emulated, so the demo forces it.")
+            processes.run("trainer", *deploy, "--force")
+            is_forced = True
+        processes.run("device", *emulate, "--held-out")
 
     predictions = fleet.predictions().filter(pc.field("label").is_valid())
-    if check != "failed" and not len(predictions):
+    if not len(predictions):
         raise MixresError(f"No prediction reached the store. `ingest status --fleet {fleet.folder}` may say why.")
     return Outcome(
         data=task.description,
@@ -102,28 +105,9 @@ def walk(task: Task, out: Path, *, model: str, steps: int | None, seed: int, bro
         accuracy_full_only=full_only["accuracy"],
         accuracy_mixed=mixed["accuracy"],
         accuracy_on_device=pc.mean(pc.equal(predictions["prediction"], predictions["label"])).as_py(),
-        deploy_check=check,
+        deploy_forced=is_forced,
         model=str(Path(mixed["model"]).resolve()),
     )
-
-
-def _deploy(processes: Processes, fleet: Fleet, run: Path) -> Check:
-    """Deploy as a user would. It forces only if the held-out windows are too few for any model to pass."""
-    command = ["deploy", run, "--wait", 0, "--fleet", fleet.folder]
-    try:
-        processes.run("trainer", *command)
-    except CommandFailed:
-        try:  # the command has told the user why, and a dry run tells the demo
-            deploy(fleet, run, dry_run=True)
-        except FailedCheck:
-            _say("   The model is not deployed, so the devices classify nothing.")
-            return "failed"
-        except CannotCheck:
-            _say("   No model could pass on these windows. The devices are only emulated, so they get it unchecked.")
-            processes.run("trainer", *command, "--force")
-            return "impossible"
-        raise
-    return "passed"
 
 
 def _cores() -> int:

@@ -37,14 +37,6 @@ _MORE_WINDOWS = "add labelled recordings with `ingest import --test FIELD=A,B`, 
 _FORCE = "To deploy it anyway, add --force."
 
 
-class CannotCheck(MixresError):
-    """There are too few held-out windows to tell whether a model is fit to deploy."""
-
-
-class FailedCheck(MixresError):
-    """On held-out windows, a model is no better than guessing, or clearly worse than one that it would replace."""
-
-
 @dataclass(frozen=True)
 class _Rival:
     """A released model, the rows on which it is compared with the new one, and the share of them that it may win."""
@@ -56,7 +48,7 @@ class _Rival:
 
 
 def check_model(fleet: Fleet, run: Run, path: Path, model: Model, replaced: Sequence[dict[str, Any]]) -> None:
-    """Raise `CannotCheck` or `FailedCheck` unless the run's model, read from `path`, is fit to deploy.
+    """Raise MixresError unless the run's model, read from `path`, is fit to deploy.
 
     `replaced` holds the releases that it would replace, as `Fleet.releases` gives them. Every model must also beat
     guessing, since it is the first model of any device that has none or that joins later.
@@ -67,9 +59,9 @@ def check_model(fleet: Fleet, run: Run, path: Path, model: Model, replaced: Sequ
     except MixresError as error:
         reason = f"{str(error).rstrip('.')}."
         if replaced:
-            raise CannotCheck(f"The model cannot be compared with {_name(replaced[0])}. {reason} {_FORCE}") from None
+            raise MixresError(f"The model cannot be compared with {_name(replaced[0])}. {reason} {_FORCE}") from None
         if path.name not in _TESTED_FILES or list(model.card.labels) != run.labels:
-            raise CannotCheck(f"{path} is not the model that its run tested. {reason} {_FORCE}") from None
+            raise MixresError(f"{path} is not the model that its run tested. {reason} {_FORCE}") from None
         counts = {label: own.test_windows for label, own in run.per_class.items()}
         _check_beats_guessing(round(run.accuracy * run.test_windows), Counter(counts), "the run's own")
         return
@@ -96,15 +88,15 @@ def _check_beats_guessing(right: int, labels: Counter[str], whose: str, error: f
         else:
             cause = f"on {whose} {tested}, even a perfect score could be luck"
             need = f"{math.ceil(math.log(_MOST_LUCK, share)):,} windows or more in this mix of labels"
-        raise CannotCheck(f"The model cannot be checked: {cause}. That takes {need}: {_MORE_WINDOWS}. {_FORCE}")
+        raise MixresError(f"The model cannot be checked: {cause}. That takes {need}: {_MORE_WINDOWS}. {_FORCE}")
     scores = f"{right / count:.1%} against the {share:.1%} of always answering '{commonest}', on {whose} {tested}"
     if right <= most:
-        raise FailedCheck(
+        raise MixresError(
             f"The model is no better than guessing: it scores {scores}. "
             f"Check the labels, or fit with more windows or more steps. {_FORCE}"
         )
     if _luck(right, count, share) > _MOST_LUCK or (right - most) / count <= _STANDARD_ERRORS * error:
-        raise FailedCheck(
+        raise MixresError(
             f"The model is not clearly better than guessing: it scores {scores}, which could be luck. "
             f"To tell, {_MORE_WINDOWS}. {_FORCE}"
         )
@@ -145,7 +137,7 @@ def _check_not_worse(new: Mask, old: Mask, rival: _Rival) -> None:
         scores += f" that {rival.name} may have trained on"
     lost, gained = int((old & ~new).sum()), int((new & ~old).sum())
     if lost - gained > max(rival.margin * len(new), _STANDARD_ERRORS * math.sqrt(lost + gained)):
-        raise FailedCheck(f"The model is clearly worse: it scores {scores}. {_FORCE}")
+        raise MixresError(f"The model is clearly worse: it scores {scores}. {_FORCE}")
     _log.info("the model scores %s", scores)
 
 
@@ -169,13 +161,13 @@ def _rival(fleet: Fleet, windows: Windows, test: Mask, model: Model, release: di
     """Prefers those of the `test` windows that the released model has not trained on either."""
     name, released = _name(release), Model(fleet.model(release["number"]))
     if not released.stream.matches(model.stream):
-        raise CannotCheck(
+        raise MixresError(
             f"The model cannot be compared with {name}: it reads {model.stream}, and that reads {released.stream}. "
             f"No window suits both, so judge it with `trainer evaluate`. {_FORCE}"
         )
     test = test & _readable(windows, released)
     if test.sum() < _LEAST_TO_COMPARE:
-        raise CannotCheck(
+        raise MixresError(
             f"The model cannot be compared with {name}: that takes {_LEAST_TO_COMPARE} held-out windows that both can "
             f"read, and the store has {test.sum()}. To get more, {_MORE_WINDOWS}. {_FORCE}"
         )
