@@ -95,7 +95,7 @@ FLAGS = {
         "status": "--fleet --json",
     },
     "trainer": {
-        "demo": f"{PICKING} --model --seed --steps --broker --out --json",
+        "demo": f"{PICKING} --model --seed --steps --broker --trusted-network --out --json",
         "fit": f"{SELECTING} --model --recipe --from --test --folds --full-only --steps --seed --out --fleet --json",
         "evaluate": "run --test --version --resolution --fleet --json",
         "export": "run --int8 --out --fleet --json",

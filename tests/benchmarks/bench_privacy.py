@@ -35,6 +35,7 @@ def sent(data, pattern, *, private=False, **keys):
         mixres_device.run(write_config(Path(folder), {"audio": stream}, broker=broker, private=private))
         dataset = fleet.dataset() if fleet.status()["windows"] else None
         windows = [(dataset.windows[at], values.ravel()) for at, values in dataset.values()] if dataset else []
+        windows.sort(key=lambda pair: (pair[0].recording, pair[0].start))  # the store's order varies between runs
         return windows, set(fleet.predictions()["recording"].to_pylist())
 
 
