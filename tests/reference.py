@@ -10,7 +10,7 @@ from mixres_ingest import Fleet, import_recordings
 from mixres_shared.picks import Pick
 from mixres_shared.signal.resolution import FULL
 from mixres_trainer.data.windows import Windows
-from mixres_trainer.experiments.cells import Cells
+from mixres_trainer.papers.results import Cells
 from mixres_trainer.training.recipe import load_recipe
 from mixres_trainer.trials.sample import Sample
 from mixres_trainer.trials.trial import Trial, Trials, verdicts

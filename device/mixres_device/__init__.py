@@ -7,8 +7,8 @@ from mixres_shared.lazy import lazy_names
 
 if TYPE_CHECKING:
     from mixres_device.agent import run
-    from mixres_device.predicting import predict
+    from mixres_device.inference.offline import predict
 
 __all__ = ["MixresError", "predict", "run"]
 
-__getattr__ = lazy_names(__name__, {"predict": "predicting", "run": "agent"})
+__getattr__ = lazy_names(__name__, {"predict": "inference.offline", "run": "agent"})

@@ -12,15 +12,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mixres_device.alarms import Alarms
+from mixres_device.capture.feed import Feed
+from mixres_device.capture.labels import CurrentLabel
 from mixres_device.config import DeviceConfig, load_config
-from mixres_device.control.control import Control
-from mixres_device.feed import Feed
-from mixres_device.inference import Inference
-from mixres_device.labels import CurrentLabel
-from mixres_device.outlets import Outlet, Outlets
+from mixres_device.control.controller import Control
+from mixres_device.inference.hooks import Outlet, Outlets
+from mixres_device.inference.runner import Inference
 from mixres_device.spool.spool import Spool
 from mixres_device.status import LOCK_FILE, Status
-from mixres_device.uplink import Uplink
+from mixres_device.uplink.client import Uplink
 from mixres_shared.disk import locked
 from mixres_shared.errors import MixresError
 from mixres_shared.mqtt import Connection

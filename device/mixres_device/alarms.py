@@ -3,7 +3,7 @@
 import logging
 import time
 
-from mixres_device.spool.tally import Tally
+from mixres_device.spool.counters import Tally
 
 _log = logging.getLogger(__name__)
 

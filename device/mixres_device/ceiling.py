@@ -4,8 +4,8 @@ import math
 
 from mixres_device.config import DeviceConfig
 from mixres_shared.errors import MixresError
-from mixres_shared.signal.bands import Bands
 from mixres_shared.signal.full import Full
+from mixres_shared.signal.methods.bands import Bands
 from mixres_shared.signal.resolution import FULL, Resolution, default_resolution, parse_resolution
 from mixres_shared.stream import Stream
 

@@ -18,15 +18,15 @@ from pydantic import (
 
 from mixres_device.sources import AnySource
 from mixres_device.sources.source import ConfigPath
-from mixres_shared.credentials import Credentials
 from mixres_shared.errors import MixresError, explain
-from mixres_shared.layout import ChannelSource
 from mixres_shared.mqtt import DEFAULT_BROKER, Broker, Connection
 from mixres_shared.names import Name
+from mixres_shared.security import Credentials
 from mixres_shared.signal.resolution import ResolutionText
 from mixres_shared.stream import MAX_TEXT_LENGTH, Stream
-from mixres_shared.stream_settings import Positive, StreamSettings
 from mixres_shared.toml_file import read_toml
+from mixres_shared.windowing.channels import ChannelSource
+from mixres_shared.windowing.settings import Positive, StreamSettings
 from mixres_shared.wire.batch import BATCH_DELAY_SECONDS
 from mixres_shared.wire.control import HEARTBEAT_SECONDS, MAX_STREAMS
 from mixres_shared.wire.release import MAX_MODEL_BYTES

@@ -7,9 +7,9 @@ from contextlib import suppress
 from mixres_device.config import StreamConfig
 from mixres_device.sources.source import Surroundings
 from mixres_shared.errors import MixresError
-from mixres_shared.layout import Layout
 from mixres_shared.stream import Stream
-from mixres_shared.windows import SAME_RATE, Capture
+from mixres_shared.windowing.capture import SAME_RATE, Capture
+from mixres_shared.windowing.channels import Layout
 
 _log = logging.getLogger(__name__)
 

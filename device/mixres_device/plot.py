@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
-from mixres_device.previews import Previews
+from mixres_device.cli.preview import Previews
 from mixres_shared.errors import MixresError
 from mixres_shared.stream import Samples
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
+from mixres_device.capture.labels import CurrentLabel
 from mixres_device.config import DeviceConfig
-from mixres_device.labels import CurrentLabel
 from mixres_shared.disk import is_locked
 from mixres_shared.errors import MixresError
 from mixres_shared.wire.message import Damaged, Message

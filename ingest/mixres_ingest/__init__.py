@@ -6,14 +6,14 @@ from mixres_shared.errors import MixresError
 from mixres_shared.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from mixres_ingest.control.releasing import Release
     from mixres_ingest.datasets.dataset import Dataset, StoredWindow
     from mixres_ingest.datasets.export import export
     from mixres_ingest.datasets.importing import import_recordings
     from mixres_ingest.datasets.predictions import export_predictions
     from mixres_ingest.datasets.selection import Selection
-    from mixres_ingest.fleet import Fleet
-    from mixres_ingest.receiving.service import serve
+    from mixres_ingest.fleet.folder import Fleet
+    from mixres_ingest.fleet.releases import Release
+    from mixres_ingest.service import serve
 
 __all__ = [
     "Dataset",
@@ -32,13 +32,13 @@ __getattr__ = lazy_names(
     __name__,
     {
         "Dataset": "datasets.dataset",
-        "Fleet": "fleet",
-        "Release": "control.releasing",
+        "Fleet": "fleet.folder",
+        "Release": "fleet.releases",
         "Selection": "datasets.selection",
         "StoredWindow": "datasets.dataset",
         "export": "datasets.export",
         "export_predictions": "datasets.predictions",
         "import_recordings": "datasets.importing",
-        "serve": "receiving.service",
+        "serve": "service",
     },
 )

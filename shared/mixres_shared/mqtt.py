@@ -22,10 +22,10 @@ from paho.mqtt.client import Client, MQTTMessage, MQTTMessageInfo
 from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode
 from paho.mqtt.reasoncodes import ReasonCode
 
-from mixres_shared.credentials import Credentials
 from mixres_shared.errors import MixresError
 from mixres_shared.loopback import is_loopback
-from mixres_shared.wire.parts import MAX_PAYLOAD_BYTES
+from mixres_shared.security import Credentials
+from mixres_shared.wire.transport import MAX_PAYLOAD_BYTES
 
 DEFAULT_PORT = 1883
 DEFAULT_TLS_PORT = 8883

@@ -11,8 +11,8 @@ from mixres_shared.recordings import ReadOptions, Recording, open_recording
 from mixres_shared.recordings.collection import Entry
 from mixres_shared.recordings.intervals import intervals_for
 from mixres_shared.stream import Stream
-from mixres_shared.stream_settings import StreamSettings
-from mixres_shared.windows import Capture
+from mixres_shared.windowing.capture import Capture
+from mixres_shared.windowing.settings import StreamSettings
 
 _log = logging.getLogger(__name__)
 _SAMPLED_FILES = 9

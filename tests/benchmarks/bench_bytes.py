@@ -11,8 +11,8 @@ from benchmarks.contest import ALONE, Contest, accuracy
 from benchmarks.live_bytes import live_bytes
 from benchmarks.rivals import CODEC2
 from mixres_shared.command_line import print_table
-from mixres_trainer.experiments.cells import Cells
-from mixres_trainer.results.plots import logarithmic, panels, styled, to_svg
+from mixres_trainer.evaluation.plots import logarithmic, panels, styled, to_svg
+from mixres_trainer.papers.results import Cells
 from running import ROOT
 
 FOLDER = ROOT / "build" / "bench-bytes"

@@ -18,11 +18,11 @@ import soxr
 from numpy.lib.stride_tricks import sliding_window_view
 
 from making import audio, sensor, write_config, write_csv
+from mixres_device.capture.feed import Feed
 from mixres_device.config import load_config
-from mixres_device.control.control import Control
-from mixres_device.feed import Feed
-from mixres_device.inference import Inference
-from mixres_device.outlets import Outlets
+from mixres_device.control.controller import Control
+from mixres_device.inference.hooks import Outlets
+from mixres_device.inference.runner import Inference
 from mixres_device.spool.spool import Spool
 from mixres_ingest import Fleet, import_recordings
 from mixres_shared import synthetic

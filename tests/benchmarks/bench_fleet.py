@@ -15,7 +15,7 @@ from benchmarks.faulty_link import FaultyLink
 from making import WEARERS_PATTERN, mean_model, write_wearers
 from mixres_device.status import Status
 from mixres_ingest import Fleet, import_recordings
-from mixres_ingest.trust.keys import ensure_identity
+from mixres_ingest.fleet.trust.keys import ensure_identity
 from mixres_shared.command_line import print_table
 from running import Mosquitto, run_json, started, wait_for
 

@@ -15,7 +15,7 @@ from benchmarks import guided_choice
 from mixres_ingest import Fleet
 from mixres_shared.command_line import print_table
 from mixres_shared.signal.resolution import parse_resolution
-from mixres_trainer.trials.intervals import estimate
+from mixres_trainer.evaluation.confidence import estimate
 from recorded import TASKS, import_task, unpack
 from reference import Reference
 from running import ROOT, run_json

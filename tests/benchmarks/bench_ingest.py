@@ -21,7 +21,7 @@ import pyarrow as pa
 from benchmarks.mqtt_packets import CONNECT, PUBLISH, SUBACK, SUBSCRIBE, after_topic, packet, take_packets, text
 from making import EPOCH, SENSOR
 from mixres_ingest.store.storage import open_storage
-from mixres_ingest.store.tables import Store
+from mixres_ingest.store.store import Store
 from mixres_shared import synthetic
 from mixres_shared.command_line import print_table
 from mixres_shared.signal.resolution import default_resolution

@@ -14,7 +14,7 @@ from torch import nn
 
 import mixres_device
 from making import write_config
-from mixres_device.speech import THRESHOLD, speech_probabilities
+from mixres_device.capture.speech import THRESHOLD, speech_probabilities
 from mixres_ingest import Fleet
 from mixres_shared.command_line import print_table
 from recorded import unpack

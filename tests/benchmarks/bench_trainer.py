@@ -21,11 +21,11 @@ from mixres_shared.model import open_session
 from mixres_shared.signal.front_end import FrontEnd
 from mixres_shared.signal.resolution import FULL, parse_resolution
 from mixres_shared.wire.model_card import ModelCard
-from mixres_trainer.exporting.graph import finish, largest_error, trace, trial_batches
-from mixres_trainer.training.building import new_classifier
+from mixres_trainer.onnx_export.graph import finish, largest_error, trace, trial_batches
+from mixres_trainer.training.initialisation import new_classifier
 from mixres_trainer.training.loop import Loop
+from mixres_trainer.training.process_group import Team
 from mixres_trainer.training.recipe import FAMILIES, load_recipe
-from mixres_trainer.training.team import Team
 from recorded import TASKS, import_task
 from running import run_json
 from tones import job

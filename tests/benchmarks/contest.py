@@ -12,11 +12,11 @@ import numpy as np
 from benchmarks.rivals import LOSSLESS, RIVALS
 from mixres_device.spool.spool import Lane, Spool
 from mixres_shared.signal.full import Full
-from mixres_shared.signal.quantisers import Step
+from mixres_shared.signal.quantisers.uniform import Step
 from mixres_shared.signal.resolution import FULL, Resolution, parse_resolution
 from mixres_shared.stream import Origin, Window
+from mixres_trainer.evaluation.confidence import Estimate, estimate
 from mixres_trainer.training.recipe import load_recipe
-from mixres_trainer.trials.intervals import Estimate, estimate
 from mixres_trainer.trials.sample import Inputs, Sample
 from mixres_trainer.trials.trial import Trial, Trials, verdicts
 from reference import Reference, Stage

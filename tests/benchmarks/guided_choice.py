@@ -15,10 +15,10 @@ from mixres_shared.command_line import print_table
 from mixres_shared.signal.resolution import FULL, parse_resolution
 from mixres_shared.stream import Origin, Window
 from mixres_trainer import Influence
-from mixres_trainer.results.costs import summary_cost
+from mixres_trainer.evaluation.confidence import estimate
+from mixres_trainer.evaluation.costs import summary_cost
 from mixres_trainer.theory.expansion import expand_model
 from mixres_trainer.theory.study import expansions
-from mixres_trainer.trials.intervals import estimate
 from mixres_trainer.trials.trial import Trial, trial_recipe
 
 COARSE = {"motion": parse_resolution("wavelet:db2/4"), "speech": parse_resolution("bands:6x6")}

@@ -8,8 +8,8 @@ from benchmarks.faulty_link import FaultyLink
 from mixres_device.emulator import emulate, share_recordings
 from mixres_device.sources.recordings import Recordings
 from mixres_ingest import Fleet
-from mixres_ingest.trust.keys import ensure_identity
-from mixres_shared.stream_settings import StreamSettings
+from mixres_ingest.fleet.trust.keys import ensure_identity
+from mixres_shared.windowing.settings import StreamSettings
 from mixres_shared.wire.batch import BATCH_DELAY_SECONDS
 from mixres_shared.wire.control import HEARTBEAT_SECONDS
 from recorded import TASKS, unpack

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from benchmarks import speech_codecs
-from mixres_shared.signal.resample import resample
+from mixres_shared.signal.interpolation import resample
 
 _FULL_SCALE = np.array([16.0] * 3 + [np.radians(2000)] * 3)[:, None]
 """A usual motion sensor's widest ranges, in g and rad/s."""

@@ -10,7 +10,7 @@ from PIL import Image
 
 import mixres_device
 from making import mean_model, sensor, write_config, write_csv
-from mixres_device import installing
+from mixres_device.cli import setup as installing
 from mixres_device.config import load_config
 from mixres_device.sources import AnySource
 from running import free_port, program, refusal, run, run_json

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from mixres_device.delivery import MAX_IN_FLIGHT, Delivery
 from mixres_device.spool.spool import Batch
+from mixres_device.uplink.delivery import MAX_IN_FLIGHT, Delivery
 from mixres_shared.wire.control import Receipt
 
 BATCHES = [Batch(Path(str(number)), number, "summaries", 1, 1000, False) for number in range(10)]

@@ -6,8 +6,8 @@ import time
 import pytest
 
 from making import write_config
+from mixres_device.capture.labels import CurrentLabel
 from mixres_device.config import load_config
-from mixres_device.labels import CurrentLabel
 from mixres_device.status import read_status
 from mixres_shared.wire.message import add_digest
 from running import refusal, run, run_json, started, wait_for

@@ -230,7 +230,7 @@ def test_a_restart_keeps_the_header_and_the_rate_that_the_first_run_found(config
 
 def test_samples_that_waited_in_a_buffer_do_not_take_a_label_that_came_after_them(tmp_path, configure, fleet):
     code = f"""from pathlib import Path
-from mixres_device.labels import CurrentLabel, Label
+from mixres_device.capture.labels import CurrentLabel, Label
 def read():
     time.sleep(1)
     CurrentLabel(Path({str(tmp_path)!r}, "state"), "s").set(Label(label="sitting", since=time.time(), until=2**33))

@@ -6,19 +6,19 @@ import numpy as np
 import pytest
 
 from making import SENSOR, summaries, write_config
-from mixres_device.allowance import Allowance
 from mixres_device.config import load_config
-from mixres_device.control.control import Control
-from mixres_device.outlets import Outlets
-from mixres_device.ring import Ring
-from mixres_device.sending import Sending
+from mixres_device.control.controller import Control
+from mixres_device.control.send_plan import Sending
+from mixres_device.inference.hooks import Outlets
+from mixres_device.spool.ring import Ring
 from mixres_device.spool.spool import Lane, Spool
-from mixres_ingest.control.ledger import Signer
-from mixres_ingest.trust.keys import ensure_identity, signing_key
+from mixres_device.uplink.budget import Allowance
+from mixres_ingest.fleet.ledger import Signer
+from mixres_ingest.fleet.trust.keys import ensure_identity, signing_key
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.resolution import FULL
 from mixres_shared.stream import Origin, Window
-from mixres_shared.wire.policy import Budget, DutyCycle, Policy
+from mixres_shared.wire.documents import Budget, DutyCycle, Policy
 from mixres_shared.wire.rows import Prediction
 from mixres_shared.wire.signed import Content, Targets
 from running import in_background

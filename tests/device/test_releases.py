@@ -14,16 +14,16 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from making import SENSOR, mean_model, sensor, write_config, write_csv
-from mixres_device import inference
 from mixres_device.config import load_config
-from mixres_device.control import trial
-from mixres_device.control.control import Control
+from mixres_device.control import sandbox as trial
+from mixres_device.control.controller import Control
 from mixres_device.control.download import Download
-from mixres_device.outlets import Outlets
-from mixres_device.pacing import Pace
+from mixres_device.control.pace import Pace
+from mixres_device.inference.hooks import Outlets
+from mixres_device.inference.runner import runner as inference
 from mixres_device.spool.spool import Spool
-from mixres_ingest.control.ledger import Signer
-from mixres_ingest.trust.keys import ensure_identity, signing_key
+from mixres_ingest.fleet.ledger import Signer
+from mixres_ingest.fleet.trust.keys import ensure_identity, signing_key
 from mixres_shared.model import Model
 from mixres_shared.signal.resolution import FULL, parse_resolution
 from mixres_shared.stream import Origin, Window

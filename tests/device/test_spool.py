@@ -11,7 +11,7 @@ from making import SENSOR, summaries
 from mixres_device.spool.spool import Lane, Spool
 from mixres_shared.errors import MixresError
 from mixres_shared.wire.message import add_digest
-from mixres_shared.wire.parts import MAX_PAYLOAD_BYTES
+from mixres_shared.wire.transport import MAX_PAYLOAD_BYTES
 
 LANE = Lane("summaries", SENSOR, "key")
 

@@ -21,7 +21,7 @@ from benchmarks.faulty_link import FaultyLink
 from making import SENSOR, mean_model, write_config, write_csv
 from mixres_ingest import MixresError, serve
 from mixres_ingest.cli import app as ingest
-from mixres_ingest.trust.keys import ensure_identity
+from mixres_ingest.fleet.trust.keys import ensure_identity
 from mixres_shared import synthetic
 from mixres_trainer import deploy, fit
 from mixres_trainer.cli import app as trainer

@@ -10,14 +10,14 @@ import pytest
 
 import mixres_device
 from making import batch, write_config
-from mixres_device.check import broker_problem
+from mixres_device.capture.check import broker_problem
+from mixres_device.cli.setup import take_bundle
 from mixres_device.config import load_config
-from mixres_device.installing import take_bundle
 from mixres_ingest import Fleet, MixresError, serve
-from mixres_ingest.trust import certificates
-from mixres_ingest.trust.enrolment import set_up_broker
-from mixres_shared.credentials import Bundle, Credentials
+from mixres_ingest.fleet.trust import certificates
+from mixres_ingest.fleet.trust.enrolment import set_up_broker
 from mixres_shared.mqtt import Broker, Connection
+from mixres_shared.security import Bundle, Credentials
 from running import ROOT, Mosquitto, free_port, program, refusal, run, serving, started, wait_for
 
 

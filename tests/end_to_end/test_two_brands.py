@@ -4,7 +4,7 @@ import pyarrow.compute as pc
 import mixres_device
 from making import write_config, write_csv
 from mixres_shared import synthetic
-from mixres_shared.signal.resample import resample
+from mixres_shared.signal.interpolation import resample
 from mixres_shared.wire.signed import FleetIdentity
 from mixres_trainer import deploy, fit
 

@@ -8,7 +8,7 @@ import pytest
 from making import WEARERS_PATTERN, batch, mean_model, write_wearers
 from mixres_ingest import import_recordings
 from mixres_ingest.store.storage import open_storage
-from mixres_ingest.store.tables import Store
+from mixres_ingest.store.store import Store
 from mixres_shared.mqtt import Broker, Connection
 from mixres_shared.wire.control import Receipt
 from running import free_port, is_listening, refusal, run_json, started, wait_for

@@ -12,7 +12,7 @@ import torch
 from making import SENSOR, summarise
 from mixres_device.agent import run_agent
 from mixres_device.config import load_config
-from mixres_device.control.control import Control
+from mixres_device.control.controller import Control
 from mixres_device.spool.spool import Spool
 from mixres_ingest import Fleet
 from mixres_shared.model import Model, open_session

@@ -1,8 +1,8 @@
 import pytest
 
-from mixres_ingest.receiving.intake import Intake
+from mixres_ingest.receive.intake import Intake
 from mixres_ingest.store.storage import open_storage
-from mixres_ingest.store.tables import Store
+from mixres_ingest.store.store import Store
 
 
 @pytest.fixture

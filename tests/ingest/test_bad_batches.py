@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from making import EPOCH, SENSOR, batch, summaries
-from mixres_ingest.receiving.checks import check_rows
-from mixres_ingest.receiving.decode import open_batch, read_rows
+from mixres_ingest.receive.decode import open_batch, read_rows
+from mixres_ingest.receive.validation import check_rows
 from mixres_ingest.store import quarantine
-from mixres_ingest.store.tables import Sender, stored_rows
-from mixres_shared.signal.quantisers import Quantised
+from mixres_ingest.store.store import Sender, stored_rows
+from mixres_shared.signal.quantisers.uniform import Quantised
 from mixres_shared.signal.resolution import parse_resolution
 from mixres_shared.stream import Origin, Window
 from mixres_shared.wire.message import Invalid, NewerFormat, add_digest, check_digest

@@ -7,11 +7,11 @@ from typer.testing import CliRunner
 from making import mean_model
 from mixres_ingest import MixresError
 from mixres_ingest.cli import app
-from mixres_ingest.control.ledger import Ledger
-from mixres_ingest.receiving.answering import Answering
+from mixres_ingest.fleet.ledger import Ledger
+from mixres_ingest.fleet.responder import Answering
 from mixres_ingest.store.roster import Roster, last_sightings
 from mixres_shared.wire.control import Answer, Fetch, Heartbeat, Refusal, StreamState
-from mixres_shared.wire.policy import Policy
+from mixres_shared.wire.documents import Policy
 from mixres_shared.wire.request import from_runs, to_runs
 
 NAMES = [f"pi-{number}" for number in range(20)]

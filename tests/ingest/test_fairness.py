@@ -1,10 +1,10 @@
-from mixres_ingest.control.ledger import Ledger
-from mixres_ingest.receiving import inbox
-from mixres_ingest.receiving.answering import ADMITTED_PER_SECOND, Answering
-from mixres_ingest.receiving.inbox import Inbox
+from mixres_ingest.fleet.ledger import Ledger
+from mixres_ingest.fleet.responder import ADMITTED_PER_SECOND, Answering
+from mixres_ingest.receive import inbox
+from mixres_ingest.receive.inbox import Inbox
 from mixres_ingest.store.roster import Roster
 from mixres_shared.wire.control import Answer, Heartbeat, Receipt
-from mixres_shared.wire.parts import Assembler, split
+from mixres_shared.wire.transport import Assembler, split
 
 
 def test_a_device_waits_behind_one_message_of_a_flood_and_the_inbox_is_bounded():

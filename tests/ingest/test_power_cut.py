@@ -8,9 +8,9 @@ import pytest
 
 from making import batch
 from mixres_ingest import Fleet
-from mixres_ingest.receiving.intake import Intake
+from mixres_ingest.receive.intake import Intake
 from mixres_ingest.store.storage import open_storage
-from mixres_ingest.store.tables import Store
+from mixres_ingest.store.store import Store
 
 CUTS = {
     "gone": None,

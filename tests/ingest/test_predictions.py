@@ -7,7 +7,7 @@ import pytest
 
 from making import sensor
 from mixres_ingest import MixresError, Selection, export_predictions
-from mixres_ingest.store.tables import Sender, stored_rows
+from mixres_ingest.store.store import Sender, stored_rows
 from mixres_shared.signal.resolution import FULL
 from mixres_shared.stream import Origin
 from mixres_shared.wire.rows import Prediction, prediction_rows

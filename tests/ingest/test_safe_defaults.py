@@ -12,7 +12,7 @@ import pytest
 from making import WEARERS_PATTERN, batch, sensor, write_wearers
 from mixres_ingest import MixresError, export, import_recordings
 from mixres_ingest.store.storage import open_storage
-from mixres_ingest.store.tables import Sender, stored_rows
+from mixres_ingest.store.store import Sender, stored_rows
 from mixres_shared.signal.resolution import FULL
 from mixres_shared.stream import Origin
 from mixres_shared.wire.rows import Prediction, prediction_rows

@@ -2,8 +2,8 @@ import stat
 
 import pytest
 
-from mixres_ingest.trust.certificates import for_client, new_authority
-from mixres_shared.credentials import Credentials
+from mixres_ingest.fleet.trust.certificates import for_client, new_authority
+from mixres_shared.security import Credentials
 
 
 @pytest.mark.parametrize(("before", "after"), [(0o644, 0o600), (0o444, 0o400), (0o640, 0o640)])

@@ -6,11 +6,11 @@ from typer.testing import CliRunner
 
 from making import mean_model, sensor, write_csv
 from mixres_ingest import import_recordings
-from mixres_ingest.control.ledger import Ledger
-from mixres_ingest.receiving.answering import Answering
+from mixres_ingest.fleet.ledger import Ledger
+from mixres_ingest.fleet.responder import Answering
 from mixres_ingest.store.roster import Roster
 from mixres_ingest.store.storage import open_storage
-from mixres_ingest.store.tables import Store
+from mixres_ingest.store.store import Store
 from mixres_shared.wire.control import Heartbeat, StreamState
 from mixres_trainer import MixresError, Run, deploy, fit
 from mixres_trainer.cli import app

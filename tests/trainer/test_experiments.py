@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 from making import WEARERS_PATTERN, write_wearers
 from mixres_trainer import MixresError
 from mixres_trainer.cli import app
-from mixres_trainer.experiments.corpus import Corpus, Reading, spread_over_labels
-from mixres_trainer.experiments.fits import Fits, Scale
+from mixres_trainer.papers.corpus import Corpus, Reading, spread_over_labels
+from mixres_trainer.papers.fits import Fits, Scale
 from mixres_trainer.trials.trial import Trials
 
 

@@ -20,7 +20,7 @@ from mixres_ingest import Fleet, import_recordings
 from mixres_shared import synthetic
 from mixres_trainer import Arrays, MixresError, Run, deploy, evaluate, export, fit
 from mixres_trainer.cli import app
-from mixres_trainer.exporting.int8 import Int8Trial
+from mixres_trainer.onnx_export.int8 import Int8Trial
 from running import ROOT, browse, refusal, started, wait_for
 from tones import job, tones
 

@@ -7,8 +7,8 @@ import torch
 
 from mixres_trainer import Arrays, MixresError
 from mixres_trainer.training.objective import scale_consistency
+from mixres_trainer.training.process_group import Team
 from mixres_trainer.training.recipe import named_recipes
-from mixres_trainer.training.team import Team
 from tones import job, tones, trained
 
 PLAIN = {"degraded_share": 0, "augment": [], "label_smoothing": 0}

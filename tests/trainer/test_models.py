@@ -7,7 +7,7 @@ from torch import nn
 
 from mixres_trainer import ARRN, CNN, Arrays, AudioNet, LaplacianResidual, MixresError, ResNet18, ViT, fit
 from mixres_trainer.models.audionet import adaptive_mean
-from mixres_trainer.models.resizing import resample
+from mixres_trainer.models.resize import resample
 from mixres_trainer.training.recipe import load_recipe
 
 

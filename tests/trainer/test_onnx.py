@@ -11,8 +11,8 @@ from mixres_shared.signal.front_end import FrontEnd
 from mixres_shared.signal.resolution import FULL
 from mixres_shared.wire.model_card import ModelCard
 from mixres_trainer import ARRN, AudioNet, MixresError, ViT, fit
-from mixres_trainer.exporting.graph import finish, largest_error, trace, trial_batches
 from mixres_trainer.models.classifier import Classifier
+from mixres_trainer.onnx_export.graph import finish, largest_error, trace, trial_batches
 from tones import job, tones
 
 

@@ -12,13 +12,13 @@ from mixres_ingest import Selection, import_recordings
 from mixres_shared.signal.resolution import parse_resolution
 from mixres_trainer import Arrays, MixresError, plan
 from mixres_trainer.cli import app
-from mixres_trainer.planning.doubts import doubt
-from mixres_trainer.planning.figures import Candidate
+from mixres_trainer.evaluation.confidence import Estimate
+from mixres_trainer.planning.caveats import doubt
 from mixres_trainer.planning.options import WHOLE, families
+from mixres_trainer.planning.plan import Candidate
 from mixres_trainer.planning.rehearsal import Rehearsal
 from mixres_trainer.planning.search import Search
-from mixres_trainer.trials.at_hand import AtHand
-from mixres_trainer.trials.intervals import Estimate
+from mixres_trainer.trials.planning_data import AtHand
 from mixres_trainer.trials.sample import Sample
 from running import run_json
 

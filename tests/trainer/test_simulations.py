@@ -10,9 +10,9 @@ from typer.testing import CliRunner
 
 from mixres_trainer import MixresError
 from mixres_trainer.cli import app
-from mixres_trainer.experiments.ensemble import Networks
-from mixres_trainer.experiments.images import Images
-from mixres_trainer.experiments.toy import discriminant
+from mixres_trainer.papers.images import Images
+from mixres_trainer.papers.simulation import Networks
+from mixres_trainer.papers.toy import discriminant
 
 
 @pytest.fixture(scope="module")

@@ -7,19 +7,19 @@ from mixres_shared.lazy import lazy_names
 
 if TYPE_CHECKING:
     from mixres_trainer.data.arrays import Arrays
-    from mixres_trainer.deploying.releasing import deploy
-    from mixres_trainer.evaluating import evaluate
-    from mixres_trainer.exporting.command import export
-    from mixres_trainer.fitting import fit
     from mixres_trainer.models.arrn import ARRN
     from mixres_trainer.models.audionet import AudioNet
     from mixres_trainer.models.cnn import CNN
     from mixres_trainer.models.laplacian import LaplacianResidual
     from mixres_trainer.models.resnet import ResNet18
     from mixres_trainer.models.vit import ViT
-    from mixres_trainer.planning.command import plan
-    from mixres_trainer.runs import Run
-    from mixres_trainer.theory.bounds import Influence
+    from mixres_trainer.planning.planner import plan
+    from mixres_trainer.runs.deploy import deploy
+    from mixres_trainer.runs.evaluate import evaluate
+    from mixres_trainer.runs.export import export
+    from mixres_trainer.runs.fit import fit
+    from mixres_trainer.runs.run import Run
+    from mixres_trainer.theory.influence import Influence
     from mixres_trainer.theory.study import influence
 
 __all__ = [
@@ -48,16 +48,16 @@ __getattr__ = lazy_names(
         "CNN": "models.cnn",
         "Arrays": "data.arrays",
         "AudioNet": "models.audionet",
-        "Influence": "theory.bounds",
+        "Influence": "theory.influence",
         "LaplacianResidual": "models.laplacian",
         "ResNet18": "models.resnet",
-        "Run": "runs",
+        "Run": "runs.run",
         "ViT": "models.vit",
-        "deploy": "deploying.releasing",
-        "evaluate": "evaluating",
-        "export": "exporting.command",
-        "fit": "fitting",
+        "deploy": "runs.deploy",
+        "evaluate": "runs.evaluate",
+        "export": "runs.export",
+        "fit": "runs.fit",
         "influence": "theory.study",
-        "plan": "planning.command",
+        "plan": "planning.planner",
     },
 )

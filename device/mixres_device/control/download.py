@@ -6,8 +6,8 @@ from pathlib import Path
 
 from mixres_shared.disk import sync
 from mixres_shared.wire.control import MAX_PIECES, Fetch
-from mixres_shared.wire.parts import PART_BYTES
 from mixres_shared.wire.release import Manifest
+from mixres_shared.wire.transport import PART_BYTES
 
 _FIRST_BYTES = 16_000
 _PATIENCE_SECONDS = 2.0

@@ -13,8 +13,8 @@ from mixres_shared.recordings import ReadOptions
 from mixres_shared.recordings.collection import Entry
 from mixres_shared.recordings.intervals import is_per_recording
 from mixres_shared.replay import open_capture
-from mixres_shared.stream_settings import StreamSettings
-from mixres_shared.windows import Capture
+from mixres_shared.windowing.capture import Capture
+from mixres_shared.windowing.settings import StreamSettings
 
 _TRIED_FILES = 200
 

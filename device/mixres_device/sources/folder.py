@@ -17,8 +17,8 @@ from mixres_shared.recordings.collection import Entry, PathPattern, entry_for, l
 from mixres_shared.recordings.intervals import labels_path
 from mixres_shared.replay import infer_stream
 from mixres_shared.stream import Stream
-from mixres_shared.stream_settings import Positive
-from mixres_shared.windows import Capture
+from mixres_shared.windowing.capture import Capture
+from mixres_shared.windowing.settings import Positive
 
 _UNFINISHED = (".part", ".partial", ".tmp", ".crdownload", ".filepart", "~")
 

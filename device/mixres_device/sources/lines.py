@@ -14,14 +14,14 @@ from mixres_device.sources.source import Surroundings, TableSource
 from mixres_device.sources.tap import Tap
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings import Recording
-from mixres_shared.recordings.cells import KEYED
 from mixres_shared.recordings.decoding import COLOUR_CODE_OR_BOM, MAX_LINE_CHARS
 from mixres_shared.recordings.formats import blamed, check_options
-from mixres_shared.recordings.layout import HEAD_LINES, Layout, find_layout
+from mixres_shared.recordings.formats.text import table_columns
 from mixres_shared.recordings.problems import blame
-from mixres_shared.recordings.rows import RowParser
-from mixres_shared.recordings.table import Table, open_table
-from mixres_shared.recordings.text import table_columns
+from mixres_shared.recordings.table.cells import KEYED
+from mixres_shared.recordings.table.layout import HEAD_LINES, Layout, find_layout
+from mixres_shared.recordings.table.rows import RowParser
+from mixres_shared.recordings.table.table import Table, open_table
 from mixres_shared.stream import Text
 
 _SENTENCE = re.compile(r"^\D*[^\W\d_]{3,}\.* +\d+[^\d,;\t]*$|^\D*\d+ ?%\D*$")

@@ -11,8 +11,8 @@ from mixres_device.sources.tap import Tap
 from mixres_device.sources.timing import Timing
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings import Recording
-from mixres_shared.stream_settings import Positive
-from mixres_shared.windows import Capture
+from mixres_shared.windowing.capture import Capture
+from mixres_shared.windowing.settings import Positive
 
 _USUAL_STALL_SECONDS = 10.0
 _STEADY_SECONDS = 10.0

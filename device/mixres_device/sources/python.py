@@ -19,8 +19,8 @@ from mixres_device.sources.source import Surroundings, from_config_folder
 from mixres_device.sources.tap import Tap
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings import Block, Recording
-from mixres_shared.recordings.time_units import is_epoch
-from mixres_shared.recordings.timeline import Timeline
+from mixres_shared.recordings.table.time_units import is_epoch
+from mixres_shared.recordings.table.timeline import Timeline
 from mixres_shared.stream import Text
 
 

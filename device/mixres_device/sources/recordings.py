@@ -10,8 +10,8 @@ from mixres_device.sources.source import Surroundings
 from mixres_shared.recordings.collection import Entry, find_recordings
 from mixres_shared.replay import infer_stream
 from mixres_shared.stream import Stream
-from mixres_shared.stream_settings import Positive
-from mixres_shared.windows import Capture
+from mixres_shared.windowing.capture import Capture
+from mixres_shared.windowing.settings import Positive
 
 
 class Recordings(FileSource):

@@ -11,7 +11,7 @@ import numpy as np
 from mixres_device.sources.source import Surroundings, random_identity
 from mixres_device.sources.tap import Arrival, Tap
 from mixres_shared.recordings import Block, Recording
-from mixres_shared.windows import Capture
+from mixres_shared.windowing.capture import Capture
 
 _LATE_SECONDS = 1.0
 """Samples without times that come this much later than their number implies follow a gap."""

@@ -14,9 +14,9 @@ from typing import Self
 
 import pyarrow as pa
 
+from mixres_device.spool.counters import Tally
 from mixres_device.spool.journal import Journal, JournalHeader, last_starts, read_journal
 from mixres_device.spool.progress import Progress
-from mixres_device.spool.tally import Tally
 from mixres_shared.disk import PARTIAL_SUFFIX, write_atomically
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.resolution import Summary

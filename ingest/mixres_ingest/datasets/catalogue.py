@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from mixres_ingest.store.tables import Store
+from mixres_ingest.store.store import Store
 from mixres_ingest.store.timelines import Timelines
 from mixres_shared.errors import MixresError
 from mixres_shared.stream import Stream

@@ -10,15 +10,15 @@ from typing import Any
 from zipfile import ZipFile
 
 from mixres_shared.errors import MixresError
-from mixres_shared.recordings import names
-from mixres_shared.recordings.cells import PADDING
-from mixres_shared.recordings.dates import DAY_SECONDS, parse_moment
-from mixres_shared.recordings.headings import find_header
+from mixres_shared.recordings.formats.text import read_rows
 from mixres_shared.recordings.problems import blame, quote
-from mixres_shared.recordings.table import clean_label
-from mixres_shared.recordings.text import read_rows
-from mixres_shared.recordings.time_units import is_epoch
-from mixres_shared.recordings.zones import find_zone, utc_readings
+from mixres_shared.recordings.table import names
+from mixres_shared.recordings.table.cells import PADDING
+from mixres_shared.recordings.table.dates import DAY_SECONDS, parse_moment
+from mixres_shared.recordings.table.headings import find_header
+from mixres_shared.recordings.table.table import clean_label
+from mixres_shared.recordings.table.time_units import is_epoch
+from mixres_shared.recordings.table.zones import find_zone, utc_readings
 from mixres_shared.stream import MAX_TEXT_LENGTH
 
 MAX_ROWS = 200_000

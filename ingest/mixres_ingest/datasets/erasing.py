@@ -9,13 +9,13 @@ from datetime import UTC, datetime
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mixres_ingest.receiving.intake import is_of_erased
+from mixres_ingest.receive.intake import is_of_erased
 from mixres_ingest.store.erasures import ERASED, Erasures, Kind
 from mixres_ingest.store.log import DataFile
 from mixres_ingest.store.quarantine import Quarantine, device_of
 from mixres_ingest.store.roster import all_rosters
+from mixres_ingest.store.store import IMPORTED, Store
 from mixres_ingest.store.table import Table
-from mixres_ingest.store.tables import IMPORTED, Store
 from mixres_ingest.store.timelines import Timelines
 from mixres_ingest.store.upkeep import stray_files
 from mixres_shared.errors import MixresError

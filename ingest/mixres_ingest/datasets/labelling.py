@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from mixres_ingest.datasets.catalogue import Catalogue
 from mixres_ingest.datasets.diary import Entry, read_diary
 from mixres_ingest.store.erasures import Erasures
-from mixres_ingest.store.tables import Store
+from mixres_ingest.store.store import Store
 from mixres_ingest.store.timelines import timed_groups
 from mixres_shared.errors import MixresError
 from mixres_shared.picks import natural_order

@@ -7,7 +7,7 @@ from typing import Literal
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mixres_ingest.store.tables import Store
+from mixres_ingest.store.store import Store
 from mixres_ingest.store.timelines import Timelines
 
 Kind = Literal["subject", "device"]

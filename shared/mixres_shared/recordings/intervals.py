@@ -12,15 +12,15 @@ from pathlib import Path
 import numpy as np
 
 from mixres_shared.errors import MixresError
-from mixres_shared.recordings import names
-from mixres_shared.recordings.cells import parse_number
-from mixres_shared.recordings.dates import DAY_SECONDS, parse_moment
-from mixres_shared.recordings.headings import find_header
+from mixres_shared.recordings.formats.text import read_rows
 from mixres_shared.recordings.problems import blame, quote
 from mixres_shared.recordings.recording import Recording
-from mixres_shared.recordings.table import clean_label
-from mixres_shared.recordings.text import read_rows
-from mixres_shared.recordings.time_units import is_epoch
+from mixres_shared.recordings.table import names
+from mixres_shared.recordings.table.cells import parse_number
+from mixres_shared.recordings.table.dates import DAY_SECONDS, parse_moment
+from mixres_shared.recordings.table.headings import find_header
+from mixres_shared.recordings.table.table import clean_label
+from mixres_shared.recordings.table.time_units import is_epoch
 from mixres_shared.stream import MAX_TEXT_LENGTH
 
 _ROLES = {

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field
 
-from mixres_shared.signal import bands
-from mixres_shared.signal.method import Method
-from mixres_shared.signal.resample import resample
+from mixres_shared.signal.interpolation import resample
+from mixres_shared.signal.methods import bands
+from mixres_shared.signal.methods.method import Method
 from mixres_shared.signal.resolution import FULL, Resolution
 from mixres_shared.stream import Origin, Samples, Stream, View, Window
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Self
 
-from mixres_shared.signal.method import Method
-from mixres_shared.signal.quantisers import Exact, Quantiser
+from mixres_shared.signal.methods.method import Method
+from mixres_shared.signal.quantisers.uniform import Exact, Quantiser
 from mixres_shared.stream import Samples, Stream
 
 

@@ -12,14 +12,22 @@ from pydantic import AfterValidator
 
 from mixres_shared.errors import MixresError
 from mixres_shared.signal import sparse
-from mixres_shared.signal.bands import Bands
-from mixres_shared.signal.cosine import Cosine
 from mixres_shared.signal.full import Full
-from mixres_shared.signal.lowpass import Lowpass
-from mixres_shared.signal.method import Method
-from mixres_shared.signal.pool import Pool
-from mixres_shared.signal.quantisers import Bits, Exact, Quantised, Quantiser, dequantise, parse_quantiser, quantise
-from mixres_shared.signal.wavelet import Wavelet
+from mixres_shared.signal.methods.bands import Bands
+from mixres_shared.signal.methods.lowpass import Lowpass
+from mixres_shared.signal.methods.method import Method
+from mixres_shared.signal.methods.pool import Pool
+from mixres_shared.signal.methods.wavelet import Wavelet
+from mixres_shared.signal.quantisers.cosine import Cosine
+from mixres_shared.signal.quantisers.uniform import (
+    Bits,
+    Exact,
+    Quantised,
+    Quantiser,
+    dequantise,
+    parse_quantiser,
+    quantise,
+)
 from mixres_shared.stream import MAX_WINDOW_VALUES, Origin, Samples, Stream, Window
 
 METHODS: tuple[type[Method], ...] = (Full, Wavelet, Pool, Lowpass, Bands)

@@ -9,9 +9,9 @@ from itertools import chain, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from mixres_shared.signal.cosine import Cosine, Integers, Levels
-from mixres_shared.signal.method import Method
-from mixres_shared.signal.quantisers import Quantised
+from mixres_shared.signal.methods.method import Method
+from mixres_shared.signal.quantisers.cosine import Cosine, Integers, Levels
+from mixres_shared.signal.quantisers.uniform import Quantised
 from mixres_shared.stream import Samples
 
 _RUNS = 16

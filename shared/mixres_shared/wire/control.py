@@ -7,8 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from mixres_shared.names import Name
 from mixres_shared.wire.message import Digest, Message
-from mixres_shared.wire.parts import PART_BYTES
 from mixres_shared.wire.signed import Document, Kind
+from mixres_shared.wire.transport import PART_BYTES
 
 MAX_STREAMS = 32
 MAX_WAIT_SECONDS = 1800

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings import ReadOptions, open_recording
-from mixres_shared.recordings.text import read_rows
+from mixres_shared.recordings.formats.text import read_rows
 
 VALUES = np.round(np.random.default_rng(0).normal(0, 3, (2, 40)), 4)
 ROWS = [f"{index / 50:.2f},{x},{y}" for index, (x, y) in enumerate(VALUES.T)]

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from mixres_shared.errors import MixresError
-from mixres_shared.recordings.rate import typical_step
+from mixres_shared.recordings.table.rate import typical_step
 
 START = datetime(2024, 2, 1, 23, 59, 59, 600_000, tzinfo=UTC)  # So that every file crosses midnight.
 SECONDS = np.arange(50) / 50

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy.fft import idctn
 
 from mixres_shared.signal import sparse
-from mixres_shared.signal.quantisers import Quantised
+from mixres_shared.signal.quantisers.uniform import Quantised
 from mixres_shared.signal.resolution import default_resolution, parse_resolution
 from mixres_shared.stream import Origin, Stream, Window
 

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mixres_shared.signal.quantisers import Bits, Exact, Step, dequantise
-from mixres_shared.signal.quantisers import quantise as quantise_windows
+from mixres_shared.signal.quantisers.uniform import Bits, Exact, Step, dequantise
+from mixres_shared.signal.quantisers.uniform import quantise as quantise_windows
 
 seeds = st.integers(0, 2**32)
 levels = st.sampled_from([1e-6, 1e-3, 1.0, 3e4])

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from making import audio, image, sensor, summarise
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.front_end import FrontEnd
-from mixres_shared.signal.resample import resample
+from mixres_shared.signal.interpolation import resample
 from mixres_shared.signal.resolution import parse_resolution
 
 WAVELETS = pywt.wavelist(kind="discrete")

@@ -13,8 +13,8 @@ from numpy.typing import ArrayLike, NDArray
 from pydantic import ValidationError
 
 from mixres_shared.errors import MixresError, explain
-from mixres_shared.signal.lowpass import Lowpass
-from mixres_shared.signal.quantisers import Bits
+from mixres_shared.signal.methods.lowpass import Lowpass
+from mixres_shared.signal.quantisers.uniform import Bits
 from mixres_shared.signal.resolution import FULL, Resolution
 from mixres_shared.stream import MAX_TEXT_LENGTH, Kind, Samples, Stream
 from mixres_trainer.data.windows import NO_SUBJECT, window_keys

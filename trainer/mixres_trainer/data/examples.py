@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mixres_shared.errors import MixresError
-from mixres_shared.progress import progress_bar
 from mixres_shared.signal.front_end import FrontEnd
 from mixres_shared.signal.resolution import Resolution, parse_resolution
 from mixres_shared.stream import Samples, View
+from mixres_shared.terminal import progress_bar
 from mixres_trainer.data.windows import Integers, Mask, Windows
 
 _log = logging.getLogger(__name__)

@@ -3,10 +3,10 @@
 import numpy as np
 
 from mixres_shared.errors import MixresError
-from mixres_trainer.archives import pack, unpack
+from mixres_trainer.data.archives import pack, unpack
 from mixres_trainer.data.split import Split
 from mixres_trainer.data.windows import Integers, Mask, Windows
-from mixres_trainer.runs import SPLIT, Run
+from mixres_trainer.runs.run import SPLIT, Run
 
 
 def pack_split(windows: Windows, train: Mask, test: Mask, start_from: Run | None) -> bytes:

@@ -14,7 +14,7 @@ from mixres_shared.recordings import ReadOptions
 from mixres_shared.recordings.collection import TENTH, Entry, find_recordings, split_recordings
 from mixres_shared.replay import infer_stream
 from mixres_shared.signal.resolution import default_resolution, parse_resolution
-from mixres_shared.stream_settings import StreamSettings
+from mixres_shared.windowing.settings import StreamSettings
 from mixres_trainer.demo import fsdd
 
 AUTO = "auto"

@@ -10,9 +10,9 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from mixres_shared.errors import MixresError
+from mixres_trainer.models.base import Count, Few, ModelSettings, Rate, Size, batch_norm, convolution
 from mixres_trainer.models.laplacian import LaplacianResidual
-from mixres_trainer.models.parts import Count, Few, ModelSettings, Rate, Size, batch_norm, convolution
-from mixres_trainer.models.resizing import resample, size_of
+from mixres_trainer.models.resize import resample, size_of
 
 _LONGEST_WHOLE = 256
 _PIECE = 64

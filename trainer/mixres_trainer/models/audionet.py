@@ -5,8 +5,8 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from mixres_trainer.models.parts import Few, ModelSettings, Size, convolution
-from mixres_trainer.models.resizing import along_axes, size_of
+from mixres_trainer.models.base import Few, ModelSettings, Size, convolution
+from mixres_trainer.models.resize import along_axes, size_of
 
 _WIDTHS = (100, 64, 128, 128, 128, 128)
 _DENSE = (1024, 512)

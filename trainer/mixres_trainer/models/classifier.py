@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from mixres_shared.signal.front_end import FrontEnd
 from mixres_trainer.models.arrn import ARRN
+from mixres_trainer.models.base import Size
 from mixres_trainer.models.inputs import WaveformInput, input_layer
-from mixres_trainer.models.parts import Size
-from mixres_trainer.models.resizing import resample, resize
+from mixres_trainer.models.resize import resample, resize
 from mixres_trainer.models.statistics import StatisticsBySize, running_statistics
 
 

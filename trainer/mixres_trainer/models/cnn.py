@@ -8,7 +8,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from mixres_trainer.models.parts import Count, ModelSettings, Rate, Size, convolution
+from mixres_trainer.models.base import Count, ModelSettings, Rate, Size, convolution
 
 _LAST_SIZE = 8
 _WIDTHS = {1: (64, 64, 64, 64), 2: (32, 64, 96, 128)}

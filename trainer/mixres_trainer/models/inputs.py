@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from mixres_shared.signal.front_end import FrontEnd
-from mixres_trainer.models.resizing import resize
+from mixres_trainer.models.resize import resize
 
 _DECIBELS_PER_UNIT = 15.0
 _RANGE_DB = 55.0

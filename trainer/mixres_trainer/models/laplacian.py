@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from mixres_shared.errors import MixresError
-from mixres_trainer.models.parts import Size, convolution
-from mixres_trainer.models.resizing import along_axes, cosine_matrix
+from mixres_trainer.models.base import Size, convolution
+from mixres_trainer.models.resize import along_axes, cosine_matrix
 
 
 class LaplacianResidual(nn.Module):

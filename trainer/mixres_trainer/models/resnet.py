@@ -4,7 +4,7 @@ from typing import Literal
 
 from torch import Tensor, nn
 
-from mixres_trainer.models.parts import Count, ModelSettings, Size, batch_norm, convolution
+from mixres_trainer.models.base import Count, ModelSettings, Size, batch_norm, convolution
 
 
 class ResNet18(nn.Module):

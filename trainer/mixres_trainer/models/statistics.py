@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from mixres_trainer.models.parts import Size
-from mixres_trainer.models.resizing import size_of
+from mixres_trainer.models.base import Size
+from mixres_trainer.models.resize import size_of
 
 
 class StatisticsBySize(nn.Module):

@@ -6,8 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from mixres_trainer.models.parts import Count, Few, ModelSettings, Rate, Size, convolution
-from mixres_trainer.models.resizing import resize, resize_to_multiple
+from mixres_trainer.models.base import Count, Few, ModelSettings, Rate, Size, convolution
+from mixres_trainer.models.resize import resize, resize_to_multiple
 
 _DEFAULT_PATCHES = 8
 _LARGEST_DEFAULT_PATCH = 32

@@ -6,7 +6,7 @@ from typing import Self
 from mixres_ingest import Fleet
 from mixres_shared.amounts import parse_seconds
 from mixres_shared.wire.batch import BATCH_DELAY_SECONDS
-from mixres_trainer.data.opening import Data
+from mixres_trainer.runs.origin import Data
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,15 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from mixres_shared.signal.bands import Bands
-from mixres_shared.signal.cosine import Cosine
 from mixres_shared.signal.front_end import FrontEnd
-from mixres_shared.signal.lowpass import Lowpass
-from mixres_shared.signal.method import Method
-from mixres_shared.signal.pool import Pool
-from mixres_shared.signal.quantisers import Bits, Quantiser, Step
+from mixres_shared.signal.methods.bands import Bands
+from mixres_shared.signal.methods.lowpass import Lowpass
+from mixres_shared.signal.methods.method import Method
+from mixres_shared.signal.methods.pool import Pool
+from mixres_shared.signal.methods.wavelet import Wavelet
+from mixres_shared.signal.quantisers.cosine import Cosine
+from mixres_shared.signal.quantisers.uniform import Bits, Quantiser, Step
 from mixres_shared.signal.resolution import FULL, Resolution, default_resolution
-from mixres_shared.signal.wavelet import Wavelet
 from mixres_shared.stream import Stream
 
 SHARES = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5)

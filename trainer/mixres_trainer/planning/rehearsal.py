@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mixres_shared.signal.resolution import FULL
+from mixres_trainer.evaluation.confidence import Estimate, estimate
 from mixres_trainer.planning.options import WHOLE, Option
 from mixres_trainer.training.recipe import Recipe
 from mixres_trainer.trials.folds import FOLDS, cross_folds
-from mixres_trainer.trials.intervals import Estimate, estimate
 from mixres_trainer.trials.sample import Sample
 from mixres_trainer.trials.trial import Trial, Trials, verdicts
 

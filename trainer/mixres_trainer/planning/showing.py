@@ -5,9 +5,9 @@ import json
 from matplotlib.ticker import PercentFormatter
 
 from mixres_shared.amounts import about_bytes, spell_seconds
-from mixres_trainer.planning.figures import Candidate, Plan
-from mixres_trainer.results.plots import logarithmic, panels, styled, to_svg
-from mixres_trainer.results.tables import Table
+from mixres_trainer.evaluation.plots import logarithmic, panels, styled, to_svg
+from mixres_trainer.evaluation.tables import Table
+from mixres_trainer.planning.plan import Candidate, Plan
 
 
 def table(plan: Plan) -> Table:

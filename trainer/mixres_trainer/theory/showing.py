@@ -6,9 +6,9 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from mixres_shared.command_line import printable
-from mixres_trainer.results.plots import logarithmic, panels, styled, to_svg
-from mixres_trainer.results.tables import Table
-from mixres_trainer.theory.figures import Group, Study
+from mixres_trainer.evaluation.plots import logarithmic, panels, styled, to_svg
+from mixres_trainer.evaluation.tables import Table
+from mixres_trainer.theory.findings import Group, Study
 
 READING = (
     "Influence is how far one more window would move the model, in nats. A ratio above 1 means that the summary "

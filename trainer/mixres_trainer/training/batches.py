@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from mixres_shared.signal.front_end import FrontEnd
-from mixres_trainer.augment import choose_augmentations
-from mixres_trainer.augment.context import Context, find_triads
-from mixres_trainer.augment.mixing import SMALLEST_SHARE, mix
 from mixres_trainer.data.windows import Integers
 from mixres_trainer.models.classifier import Classifier
+from mixres_trainer.training.augment import choose_augmentations
+from mixres_trainer.training.augment.draws import Context, find_triads
+from mixres_trainer.training.augment.mixing import SMALLEST_SHARE, mix
 from mixres_trainer.training.recipe import Recipe
-from mixres_trainer.training.sampling import Draw, Mix
+from mixres_trainer.training.sampler import Draw, Mix
 from mixres_trainer.training.weighting import loss_weights
 
 _GROUP_VALUES = 2**20

@@ -14,19 +14,19 @@ from torch import nn
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.front_end import FrontEnd
 from mixres_shared.signal.resolution import FULL
-from mixres_trainer.augment import choose_augmentations
 from mixres_trainer.data.examples import choose_view, feeding, loaded
 from mixres_trainer.data.split import Split
 from mixres_trainer.data.windows import Windows
-from mixres_trainer.results.figures import Point
-from mixres_trainer.results.testing import Test, resolutions_to_test
-from mixres_trainer.runs import Run
+from mixres_trainer.evaluation.evaluator import Test, resolutions_to_test
+from mixres_trainer.evaluation.metrics import Point
+from mixres_trainer.runs.run import Run
+from mixres_trainer.training.augment import choose_augmentations
 from mixres_trainer.training.batches import Batches
-from mixres_trainer.training.building import inherit, new_classifier
+from mixres_trainer.training.initialisation import inherit, new_classifier
 from mixres_trainer.training.loop import Loop
+from mixres_trainer.training.process_group import Team
 from mixres_trainer.training.recipe import Recipe
-from mixres_trainer.training.sampling import Mix
-from mixres_trainer.training.team import Team
+from mixres_trainer.training.sampler import Mix
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,16 +13,16 @@ import torch
 from torch import Tensor, nn
 
 from mixres_shared.errors import MixresError
-from mixres_shared.progress import progress_bar
+from mixres_shared.terminal import progress_bar
+from mixres_trainer.evaluation.metrics import Point
 from mixres_trainer.models.classifier import Classifier
 from mixres_trainer.models.statistics import running_statistics, with_momentum
-from mixres_trainer.results.figures import Point
 from mixres_trainer.training.batches import Batch, Batches
 from mixres_trainer.training.checkpoint import Checkpoint
 from mixres_trainer.training.objective import Objective
+from mixres_trainer.training.process_group import Team
 from mixres_trainer.training.recipe import Recipe
-from mixres_trainer.training.sampling import Mix
-from mixres_trainer.training.team import Team
+from mixres_trainer.training.sampler import Mix
 
 _log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from itertools import pairwise
 from torch import Tensor, nn
 
 from mixres_shared.errors import MixresError
+from mixres_trainer.models.base import Size
 from mixres_trainer.models.classifier import Classifier
-from mixres_trainer.models.parts import Size
 from mixres_trainer.models.statistics import with_momentum
 from mixres_trainer.training.recipe import Recipe
 

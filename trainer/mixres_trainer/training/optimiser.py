@@ -7,7 +7,7 @@ import torch
 from pydantic import Field, model_validator
 from torch import nn
 
-from mixres_trainer.models.parts import Rate, Settings
+from mixres_trainer.models.base import Rate, Settings
 
 
 class OptimiserSettings(Settings):

@@ -14,7 +14,7 @@ from mixres_shared.errors import MixresError, explain
 from mixres_shared.stream import View
 from mixres_shared.toml_file import read_toml
 from mixres_trainer.models import AnyModel
-from mixres_trainer.models.parts import Rate, Settings
+from mixres_trainer.models.base import Rate, Settings
 from mixres_trainer.training.optimiser import OptimiserSettings
 from mixres_trainer.training.weighting import Weighting
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from mixres_shared.errors import MixresError
-from mixres_trainer import archives
+from mixres_trainer.data import archives
 
 
 def pack(tensors: Mapping[str, Tensor]) -> bytes:

@@ -17,8 +17,8 @@ from mixres_trainer.data.examples import choose_view
 from mixres_trainer.data.split import Split
 from mixres_trainer.data.windows import Integers, Mask, Windows
 from mixres_trainer.training.job import Job, Order
+from mixres_trainer.training.process_group import Team
 from mixres_trainer.training.recipe import Recipe, load_recipe
-from mixres_trainer.training.team import Team
 from mixres_trainer.trials import TRIAL_STEPS
 from mixres_trainer.trials.sample import Inputs, Sample
 from mixres_trainer.trials.workers import side_by_side

@@ -10,7 +10,7 @@ import joblib
 import torch
 
 from mixres_shared.command_line import follow_parent
-from mixres_shared.progress import progress_bar
+from mixres_shared.terminal import progress_bar
 
 _Result = TypeVar("_Result")
 _MOST_WORKERS = 8

@@ -1,0 +1,95 @@
+"""What a running agent lends to a source: its log, its counts, its labels and its memory."""
+
+import logging
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from mixres_device.capture.labels import CurrentLabel
+from mixres_device.config import DeviceConfig
+from mixres_device.sources.source import Stalled, Surroundings
+from mixres_device.spool.spool import Spool
+from mixres_shared.disk import write_atomically
+from mixres_shared.errors import MixresError
+from mixres_shared.wire.message import Message
+
+_log = logging.getLogger(__name__)
+
+_MAX_PROBLEMS = 1000
+_REPEAT_SECONDS = 600
+_DEFINING = {"source", "rate_hz", "window_seconds", "channels"}
+
+
+class _Memory(Message):
+    config: str
+    values: dict[str, Any]
+
+
+class AgentSurroundings(Surroundings):
+    def __init__(self, config: DeviceConfig, stream_name: str, spool: Spool, stop: threading.Event) -> None:
+        super().__init__(config.name, stream_name, config.streams[stream_name], stop)
+        self.problems: dict[str, None] = {}
+        """Those that have not passed, the latest last."""
+        self._config = config
+        self._source = config.streams[stream_name].source
+        self._spool = spool
+        self._label = CurrentLabel(config.state, stream_name)
+        self._logged_at: dict[str, float] = {}
+        self._has_worked = False
+        self._gap_seconds = 0.0
+        self._memory_path = config.state / "streams" / f"{stream_name}.json"
+        self._memory_key = config.streams[stream_name].model_dump_json(include=_DEFINING)
+        with suppress(OSError, MixresError):  # without it, the stream is inferred afresh
+            saved = _Memory.decode(self._memory_path.read_bytes())
+            self._memory = dict(saved.values) if saved.config == self._memory_key else {}
+
+    def report(self, error: MixresError) -> None:
+        # Standard input cannot be reopened, so input that has never made sense ends the run.
+        if self._source.reads_stdin and not self._has_worked and not isinstance(error, Stalled):
+            raise error
+        self.reports += 1
+        message = self._config.in_own_words(str(error))
+        if not self._source.is_backlog and self._is_news(message):
+            _log.warning("%s", message)
+        self.problems[message] = self.problems.pop(message, None)
+        for remembered in (self.problems, self._logged_at):
+            if len(remembered) > _MAX_PROBLEMS:
+                del remembered[next(iter(remembered))]
+
+    def recovered(self) -> None:
+        self._has_worked = True
+        self.problems = {}
+
+    def count(self, counts: Mapping[str, int]) -> None:
+        self._spool.tally.add(counts)
+
+    def gap(self, seconds: float) -> None:
+        whole, self._gap_seconds = divmod(self._gap_seconds + seconds, 1)
+        self.count({"gap_seconds": int(whole)})
+        if self._is_news("gap"):
+            _log.info("the stream '%s' goes on after a gap of %.1f s", self.stream_name, seconds)
+
+    def label(self) -> tuple[str, float] | None:
+        label = self._label.get()
+        return (label.label, label.since) if label else None
+
+    def remember(self, what: str, value: Any) -> None:
+        if self.recall(what) != value:
+            super().remember(what, value)
+            with suppress(OSError):
+                self._memory_path.parent.mkdir(exist_ok=True)
+                write_atomically(self._memory_path, _Memory(config=self._memory_key, values=self._memory).encode())
+
+    def is_done(self, key: int) -> bool:
+        return self._spool.is_done(self.stream_name, key)
+
+    def mark_done(self, key: int) -> None:
+        self._spool.mark_done(self.stream_name, key)
+
+    def _is_news(self, message: str) -> bool:
+        now = time.monotonic()
+        if is_due := now >= self._logged_at.get(message, -_REPEAT_SECONDS) + _REPEAT_SECONDS:
+            self._logged_at[message] = now
+        return is_due

@@ -1,0 +1,267 @@
+"""One stream on one device: from its source, through windows and summaries, to the spool and the model."""
+
+import hashlib
+import math
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from mixres_device.capture.check import no_windows, windowless_seconds
+from mixres_device.capture.context import AgentSurroundings
+from mixres_device.capture.speech import SPEECH, SpeechWindow, screen
+from mixres_device.config import DeviceConfig
+from mixres_device.control.controller import Control
+from mixres_device.control.send_plan import Sending
+from mixres_device.forms import Forms
+from mixres_device.inference.runner import Inference, prediction_lane
+from mixres_device.spool.spool import Lane, Spool
+from mixres_device.status import StreamStatus
+from mixres_shared.errors import MixresError
+from mixres_shared.replay import WarningLog
+from mixres_shared.signal.resolution import FULL, Resolution
+from mixres_shared.stream import Stream, Window
+from mixres_shared.windowing.capture import Capture, Windowing
+from mixres_shared.wire.control import StreamState
+from mixres_shared.wire.rows import Prediction
+
+_WAITS_ABOVE_FULLNESS = 0.5
+_STALLED_SECONDS = 60.0
+_GROUP_WINDOWS = 32
+
+
+class Feed:
+    def __init__(
+        self,
+        name: str,
+        device: DeviceConfig,
+        spool: Spool,
+        control: Control,
+        inference: Inference,
+        stop: threading.Event,
+    ) -> None:
+        self.windows_spooled = 0
+        self.raw_bytes = 0
+        """The real samples of the windows that were spooled, at 16 bits."""
+        self.is_held_up = False
+        """Whether it is waiting for room in the spool."""
+        self.name = name
+        self._device = device
+        self._config = device.streams[name]
+        self.source = self._config.source
+        self._spool = spool
+        self._control = control
+        self._inference = inference
+        self._stop = stop
+        self._surroundings = AgentSurroundings(device, name, spool, stop)
+        self._warnings = WarningLog(device.in_own_words)
+        self._play_at = 0.0
+        self._labels_played: deque[str | None] = deque()
+        self._last_window: float | None = None
+        self._stream: Stream | None = None
+        self._plan: Sending | None = None
+        self._made, self._has_ended = time.monotonic(), False
+        self._forms = Forms(self._config, self._surroundings)
+        if self._forms.first:
+            self._begin(self._forms.first)
+
+    @property
+    def problems(self) -> list[str]:
+        return list(self._surroundings.problems)
+
+    def state(self) -> StreamState:
+        """For the heartbeat."""
+        releases, now, stream = self._control.releases, time.monotonic(), self._stream
+        release, download = releases.running.get(self.name), releases.downloads.get(self.name)
+        number, idle = release.number if release else 0, max(0, now - (self._last_window or self._made))
+        is_live = not self.source.can_wait and not self._has_ended
+        patience = windowless_seconds(stream, self._config) if stream else 0
+        sends_summaries = stream and self._sending().sends_summaries(has_model=release is not None)
+        return StreamState(
+            idle_seconds=self._last_window and round(idle, 1),
+            stalled=is_live and (bool(self.problems) or idle > max(patience, _STALLED_SECONDS)),
+            resolution=str(self._resolution(self._sending())) if sends_summaries else None,
+            has_ceiling=not self._sending().ceiling.allows(FULL) if stream else bool(self._config.ceiling),
+            release=number,
+            release_seconds=round(max(0, now - release.since), 1) if release else 0,
+            highest=highest if (highest := releases.highest(self.name)) != number else 0,
+            fetching=download.number if download else 0,
+            fetched_bytes=download.have if download else 0,
+            classifies_at=str(release.pace.resolution) if release else None,
+            latency_ms=round(release.pace.latency_ms, 2) if release else None,
+        )
+
+    def status(self) -> StreamStatus:
+        state, unmet = self.state(), self._sending().problem if self._stream else None
+        return StreamStatus(
+            source=self.source.type,
+            description=str(self._stream) if self._stream else None,
+            resolution=state.resolution,
+            release=state.release or None,
+            classifies_at=state.classifies_at,
+            latency_ms=state.latency_ms,
+            fetching=state.fetching or None,
+            windows=self.windows_spooled,
+            last_window=self._last_window and time.time() - (time.monotonic() - self._last_window),
+            problem=next(reversed(self.problems), unmet and f"a key of the policy is not followed: {unmet}"),
+        )
+
+    def run(self) -> None:
+        self._play_at = time.monotonic()
+        for capture in self.source.captures(self._surroundings):
+            if self._stop.is_set() and not capture.is_live:
+                return
+            try:
+                if (stream := self._forms.of(capture)) != self._stream:
+                    self._begin(stream)
+                    while self.source.can_wait and self._control.releases.is_trying and not self._stop.wait(0.05):
+                        pass  # a model could not be tried until its stream was known
+                self._take(capture, stream)
+            except MixresError as error:
+                self._surroundings.report(error)
+            self._warnings.log(capture.recording)
+        self._has_ended = True
+
+    def _begin(self, stream: Stream) -> None:
+        self._plan = Sending(self._device, stream, self._control.policies.current)
+        cutting = f"{stream.model_dump_json()} {self._config.hop_seconds}"
+        self._key = hashlib.sha256(cutting.encode()).hexdigest()[:12]
+        self._control.add_stream(stream)
+        self._stream = stream
+
+    def _sending(self) -> Sending:
+        """Under the policy of the moment."""
+        plan, stream, policy = self._plan, self._stream, self._control.policies.current
+        assert stream is not None
+        if plan is None or plan.policy is not policy or plan.stream is not stream:
+            plan = self._plan = Sending(self._device, stream, policy)
+        return plan
+
+    def _resolution(self, sending: Sending) -> Resolution:
+        return sending.resolution if self.source.can_wait else sending.under_pressure(self._spool)
+
+    def _take(self, capture: Capture, stream: Stream) -> None:
+        if self._device.subject:
+            capture = replace(capture, fields={"subject": self._device.subject, **capture.fields})
+        if capture.intervals is not None:
+            self._spool.take_edition(Lane("summaries", stream, self._key), capture.identity, capture.intervals.edition)
+        counts: Counter[str] = Counter()
+        patience = windowless_seconds(stream, self._config)
+        overdue: float | None = time.monotonic() + patience
+        groups = Windowing(stream, self._config).windows(capture, counts)
+        for group in screen(groups, stream) if self._sending().ceiling.withholds_speech else groups:
+            self._spool.tally.add(counts)
+            counts.clear()
+            if group:
+                self._forms.note(stream)
+                if overdue is None:
+                    self._surroundings.recovered()
+                overdue = time.monotonic() + patience
+            if capture.is_live:
+                self._warnings.log(capture.recording)  # what was assumed of it should not wait a month to be said
+                if overdue is not None and time.monotonic() > overdue:
+                    self._surroundings.report(no_windows(capture))
+                    overdue = None
+            for windows in self._when_due(group, stream):
+                self._last_window = time.monotonic()
+                self._pass_on(windows, stream)
+            if self._stop.is_set() and not capture.is_live:  # a live source ends itself, after what it holds
+                return
+
+    def _when_due(self, windows: list[Window], stream: Stream) -> Iterator[Sequence[Window]]:
+        """The windows in runs, each when it is due: at the source's pace, or once the spool has room."""
+        if pace := self.source.pace:
+            yield from ([window] for window in self._played(windows, stream, pace))
+            return
+        for start in range(0, len(windows), _GROUP_WINDOWS):
+            while self.source.can_wait and self._spool.fullness > _WAITS_ABOVE_FULLNESS:
+                if not self._wait_for_room():
+                    return
+            self.is_held_up = False
+            yield windows[start : start + _GROUP_WINDOWS]
+
+    def _played(self, windows: list[Window], stream: Stream, pace: float) -> Iterator[Window]:
+        """A replay at a pace stands in for a live source, so `device label` applies to it too."""
+        hop, labels = self._config.hop_seconds or stream.window_seconds or 1.0, self._labels_played
+        for window in windows:
+            labels.append(self._label())
+            self._play_at += hop / pace
+            if self._stop.wait(max(0.0, self._play_at - time.monotonic())):
+                return
+            while len(labels) > max(1, math.ceil(stream.window_seconds / hop)):
+                labels.popleft()
+            if (seen := {*labels, self._label()}) != {None}:
+                window = replace(window, origin=replace(window.origin, label=seen.pop() if len(seen) == 1 else None))
+            yield window
+
+    def _label(self) -> str | None:
+        current = self._surroundings.label()
+        return current and current[0]
+
+    def _pass_on(self, windows: Sequence[Window], stream: Stream) -> None:
+        sending, lane = self._sending(), Lane("summaries", stream, self._key)
+        on_duty = [window for window in windows if sending.is_on_duty(window.origin)]
+        self._spool.tally.add({"off_duty": len(windows) - len(on_duty)})
+        if speech := [window for window in on_duty if isinstance(window, SpeechWindow)]:
+            self._mark_speech(speech, sending)
+            on_duty = [window for window in on_duty if not isinstance(window, SpeechWindow)]
+        if not on_duty:
+            return
+        release = self._control.releases.running.get(self.name)
+        if release is None and not sending.sends_summaries(has_model=False):
+            self._spool.tally.add({"unclassified": len(on_duty)})
+        if new := self._not_yet_in(lane, on_duty):
+            if (ring := self._control.requests.rings[self.name]).is_kept:
+                ring.keep(new, stream)
+            if sending.sends_summaries(has_model=release is not None):
+                self._send_share([window for window in new if sending.is_in_share(window.origin)], sending)
+                self._summarise(lane, new, sending)
+        if release and (new := self._not_yet_in(prediction_lane(stream, self._key, release.number), on_duty)):
+            self._inference.submit(stream, self._key, new, can_wait=self.source.can_wait)
+
+    def _mark_speech(self, windows: Sequence[Window], sending: Sending) -> None:
+        """Spool only that these windows held speech, as predictions that no release has made."""
+        lane = prediction_lane(sending.stream, self._key, release=0)
+        marks = [Prediction(each.origin, sending.resolution, 0, SPEECH, 1) for each in self._not_yet_in(lane, windows)]
+        taken = self._spool.append(lane, marks) if marks else 0
+        self._spool.tally.add({"withheld_speech": len(marks), "dropped_disk_full_predictions": len(marks) - taken})
+
+    def _send_share(self, windows: Sequence[Window], sending: Sending) -> None:
+        """As well as their summaries, which cost little more, and which go first when bytes are short."""
+        if windows:
+            lane, taken = Lane("summaries", sending.stream, f"{self._key}/full", is_detail=True), 0
+            if self.source.can_wait or sending.has_room_for_share(self._spool):
+                taken = self._spool.append(lane, FULL.summarise(windows, sending.stream))
+            self._spool.tally.add({"skipped_details": len(windows) - taken})
+
+    def _summarise(self, lane: Lane, windows: Sequence[Window], sending: Sending) -> None:
+        stream, resolution = lane.stream, self._resolution(sending)
+        summaries = resolution.summarise(windows, stream)
+        while summaries:
+            taken = self._spool.append(lane, summaries)
+            origins = [summary.origin for summary in summaries[:taken]]
+            self.windows_spooled += taken
+            self.raw_bytes += 2 * len(stream.channels) * sum(origin.length for origin in origins)
+            self._spool.tally.add(
+                {
+                    "missing_values": sum(each.missing for each in origins),
+                    "clipped_values": sum(each.clipped for each in origins),
+                    "lowered": 0 if resolution == sending.resolution else taken,
+                }
+            )
+            summaries = summaries[taken:]
+            if summaries and not self.source.can_wait:
+                self._spool.tally.add({"dropped_disk_full": len(summaries)})
+                return
+            if summaries and not self._wait_for_room():
+                raise MixresError(f"The disk that holds {self._spool.folder} is full. Make room, and run this again.")
+
+    def _not_yet_in(self, lane: Lane, windows: Sequence[Window]) -> list[Window]:
+        done = self._spool.last_start(lane, windows[0].origin.recording)
+        return [window for window in windows if window.origin.start > done]
+
+    def _wait_for_room(self) -> bool:
+        """False once the agent is stopping."""
+        self.is_held_up = True
+        return not self._stop.wait(0.1)

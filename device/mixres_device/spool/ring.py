@@ -1,0 +1,107 @@
+"""A stream's latest windows at full resolution, on disk, for requests. The oldest make way."""
+
+import json
+import shutil
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from mixres_device.spool.journal import Journal, JournalHeader, read_journal
+from mixres_shared.errors import MixresError
+from mixres_shared.signal.quantisers.uniform import Quantised
+from mixres_shared.signal.resolution import FULL, Summary, parse_resolution
+from mixres_shared.stream import Origin, Stream, Window
+from mixres_shared.wire.batch import BatchHeader
+from mixres_shared.wire.rows import summary_rows
+
+_MOST_FILE_BYTES = 1_000_000
+_LEAST_FILES = 8
+_FRAMING_BYTES = 1000
+
+
+class Ring:
+    """Journals that are never sealed. One thread keeps windows, and any may read them."""
+
+    def __init__(self, folder: Path, max_bytes: int) -> None:
+        self._folder, self._max_bytes = folder, max_bytes
+        if not max_bytes:  # what a config no longer allows should not linger
+            shutil.rmtree(folder, ignore_errors=True)
+        self._files = deque((path, path.stat().st_size) for path in sorted(folder.glob("[0-9]*.journal")))
+        self._next = int(self._files[-1][0].stem) + 1 if self._files else 0
+        self._closed_bytes = sum(size for _, size in self._files)
+        self._journal: Journal | None = None
+        self._make_room(0)
+
+    @property
+    def is_kept(self) -> bool:
+        return self._max_bytes > 0
+
+    def keep(self, windows: Sequence[Window], stream: Stream) -> None:
+        """On a full disk it keeps nothing, and gives its oldest file up to the spool."""
+        file_bytes = min(_MOST_FILE_BYTES, self._max_bytes // _LEAST_FILES)
+        step = max(1, file_bytes // (4 * windows[0].samples.size + _FRAMING_BYTES))
+        for first in range(0, len(windows), step):
+            rows = summary_rows(FULL.summarise(windows[first : first + step], stream))
+            if self._journal and (self._journal.size >= file_bytes or self._journal.header.batch.stream != stream):
+                self.close()
+            try:
+                if self._make_room(pa.ipc.get_record_batch_size(rows) + len(stream.model_dump_json()) + _FRAMING_BYTES):
+                    (self._journal or self._open(stream)).append(rows, 0)
+            except OSError:
+                self._drop_oldest()
+
+    def read(self) -> Iterator[tuple[Stream, list[Summary]]]:
+        """Oldest first, as those go first."""
+        for path in sorted(self._folder.glob("[0-9]*.journal")):
+            content = None
+            with suppress(OSError, MixresError, pa.ArrowException):  # then its windows are gone
+                content = read_journal(path)
+            if content:
+                yield content.header.batch.stream, _summaries(content.rows)
+
+    def close(self) -> None:
+        if journal := self._journal:
+            journal.close()
+            self._files.append((journal.path, journal.size))
+            self._closed_bytes += journal.size
+            self._journal = None
+
+    def _open(self, stream: Stream) -> Journal:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        header = JournalHeader(batch=BatchHeader(table="summaries", epoch="0" * 16, number=0, stream=stream), lane="")
+        path, self._next = self._folder / f"{self._next:012}.journal", self._next + 1
+        self._journal = Journal(path, header)
+        return self._journal
+
+    def _make_room(self, size: int) -> bool:
+        while self._closed_bytes + (self._journal.size if self._journal else 0) + size > self._max_bytes:
+            if size > self._max_bytes or not self._drop_oldest():
+                return False
+        return True
+
+    def _drop_oldest(self) -> bool:
+        if not self._files:
+            self.close()
+        if has_any := bool(self._files):
+            path, size = self._files.popleft()
+            path.unlink(missing_ok=True)
+            self._closed_bytes -= size
+        return has_any
+
+
+def _summaries(rows: pa.Table) -> list[Summary]:
+    lists = ("steps", "offsets", "codes")
+    times = [each.value for each in rows["time"]]
+    summaries = []
+    for number, row in enumerate(rows.drop_columns([*lists, "time"]).to_pylist()):
+        steps, offsets, codes = (np.asarray(rows[name][number].values) for name in lists)
+        known = (row["subject"], row["label"], json.loads(row["fields"] or "{}"))
+        counts = (row["missing"] or 0, row["clipped"] or 0)
+        origin = Origin(row["recording"], row["start"], row["length"], times[number], *known, *counts)
+        quantised = Quantised(steps, offsets, codes)
+        summaries.append(Summary(origin, parse_resolution(row["resolution"]), quantised))
+    return summaries

@@ -1,0 +1,213 @@
+"""The device's end of the conversation with ingest: batches and heartbeats up, receipts and signed documents down."""
+
+import logging
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from mixres_device.config import DeviceConfig
+from mixres_device.control.controller import Control
+from mixres_device.spool.spool import Batch, Spool
+from mixres_device.uplink.budget import Allowance
+from mixres_device.uplink.delivery import Delivery
+from mixres_shared.errors import MixresError
+from mixres_shared.mqtt import Connection, packet_bytes
+from mixres_shared.wire.control import Answer, Heartbeat, Piece, Receipt
+from mixres_shared.wire.message import check_digest
+from mixres_shared.wire.topics import Topic, parse_topic
+from mixres_shared.wire.transport import Assembler, split
+
+_log = logging.getLogger(__name__)
+
+_ANSWER_BYTES = 250
+"""About what a receipt, an answer or a piece's header will take."""
+_NEWS_SECONDS = 0.2
+
+
+@dataclass
+class _Outgoing:
+    batch: Batch
+    digest: str
+    parts: deque[tuple[int, tuple[str, bytes]]]
+
+
+class Uplink:
+    """`describe` gives the heartbeat as of now, and a value that changes when ingest should hear it at once."""
+
+    def __init__(
+        self,
+        config: DeviceConfig,
+        connection: Connection,
+        spool: Spool,
+        control: Control,
+        describe: Callable[[], tuple[Heartbeat, object]],
+    ) -> None:
+        self.sent_bytes: Counter[str] = Counter()
+        """Payloads by what they carried, resends included: summaries, predictions or control."""
+        self.last_progress = time.monotonic()
+        """When something last moved, or waited for the budget; or when the wait that ingest asked for ends."""
+        self.retry_reason: str | None = None
+        self.is_rationed = False
+        """Whether something is waiting for the budget."""
+        self._config, self._connection, self._spool, self._control = config, connection, spool, control
+        self._describe = describe
+        self._delivery = Delivery()
+        self._allowance = Allowance(config.state / "budget.json", control.policies.current.budget, time.monotonic())
+        self._assembler = Assembler(max_bytes=4_000_000)
+        self._session = 0
+        self._is_pending = self._must_probe = self._has_changed = self._is_first_probe = False
+        self._told: object = None
+        self._last_heartbeat = self._next_look = -float("inf")
+        self._heartbeat_bytes = 400
+        self._outgoing: _Outgoing | None = None
+        self._fetching_lead = 0
+        """While batches and a model both wait for the budget, they get half each."""
+
+    @property
+    def is_heard(self) -> bool:
+        return self._connection.ready.is_set() and self._delivery.is_heard
+
+    @property
+    def is_up_to_date(self) -> bool:
+        return not self._is_pending and all(each.is_whole for each in self._control.releases.downloads.values())
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether ingest has said that it has more for this device."""
+        return self._is_pending and self.is_heard
+
+    def step(self, timeout: float) -> None:
+        """Wait for a message at most that long, then send whatever is due."""
+        if (message := self._connection.receive(timeout)) and (topic := parse_topic(message[0])):
+            try:
+                self._handle(topic.kind, message[1])
+            except MixresError as error:
+                _log.warning("%s passed over a %s: %s", self._config.name, topic.kind, error)
+        now, self.is_rationed = time.monotonic(), False
+        self._count()
+        if not self._connection.ready.is_set():
+            return
+        self._connection.wait_after_a_cut(self._allowance.debt_seconds)
+        if self._session != self._connection.sessions:
+            self._session, self._outgoing, self._is_first_probe = self._connection.sessions, None, True
+            self._delivery.on_connected(now)
+            for download in self._control.releases.downloads.values():
+                download.on_connected()
+        self._must_probe = self._must_probe or self._delivery.should_probe(now, is_pending=self._is_pending)
+        if self._must_probe or (self._delivery.is_heard and self._has_news(now)):
+            self.send_heartbeat()
+        if not self.is_rationed:
+            self._send_bulk(now)
+
+    def send_heartbeat(self, *, stopping: bool = False) -> None:
+        is_lent = self._is_first_probe and self._allowance.lends_a_probe and not stopping
+        if not is_lent and not self._affords(self._heartbeat_bytes + _ANSWER_BYTES):
+            return
+        self._is_first_probe = False
+        heartbeat, self._told = self._describe()
+        probe = (self._must_probe or self._is_pending) and not stopping
+        own = {"probe": probe, "stopping": stopping, "every": round(self._heartbeat_seconds(), 1)}
+        payload = heartbeat.model_copy(update=own).encode()
+        self._must_probe, self._has_changed, self._last_heartbeat = False, False, time.monotonic()
+        self._heartbeat_bytes = packet_bytes(self._topic("heartbeat"), len(payload))
+        self._send("heartbeat", payload, "control")
+
+    def _heartbeat_seconds(self) -> float:
+        return self._allowance.heartbeat_seconds(self._config.heartbeat_seconds, self._heartbeat_bytes)
+
+    def _has_news(self, now: float) -> bool:
+        if now >= self._last_heartbeat + self._heartbeat_seconds():
+            return True
+        if now >= self._next_look:
+            self._next_look, self._has_changed = now + _NEWS_SECONDS, self._describe()[1] != self._told
+        return self._has_changed
+
+    def _send_bulk(self, now: float) -> None:
+        downloads = self._control.releases.downloads.values() if self._delivery.is_heard else ()
+        asks = [(each, fetch) for each in downloads if (fetch := each.due(now, self._allowance.piece_bytes))][:1]
+        while (outgoing := self._next_outgoing(now)) and not (asks and self._fetching_lead <= 0):
+            index, (kind, part) = outgoing.parts[0]
+            if not self._affords(len(part) + _ANSWER_BYTES):
+                return
+            outgoing.batch.maybe_sent, self._allowance.bookmark = True, (outgoing.digest, index + 1)
+            is_sent = self._send(kind, part, outgoing.batch.table)
+            outgoing.parts.popleft()
+            self._fetching_lead = max(0, self._fetching_lead - len(part))
+            if not outgoing.parts or not is_sent:
+                self._delivery.on_sent(outgoing.batch, outgoing.digest, time.monotonic())
+                self._outgoing = None
+        for download, fetch in asks:
+            if self._affords((size := fetch.pieces * fetch.piece_bytes) + _ANSWER_BYTES):
+                self._fetching_lead = size
+                download.on_asked(fetch, now)
+                self._send("fetch", fetch.encode(), "control")
+
+    def _next_outgoing(self, now: float) -> _Outgoing | None:
+        for batch in self._delivery.due(self._spool.batches(), now):
+            if self._outgoing is None and (payload := self._spool.payload(batch)):
+                digest, parts = (
+                    check_digest(payload),
+                    deque(enumerate(split("batch", payload, self._allowance.piece_bytes))),
+                )
+                if self._allowance.bookmark[0] == digest:  # ingest has probably kept the earlier parts, so they go last
+                    parts.rotate(-self._allowance.bookmark[1])
+                self._outgoing = _Outgoing(batch, digest, parts)
+                self._delivery.on_begun(batch, digest)
+        return self._outgoing if self._delivery.is_heard else None
+
+    def _affords(self, size: int) -> bool:
+        if not self._allowance.affords(size):
+            self.is_rationed, self.last_progress = True, max(self.last_progress, time.monotonic())
+            return False
+        return True
+
+    def _count(self) -> None:
+        self._allowance.update(self._control.policies.current.budget, self._connection.traffic, time.monotonic())
+
+    def _handle(self, kind: str, payload: bytes) -> None:
+        match self._assembler.add("ingest", kind, payload):
+            case ("receipt", receipt):
+                self._on_receipt(Receipt.decode(receipt))
+            case ("answer", encoded):
+                answer, now = Answer.decode(encoded), time.monotonic()
+                self._is_pending = answer.pending
+                self._control.releases.drop(answer.halted)
+                self._delivery.on_answer(now, answer.wait_seconds)
+                if answer.wait_seconds:
+                    self.last_progress = now + answer.wait_seconds
+            case ("piece", encoded):
+                piece, body = Piece.decode_with_body(encoded)
+                self._control.releases.add_piece(piece.number, piece.offset, body)
+                self.last_progress = max(self.last_progress, time.monotonic())
+            case ("release", signed):
+                self._control.offer("release", signed)
+            case ("policy", signed):
+                self._control.offer("policy", signed)
+            case ("request", signed):
+                self._control.offer("request", signed)
+
+    def _on_receipt(self, receipt: Receipt) -> None:
+        if receipt.status == "retry":
+            self.retry_reason = receipt.reason
+        if batch := self._delivery.on_receipt(receipt, time.monotonic()):
+            self._spool.remove(batch, receipt.status)
+            self.last_progress, self.retry_reason = time.monotonic(), None
+            if self._outgoing and self._outgoing.batch is batch:
+                self._outgoing = None
+            if receipt.status == "rejected":
+                _log.warning(
+                    "ingest rejected %d rows of %s, and keeps them in quarantine: %s",
+                    batch.rows,
+                    self._config.name,
+                    receipt.reason,
+                )
+
+    def _send(self, kind: str, payload: bytes, counted_as: str) -> bool:
+        if is_sent := self._connection.publish(self._topic(kind), payload):
+            self.sent_bytes[counted_as] += len(payload)
+        self._count()
+        return is_sent
+
+    def _topic(self, kind: str) -> str:
+        return str(Topic(self._config.fleet, "up", self._config.name, kind))

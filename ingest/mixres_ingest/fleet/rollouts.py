@@ -1,0 +1,152 @@
+"""How far each release has come, and when a rollout widens or halts."""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from mixres_ingest.fleet.ledger import Entry, Ledger, Rollout, Row, note
+from mixres_ingest.store.roster import Sighting
+from mixres_shared.command_line import printable
+from mixres_shared.picks import natural_order
+
+_log = logging.getLogger(__name__)
+
+_CAUTIOUS_FAILURES = 0.1
+_LEAST_FAILURES = 3
+_SOAKED_SHARE = 0.8
+
+
+@dataclass
+class Progress:
+    """The known devices that a release is for, less those that have gone on to a later one."""
+
+    running: list[str] = field(default_factory=list)
+    fetching: list[str] = field(default_factory=list)
+    waiting: list[str] = field(default_factory=list)
+    offline: list[str] = field(default_factory=list)
+    later: list[str] = field(default_factory=list)
+    """In a stage that has not begun."""
+    failed: dict[str, str] = field(default_factory=dict)
+    soaked: int = 0
+    soaking: int = 0
+    silent: list[str] = field(default_factory=list)
+    """Of `running`: those that went quiet, without stopping, before they had soaked."""
+    next_rank: float | None = None
+    """Of the first in `later` that is online."""
+    fetched_bytes: int = 0
+
+
+def progress(ledger: Ledger, release: Entry, sightings: Mapping[str, Sighting]) -> Progress:
+    found, stream, targets = Progress(), release.document.stream or "", release.document.targets
+    rollout = ledger.rollouts[release.number]
+    for name in sorted(sightings, key=natural_order):
+        sighting = sightings[name]
+        if not sighting.heartbeat.has_key or stream not in sighting.heartbeat.streams or not targets.includes(name):
+            continue
+        state, wanted = sighting.heartbeat.streams[stream], ledger.release_for(name, stream)
+        if state.release == release.number:
+            found.running.append(name)
+            if state.release_seconds >= rollout.soak_seconds:
+                found.soaked += 1
+            elif sighting.is_online:
+                found.soaking += 1
+            elif not sighting.heartbeat.stopping:
+                found.silent.append(name)
+        elif refusal := sighting.heartbeat.refusal(release.fingerprint):
+            found.failed[name] = refusal.reason
+        elif max(state.release, state.highest, wanted.number if wanted else 0) > release.number:
+            continue
+        elif targets.rank(name) >= rollout.stages[rollout.stage]:
+            found.later.append(name)
+            if sighting.is_online:
+                found.next_rank = min(targets.rank(name), found.next_rank or 1)
+        elif not sighting.is_online:
+            found.offline.append(name)
+        elif state.fetching == release.number:
+            found.fetching.append(name)
+            found.fetched_bytes += state.fetched_bytes
+        else:
+            found.waiting.append(name)
+    return found
+
+
+def needs_steering(ledger: Ledger, sightings: Mapping[str, Sighting]) -> list[Entry]:
+    refused = {refusal.payload for each in sightings.values() for refusal in each.heartbeat.refusals}
+    return [
+        each
+        for each in ledger.signed["release"]
+        if (rollout := ledger.rollouts[each.number]).is_staging or (each.fingerprint in refused and not rollout.halted)
+    ]
+
+
+def steer(ledger: Ledger, release: Entry, sightings: Mapping[str, Sighting]) -> None:
+    changed: list[Rollout] = []
+
+    def rows() -> list[Row]:
+        before = ledger.rollouts[release.number]
+        after = _next(before, progress(ledger, release, sightings))
+        changed[:] = [after] if after != before else []
+        return [note("rollout", each, release.number) for each in changed]
+
+    ledger.add(rows)
+    for rollout in changed:
+        if rollout.halted:
+            _log.warning("halted release %d: %s", release.number, printable(rollout.halted))
+        else:
+            _log.info("release %d widens, at stage %d of %d", release.number, rollout.stage + 1, len(rollout.stages))
+
+
+def _next(rollout: Rollout, found: Progress) -> Rollout:
+    failed = len(found.failed)
+    begun = failed + len(found.running) + len(found.fetching)
+    if rollout.halted:
+        return rollout
+    # A release for all is not held up by a few devices that are set up unlike the rest.
+    is_broken = 2 * failed > begun and failed >= min(_LEAST_FAILURES, begun + len(found.waiting) + len(found.offline))
+    if failed > _CAUTIOUS_FAILURES * begun if rollout.is_cautious else is_broken:
+        device, reason = next(iter(found.failed.items()))
+        return rollout.model_copy(update={"halted": f"{failed} of {begun} devices failed; {device}: {reason}"})
+    if not rollout.is_staging:
+        return rollout
+    unproven = failed + found.soaking + len(found.silent) + len(found.fetching) + len(found.waiting)
+    if found.soaked >= max(1, _SOAKED_SHARE * (found.soaked + unproven)):
+        return rollout.model_copy(update={"stage": rollout.stage + 1})
+    if not unproven and found.next_rank is not None:  # its devices have stopped or moved on, so it takes one more
+        bound = math.nextafter(found.next_rank, 1)
+        return rollout.model_copy(update={"stages": [max(each, bound) for each in rollout.stages]})
+    return rollout
+
+
+def describe_releases(ledger: Ledger, sightings: Mapping[str, Sighting]) -> list[dict[str, Any]]:
+    described = []
+    for release in ledger.signed["release"]:
+        rollout, found = ledger.rollouts[release.number], progress(ledger, release, sightings)
+        is_last = not any(
+            each.number > release.number and each.document.stream == release.document.stream
+            for each in ledger.signed["release"]
+        )
+        if rollout.halted:
+            state = "halted"
+        elif found.fetching or found.waiting or found.later:
+            state = "rolling out"
+        else:
+            state = "current" if is_last or found.running or found.offline else "replaced"
+        is_held = rollout.is_staging and found.silent
+        remark = f"it waits for {', '.join(found.silent)}, silent since switching" if is_held else ""
+        described.append(
+            {
+                "number": release.number,
+                "stream": release.document.stream,
+                "created": release.created.isoformat(timespec="seconds"),
+                "model_bytes": release.manifest.model_bytes,
+                "state": state,
+                "remark": rollout.halted or remark,
+                "stage": rollout.stage + 1,
+                "stages": len(rollout.stages),
+                **rollout.model_dump(include={"halted", "run", "restores"}),
+                **{key: value for key, value in vars(found).items() if key not in ("soaked", "soaking", "next_rank")},
+            }
+        )
+    return described

@@ -1,0 +1,91 @@
+"""What the store holds and who sent it, as plain data."""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mixres_ingest.datasets.catalogue import Catalogue
+from mixres_ingest.datasets.dataset import is_first_copy, merge_copies
+from mixres_ingest.fleet.health import describe_device
+from mixres_ingest.fleet.ledger import Ledger
+from mixres_ingest.fleet.policies import describe_policies
+from mixres_ingest.fleet.requests import describe_requests
+from mixres_ingest.fleet.rollouts import describe_releases
+from mixres_ingest.fleet.trust.mosquitto import OwnBroker
+from mixres_ingest.store.erasures import Erasures
+from mixres_ingest.store.quarantine import Quarantine
+from mixres_ingest.store.roster import last_sightings
+from mixres_ingest.store.store import Store
+from mixres_shared.picks import natural_order
+
+_TOTALS = ("windows", "summaries", "wire_bytes", "predictions")
+
+
+def fleet_status(store: Store, broker: OwnBroker | None) -> dict[str, Any]:
+    catalogue = Catalogue(store)
+    totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    streams = []
+    for name, stored in catalogue.streams.items():
+        rows = merge_copies(catalogue.rows(stored, "held_out", "wire_bytes"))
+        lengths, labels = rows["length"].filter(is_first_copy(rows)), _shares(rows, "label")
+        for device, share in _shares(rows, "device").items():
+            totals[device].update(share)
+        for each in rows["device"].value_counts().to_pylist():
+            totals[each["values"]]["summaries"] += each["counts"]
+        streams.append(
+            {
+                "name": name,
+                "description": str(stored.stream),
+                "windows": len(lengths),
+                "raw_bytes": 2 * len(stored.stream.channels) * pc.sum(lengths).as_py(),
+                "unlabelled": labels.pop(None, {"windows": 0, "wire_bytes": 0}),
+                "labels": labels,
+                "resolutions": _shares(rows, "resolution"),
+            }
+        )
+    for piece in store.predictions.scan(["device"]):
+        for each in piece["device"].value_counts().to_pylist():
+            totals[each["values"]]["predictions"] += each["counts"]
+
+    sightings, erasures, ledger = last_sightings(store.storage), Erasures(store), Ledger(store.control)
+    enrolled = {each.device: not each.is_revoked for each in broker.enrolments} if broker else {}
+    devices = []
+    for name in sorted({*totals, *sightings, *enrolled}, key=natural_order):
+        if name in totals or not erasures.has("device", name):
+            devices.append(
+                {
+                    "name": name,
+                    **{key: totals[name][key] for key in _TOTALS},
+                    "revoked": enrolled.get(name) is False,
+                    **describe_device(name, sightings.get(name), ledger),
+                }
+            )
+    return {
+        "version": catalogue.version,
+        "windows": sum(stream["windows"] for stream in streams),
+        **{key: sum(device[key] for device in devices) for key in _TOTALS[1:]},
+        "stored_bytes": sum(file.size for file in store.summaries.log.files()),
+        "raw_bytes": sum(stream["raw_bytes"] for stream in streams),
+        "quarantined": len(Quarantine(store.storage).batches()),
+        "streams": streams,
+        "devices": devices,
+        "releases": describe_releases(ledger, sightings),
+        "policies": describe_policies(ledger),
+        "requests": describe_requests(ledger, sightings),
+    }
+
+
+def _shares(rows: pa.Table, by: str) -> dict[Any, dict[str, int]]:
+    """For each value of a column, its windows and the bytes that brought them."""
+    is_first, rows = is_first_copy(rows), rows.select([by, "recording", "start", "wire_bytes"])
+    is_alone = is_first & np.append(is_first[1:], True)  # nearly all are, and grouping by window takes much memory
+    copies = rows.filter(~is_alone).group_by([by, "recording", "start"]).aggregate([("wire_bytes", "sum")])
+    alone = rows.select([by, "wire_bytes"]).filter(is_alone).rename_columns([by, "wire_bytes_sum"])
+    windows = pa.concat_tables([alone, copies.select(alone.column_names)])
+    grouped = windows.group_by(by).aggregate([([], "count_all"), ("wire_bytes_sum", "sum")]).sort_by(by)
+    return {
+        row[by]: {"windows": row["count_all"], "wire_bytes": row["wire_bytes_sum_sum"]} for row in grouped.to_pylist()
+    }

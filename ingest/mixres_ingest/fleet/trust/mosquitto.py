@@ -1,0 +1,167 @@
+"""The fleet's own Mosquitto: its settings, the files that follow from them, and its process."""
+
+import json
+import os
+import pwd
+import shutil
+import signal
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, Field, ValidationError
+
+from mixres_shared.disk import write_atomically
+from mixres_shared.errors import MixresError, explain
+from mixres_shared.mqtt import Broker
+from mixres_shared.names import Name
+from mixres_shared.security import Credentials
+from mixres_shared.wire.transport import MAX_PAYLOAD_BYTES
+
+INGEST_USER = "mixres.ingest"
+"""No device's user name has this form."""
+_SETTINGS_FILE = "broker.json"
+
+
+class Enrolment(BaseModel):
+    device: Name
+    user: str = Field(pattern=r"^[A-Za-z0-9_-]+\.[0-9a-f]+$")
+    """New at each enrolment, so that an old certificate gains nothing when its device's name is used again."""
+    serial: str = Field(pattern=r"^[0-9a-f]+$")
+    is_revoked: bool = False
+
+
+class OwnBroker(BaseModel):
+    format: Literal[1] = 1
+    fleet: Name
+    hosts: list[str] = Field(min_length=1)
+    """The first goes into new bundles. Those of earlier ones stay in the certificate."""
+    port: int
+    enrolments: list[Enrolment] = []
+    folder: Path = Field(exclude=True)
+
+    @classmethod
+    def read(cls, fleet_folder: Path) -> Self | None:
+        path = fleet_folder / "broker" / _SETTINGS_FILE
+        try:
+            return cls.model_validate(json.loads(path.read_bytes()) | {"folder": path.parent.resolve()})
+        except FileNotFoundError:
+            return None
+        except (ValueError, TypeError) as error:
+            reason = explain(error) if isinstance(error, ValidationError) else error
+            raise MixresError(f"{path} is damaged, or from a newer mixres: {reason}.") from None
+
+    @property
+    def config(self) -> Path:
+        return self.folder / "mosquitto.conf"
+
+    @property
+    def ingest_credentials(self) -> Credentials:
+        return Credentials(ca=self.folder / "ca.pem", certificate=self.folder / "ingest.pem")
+
+    def save(self) -> None:
+        """The ACL first, so that a crash never leaves a device with rights that the settings have taken away."""
+        rules = [(INGEST_USER, "+", "down", "up")]
+        rules += [(each.user, each.device, "up", "down") for each in self.enrolments if not each.is_revoked]
+        acl = "".join(
+            f"user {user}\ntopic write mixres/{self.fleet}/{writes}/{device}/+\n"
+            f"topic read mixres/{self.fleet}/{reads}/{device}/+\n\n"
+            for user, device, writes, reads in rules
+        )
+        write_atomically(
+            self.folder / "acl", f"# `ingest enroll` and `ingest revoke` write this.\n\n{acl}".encode(), secret=True
+        )
+        write_atomically(self.folder / _SETTINGS_FILE, f"{self.model_dump_json(indent=2)}\n".encode())
+
+    def write_config(self) -> None:
+        is_local = all(map(_is_loopback, self.hosts))
+        lines = [
+            "# `ingest init --host` writes this. Run that again after moving the folder.",
+            f"listener {self.port}{' 127.0.0.1' if is_local else ''}",
+            f"cafile {self.folder / 'ca.pem'}",
+            f"certfile {self.folder / 'broker.pem'}",
+            f"keyfile {self.folder / 'broker.pem'}",
+            f"crlfile {self.folder / 'revoked.pem'}",
+            "require_certificate true",
+            "use_identity_as_username true",
+            "allow_anonymous false",
+            f"acl_file {self.folder / 'acl'}",
+            "# Started by root, it would otherwise become a user who cannot read its key.",
+            f"user {pwd.getpwuid(os.getuid()).pw_name}",
+            f"max_packet_size {MAX_PAYLOAD_BYTES + 1000}",
+            "retain_available false",
+            "set_tcp_nodelay true",
+            "log_type error",
+            "log_type warning",
+        ]
+        write_atomically(self.config, os.fsencode("\n".join([*lines, ""])))
+
+    def reload(self) -> bool:
+        """Make it read its files again. False if it does not run on this machine."""
+        is_told = False
+        for process in Path("/proc").glob("[0-9]*"):  # a pid file would be deleted by a second start that fails
+            with suppress(OSError):
+                if (process / "comm").read_bytes() == b"mosquitto\n":
+                    arguments = map(os.fsdecode, (process / "cmdline").read_bytes().split(b"\0"))
+                    if any((process / "cwd" / each).resolve() == self.config for each in arguments):
+                        os.kill(int(process.name), signal.SIGHUP)
+                        is_told = True
+        if not is_told and self._is_listening():
+            raise MixresError(
+                f"The change is saved, but not in force: what listens on port {self.port} could not be told. "
+                "If that is the fleet's broker, restart it or send it SIGHUP."
+            )
+        return is_told
+
+    @contextmanager
+    def running(self) -> Iterator[Broker]:
+        """Its address on this machine. If it does not run yet, it is started, and is stopped on leaving."""
+        address = Broker("127.0.0.1", self.port, is_tls=True)
+        if self._is_listening():
+            yield address
+            return
+        program = shutil.which("mosquitto", path=f"{os.environ.get('PATH', '')}:/usr/sbin:/usr/local/sbin")
+        if program is None:
+            raise MixresError("The fleet's broker needs Mosquitto 2. On Debian or Ubuntu: sudo apt install mosquitto")
+        ended = threading.Event()
+
+        def start() -> subprocess.Popen[bytes]:
+            return subprocess.Popen([program, "-c", self.config], stdin=subprocess.DEVNULL, process_group=0)
+
+        process = start()
+
+        def restart_when_it_dies() -> None:
+            nonlocal process
+            while not ended.wait(1):
+                if process.poll() is not None and not self._is_listening():
+                    process = start()
+
+        watcher = threading.Thread(target=restart_when_it_dies, daemon=True)
+        try:
+            while not self._is_listening():
+                if process.poll() is not None:
+                    raise MixresError(
+                        "Mosquitto did not start. If the fleet's folder has moved, run `ingest init --host` again."
+                    )
+                time.sleep(0.05)
+            watcher.start()
+            yield address
+        finally:
+            ended.set()
+            if watcher.is_alive():
+                watcher.join()
+            process.terminate()
+            process.wait()
+
+    def _is_listening(self) -> bool:
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+
+def _is_loopback(host: str) -> bool:
+    return host in ("localhost", "127.0.0.1")

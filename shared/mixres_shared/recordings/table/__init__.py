@@ -1,0 +1,1 @@
+"""Reading a table of samples: its layout, its columns and its clock."""

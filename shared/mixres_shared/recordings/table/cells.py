@@ -1,0 +1,103 @@
+"""From a line of text to cells, and from a cell to a number."""
+
+import csv
+import math
+import re
+import unicodedata
+from typing import Literal
+
+from mixres_shared.recordings.table.dates import parse_moment
+
+Kind = Literal["number", "moment", "text", "empty"]
+
+SPACES = " "
+KEYED = "="
+"""Stands for a separator in lines that name each value, like `x: 0.1 y: 0.2`."""
+SEPARATORS = ("\t", ";", "|", ",", KEYED, SPACES)
+DECIMAL_MARKS = {"point": ".", "comma": ","}
+PADDING = " \t\0\x1a\xa0"
+
+_MISSING = re.compile(r"|-+|—|\?|\.|na|n/a|null|none|nil|ovf|<na>|nat|#[\w/]+[!?]?|-?1\.#\w+", re.IGNORECASE)
+_GROUPED = {
+    ".": re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"),
+    ",": re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?"),
+}
+_SPACED_THOUSANDS = re.compile(r"(?<=\d)[\xa0\u202f'\u2019](?=\d{3}(\D|$))")
+_ACCOUNTANTS_MINUS = re.compile(r"\(([\d.,]+)\)|([\d.,]+)-")
+_KEY_AND_VALUE = re.compile(
+    r"\b([^\W\d][\w\[\]()/]{0,40}) ?[:=]\s*([-+]?(?:\d*\.?\d+(?:e[-+]?\d+)?|nan|inf|ovf))(?![\d:])", re.IGNORECASE
+)
+_WORD = re.compile(r'"([^"]*)"|(\S+)')
+_MONITOR_ARROW = " -> "  # Serial monitors put it between their own clock and the line that they received.
+
+
+def split(line: str, separator: str) -> list[str]:
+    """The cells of a line, without quotes or padding."""
+    if separator == KEYED:
+        return [value for _, value in named_values(line)]
+    line = line.replace(_MONITOR_ARROW, separator, 1)
+    if separator != ";":
+        line = line.removesuffix(";")  # Some loggers end each record with one.
+    if separator == SPACES:
+        cells = [quoted or bare for quoted, bare in _WORD.findall(line)] if '"' in line else line.split()
+    elif '"' in line:
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    else:
+        cells = line.split(separator)
+    return [cell.strip(PADDING) for cell in cells]
+
+
+def named_values(line: str) -> list[tuple[str, str]]:
+    stamp, arrow, rest = line.partition(_MONITOR_ARROW)
+    return [("time", stamp), *_KEY_AND_VALUE.findall(rest)] if arrow else _KEY_AND_VALUE.findall(line)
+
+
+def parse_number(cell: str, decimal: str = "") -> float | None:
+    """A cell's value: NaN if it says that it is missing, None if it is no number.
+
+    `decimal` settles 1,234 and 1.234 alone. Left empty, either mark in them is the decimal one.
+    """
+    if decimal != "," or "." not in cell:
+        try:
+            return None if "_" in cell else float(cell)
+        except ValueError:
+            pass
+    if _MISSING.fullmatch(cell):
+        return math.nan
+    cell = unicodedata.normalize("NFKC", _SPACED_THOUSANDS.sub("", cell)).replace("−", "-")
+    if negative := _ACCOUNTANTS_MINUS.fullmatch(cell):
+        cell = "-" + (negative[1] or negative[2])
+    for mark, grouped in _GROUPED.items():
+        if grouped.fullmatch(cell) and (mark == decimal or cell.count(".") + cell.count(",") > 1):
+            cell = cell.replace("," if mark == "." else ".", "")
+            break
+    try:
+        return None if "_" in cell else float(cell.replace(",", "."))
+    except ValueError:
+        return None
+
+
+def decimal_mark(cell: str) -> str:
+    """The decimal mark that a number proves. Empty if it has none, or reads both ways, like 1,234."""
+    if "," in cell and "." in cell:
+        return "." if cell.rfind(".") > cell.rfind(",") else ","
+    for mark, other in (".,", ",."):
+        if cell.count(mark) > 1:
+            return other
+        if mark in cell and not _GROUPED[other].fullmatch(cell):
+            return mark
+    return ""
+
+
+def kind_of(cell: str) -> Kind:
+    value = parse_number(cell)
+    if value is None:
+        return "text" if parse_moment(cell) is None else "moment"
+    return "empty" if math.isnan(value) and cell.lower() != "nan" else "number"
+
+
+def column_kind(cells: list[str]) -> Kind:
+    """What most of a column's filled cells are."""
+    kinds = [kind_of(cell) for cell in cells if cell]
+    filled: list[Kind] = [kind for kind in ("number", "moment", "text") if kind in kinds]
+    return max(filled, key=kinds.count, default="empty")

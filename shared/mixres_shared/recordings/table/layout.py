@@ -1,0 +1,183 @@
+"""Works out from the head of a text file where its table starts, and how it is written."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+
+from mixres_shared.errors import MixresError
+from mixres_shared.recordings.problems import MAX_COLUMNS, check_width
+from mixres_shared.recordings.recording import ReadOptions
+from mixres_shared.recordings.table.cells import (
+    DECIMAL_MARKS,
+    KEYED,
+    PADDING,
+    SEPARATORS,
+    SPACES,
+    Kind,
+    column_kind,
+    decimal_mark,
+    kind_of,
+    named_values,
+    split,
+)
+from mixres_shared.recordings.table.header import Header, are_names, find_header, header_cells
+from mixres_shared.recordings.table.preamble import listed_names
+
+HEAD_LINES = 2000
+SEP_LINE = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)
+_NO_TABLE = f"found no rows of numbers in the first {HEAD_LINES:,} lines"
+# No whole number is written so: the comma in it is a decimal one.
+_SPLIT_DECIMAL = re.compile(r"(^|,)-0,\d|,0\d")
+
+
+@dataclass(frozen=True)
+class Layout:
+    separator: str
+    decimal: str
+    """Empty if the head proves neither mark, or both."""
+    start: int
+    """The index of the first line of samples."""
+    kinds: list[Kind]
+    names: list[str] | None
+    units: list[str]
+    preamble: list[str]
+
+
+def find_layout(lines: list[str], options: ReadOptions, warnings: list[str]) -> Layout:
+    probe = _probe(lines)
+    separator, width = _separator_and_width(lines, probe)
+    check_width(width)
+    rows = [cells for line in probe if len(cells := split(line, separator)) == width]
+    rows = [cells for cells in rows if any(kind_of(cell) in ("number", "moment") for cell in cells)]
+    kinds = [column_kind(list(column)) for column in zip(*rows, strict=True)]
+    if "number" not in kinds:
+        raise MixresError(_NO_TABLE)
+
+    start, header = _start_and_header(lines, separator, kinds)
+    if separator == KEYED:
+        header = Header([key for key, _ in named_values(lines[start])], [], start)
+    names = header.names if header else listed_names(lines[:start], _filled(kinds))
+    if names and len(names) < _filled(kinds):
+        names = _complete(names, rows, kinds, warnings)
+    if separator == "," and (names is None or "" in names) and _has_split_decimals(lines[start:]):
+        raise MixresError("commas both separate cells and mark decimals; export it with semicolons or tabs")
+    check_width(len(names or ()))
+
+    kinds += ["empty"] * (len(names or ()) - width)
+    if "empty" in kinds:  # A slow sensor fills few rows, which the probe may have missed.
+        every_row = [split(line, separator) for line in lines[start:-1]]
+        for index in [index for index, kind in enumerate(kinds) if kind == "empty"]:
+            kinds[index] = column_kind([cells[index] for cells in every_row if index < len(cells)])
+    numbers = [cell for cells in rows for cell, kind in zip(cells, kinds, strict=False) if kind == "number"]
+    return Layout(
+        separator,
+        DECIMAL_MARKS[options.decimal] if options.decimal else _decimal(numbers, warnings),
+        start,
+        kinds,
+        _padded(names, len(kinds)) if names else None,
+        _padded(header.units if header else [], len(kinds)),
+        [line for index, line in enumerate(lines[:start]) if not header or index != header.line],
+    )
+
+
+def _probe(lines: list[str]) -> list[str]:
+    """A few lines from all over the head, and more from its end, which is surely past the preamble."""
+    filled = [line for line in lines if line.strip(PADDING)]
+    return filled[: -12 : max(1, len(filled) // 24)] + filled[-12:]
+
+
+def _separator_and_width(lines: list[str], probe: list[str]) -> tuple[str, int]:
+    """The way of splitting that puts the most digits into numbers and dates, in rows of one width."""
+    declared = SEP_LINE.fullmatch(lines[0]) if lines else None
+    digits: defaultdict[tuple[str, int, tuple[str, ...]], float] = defaultdict(float)
+    for separator in [declared[1]] if declared else SEPARATORS:
+        for line in probe:
+            if not declared and separator not in (SPACES, KEYED) and separator not in line:
+                continue
+            cells = split(line, separator)
+            keys = tuple(key for key, _ in named_values(line)) if separator == KEYED else ()
+            values = "".join(cell for cell in cells[:MAX_COLUMNS] if kind_of(cell) in ("number", "moment"))
+            count = sum(map(str.isdigit, values))
+            # Weighted by their share of the line, so that a number in a sentence counts for little.
+            digits[separator, len(cells), keys] += count * count / len(line)
+    if not any(digits.values()):
+        raise MixresError(_NO_TABLE)
+    separator, width, _ = max(digits, key=digits.__getitem__)  # Of equals, the first in SEPARATORS.
+    if (separator, width) == (",", 2) and _has_split_decimals(lines[-200:]):
+        return ";", 1
+    return separator, width
+
+
+def _has_split_decimals(lines: list[str]) -> bool:
+    """Whether rows are pairs of whole numbers that can only be the halves of decimal ones."""
+    rows = [line for line in lines[:200] if line[-1:].isdigit() and "," in line][1:-1]
+    pairs = all(re.fullmatch(r"-?\d+,\d+(,-?\d+,\d+)*", line) for line in rows)
+    return pairs and any(_SPLIT_DECIMAL.search(line) for line in rows)
+
+
+def _filled(kinds: list[Kind]) -> int:
+    """How many cells a row has, up to its last number."""
+    return max(index for index, kind in enumerate(kinds) if kind == "number") + 1
+
+
+def _start_and_header(lines: list[str], separator: str, kinds: list[Kind]) -> tuple[int, Header | None]:
+    width, filled = len(kinds), _filled(kinds)
+
+    def first_row(after: int) -> int:
+        rows = (index for index in range(after, len(lines)) if _is_row(split(lines[index], separator), kinds))
+        if (start := next(rows, None)) is None:
+            raise MixresError(_NO_TABLE)
+        return start
+
+    start = first_row(0)
+    header = find_header(lines[:start], separator, width, filled)
+    cells = split(lines[start], separator)
+    if header is None and _are_numbered_names(cells, lines[start + 1 : start + 2], separator):
+        return first_row(start + 1), Header(cells, [], start)
+    # `Serial,12` above the header can pass for a row.
+    if filled > 1 and (header is None or kind_of(cells[0]) == "text"):
+        for index in range(start + 1, min(start + 20, len(lines) - 1)):
+            cells = header_cells(lines[index], separator, width)
+            is_new = len(cells) >= filled and not (header and cells == header.names)
+            if is_new and all(kind_of(cell) == "text" for cell in cells) and separator != SPACES:
+                start = first_row(index + 1)
+                return start, find_header(lines[:start], separator, width, filled)
+    return start, header
+
+
+def _is_row(cells: list[str], kinds: list[Kind]) -> bool:
+    if len(cells) < _filled(kinds) or (cells[0].startswith(("#", "%", "//")) and kind_of(cells[0]) == "text"):
+        return False
+    found = [(kind_of(cell), kind) for cell, kind in zip(cells, kinds, strict=False) if kind != "text"]
+    return sum(got == kind != "empty" for got, kind in found) > sum(got == "text" for got, _ in found)
+
+
+def _are_numbered_names(cells: list[str], next_lines: list[str], separator: str) -> bool:
+    """Whether a first row is `0,1,2` or `,0,1,2`, as pandas names columns, or like `time,1,2,3`."""
+    if are_names(cells):
+        return any(kind_of(split(line, separator)[0]) != "text" for line in next_lines if line.strip())
+    numbers = cells[1:] if cells[0] == "" else cells
+    counts = len(cells) > 1 and numbers == [str(index) for index in range(len(numbers))]
+    return counts and (cells[0] == "" or any("." in line for line in next_lines))
+
+
+def _complete(names: list[str], rows: list[list[str]], kinds: list[Kind], warnings: list[str]) -> list[str]:
+    """Names for a header that is one short. R leaves out the first, above its row numbers."""
+    first = [cells[0] for cells in rows[-4:]]
+    if all(map(str.isdigit, first)) and [int(cell) - int(first[0]) for cell in first] == [*range(len(first))]:
+        warnings.append("the header is one name short; took the first column to be the unnamed one")
+        return ["", *names]
+    warnings.append("the header is one name short; took the last column to be the unnamed one")
+    return _padded(names, len(kinds))
+
+
+def _decimal(numbers: list[str], warnings: list[str]) -> str:
+    marks = {decimal_mark(cell) for cell in numbers if kind_of(cell) == "number"} - {""}
+    doubtful = next((cell for cell in numbers if "," in cell and not decimal_mark(cell)), None)
+    if len(marks) != 1 and doubtful:
+        warnings.append(f"took the comma in {doubtful} as a decimal one; if it marks thousands, give --decimal point")
+    return marks.pop() if len(marks) == 1 else ""
+
+
+def _padded(cells: list[str], width: int) -> list[str]:
+    return (cells + [""] * width)[:width]

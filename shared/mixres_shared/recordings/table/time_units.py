@@ -1,0 +1,42 @@
+"""The unit of a time column that does not state one."""
+
+from mixres_shared.recordings.table.dates import DAY_SECONDS
+from mixres_shared.recordings.table.rate import agree
+
+EPOCH_SECONDS = (946_000_000, 4_102_444_800)
+"""The years 2000 to 2100: numbers in this range can pass for seconds since 1970."""
+UNIT_NAMES = {1.0: "s", 1e-3: "ms", 1e-6: "µs", 1e-9: "ns", DAY_SECONDS: "days"}
+_UNITS = (1.0, 1e-3, 1e-6, 1e-9)
+_SPREADSHEET_DAYS = (36_526, 73_051)  # The same years, as spreadsheets count them.
+
+
+def is_epoch(seconds: float) -> bool:
+    return EPOCH_SECONDS[0] < seconds < EPOCH_SECONDS[1]
+
+
+def epoch_unit(first: float, step: float) -> float | None:
+    """The unit that makes `first` a date in this century.
+
+    A counter of microseconds since boot passes through that range too, but its steps would then be hours.
+    """
+    for unit in _UNITS:
+        seconds = step * unit
+        is_round = seconds <= DAY_SECONDS and abs(seconds - 30 * round(seconds / 30)) < 0.5
+        if is_epoch(first * unit) and (seconds < 16 or is_round):
+            return unit
+    return None
+
+
+def unit_for_rate(step: float, rates_hz: list[float]) -> float | None:
+    """The unit in which timestamps come near a rate known from elsewhere."""
+    matches = (unit for unit in UNIT_NAMES for rate in rates_hz if agree(1 / (step * unit), rate, 0.3))
+    return next(matches, None)
+
+
+def likely_unit(first: float, step: float) -> float | None:
+    """The unit that gives a usual sensor's rate. None for steps of 1 or 1,000: 1 Hz is as usual as 1 kHz."""
+    if _SPREADSHEET_DAYS[0] < first < _SPREADSHEET_DAYS[1] and step < 9e-4:
+        return DAY_SECONDS
+    if step < 0.9:
+        return 1.0
+    return next((unit for unit in _UNITS if 1.1 < 1 / (step * unit) < 900), None)

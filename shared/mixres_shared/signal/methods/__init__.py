@@ -1,0 +1,1 @@
+"""Methods reduce a window to fewer values."""

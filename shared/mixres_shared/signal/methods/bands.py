@@ -1,0 +1,111 @@
+"""`bands:16x8`: log energy on a grid of mel bands by frames. At a fine grid, also the spectrum view."""
+
+import math
+import re
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Self
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from mixres_shared.errors import MixresError
+from mixres_shared.signal.cells import mirrored, overlaps
+from mixres_shared.signal.methods.method import Method
+from mixres_shared.signal.quantisers.uniform import Quantiser, Step
+from mixres_shared.stream import Samples, Stream, View
+
+# These define what a stored `bands` summary means, and so never change.
+FLOOR_DB = 40.0
+"""Cells further than this below the channel's mean are raised to it, so that silence costs no bytes."""
+SILENCE_DB = -200.0
+HOPS_PER_FFT = 4
+"""At this overlap the squared Hann tapers sum to a constant, so every sample weighs the same."""
+
+_VIEW_SIDE = 32
+_MAX_BANDS = 256
+_MAX_FRAMES = 1024
+
+
+@dataclass(frozen=True)
+class Bands(Method):
+    """Values are decibels of the signal's own unit. As power, their mean is the window's mean square."""
+
+    bands: int
+    frames: int
+
+    name = "bands"
+    example = "bands:16x8"
+    has_floor = True
+
+    @classmethod
+    def parse(cls, size: str) -> Self | None:
+        match = re.fullmatch(r"([1-9][0-9]{0,3})x([1-9][0-9]{0,3})", size or "16x16")
+        return cls(int(match[1]), int(match[2])) if match else None
+
+    @classmethod
+    def of_view(cls, stream: Stream) -> Self:
+        """The grid that models read."""
+        size = fft_size(stream)
+        return cls(min(_VIEW_SIDE, size // 2), max(1, min(_VIEW_SIDE, stream.shape[0] // (size // HOPS_PER_FFT))))
+
+    def __str__(self) -> str:
+        return f"bands:{self.bands}x{self.frames}"
+
+    @property
+    def default_quantiser(self) -> Quantiser:
+        return Step(5.0)
+
+    def halved(self) -> Self:
+        return replace(self, frames=self.frames // 2) if self.frames > 1 else replace(self, bands=-(-self.bands // 2))
+
+    def shape(self, stream: Stream) -> tuple[int, ...]:
+        if stream.rate_hz is None:
+            raise MixresError("images have no bands; use wavelet, pool or lowpass")
+        most_frames = min(_MAX_FRAMES, stream.shape[0])
+        if self.bands > _MAX_BANDS or self.frames > most_frames:
+            raise MixresError(f"the grid may have {_MAX_BANDS} bands and {most_frames} frames at most")
+        return (self.bands, self.frames)
+
+    def views(self, stream: Stream) -> tuple[View, ...]:
+        return ("spectrum",)
+
+    def reduce(self, samples: Samples, stream: Stream) -> Samples:
+        taper, to_bands, to_frames = _plan(self, stream)
+        size, hop = len(taper), len(taper) // HOPS_PER_FFT
+        first = (hop - size) // 2
+        extended = samples.take(mirrored(stream.shape[0], first, first + (len(to_frames) - 1) * hop + size), 1)
+        spectra = np.fft.rfft(sliding_window_view(extended, size, axis=1)[:, ::hop] * taper)
+        power = ((spectra.real**2 + spectra.imag**2) @ to_bands).swapaxes(1, 2) @ to_frames
+        floor = power.mean(axis=(1, 2), keepdims=True) * 10 ** (-FLOOR_DB / 10) + 10 ** (SILENCE_DB / 10)
+        decibels: Samples = 10 * np.log10(np.maximum(power, floor))
+        return decibels
+
+    def floor(self, values: Samples) -> Samples:
+        peak = values.max(axis=(1, 2), keepdims=True)
+        mean = peak + 10 * np.log10((10 ** ((values - peak) / 10)).mean(axis=(1, 2), keepdims=True))
+        return np.asarray(np.maximum(mean - FLOOR_DB, SILENCE_DB))
+
+
+def fft_size(stream: Stream) -> int:
+    """The power of two nearest to 32 ms or 32 samples, whichever is more, but to a quarter window at most."""
+    wanted = min(max(0.032 * (stream.rate_hz or 0), 32), stream.shape[0] / 4)
+    return max(HOPS_PER_FFT, 1 << max(0, round(math.log2(wanted))))
+
+
+@lru_cache(maxsize=32)
+def _plan(grid: Bands, stream: Stream) -> tuple[Samples, Samples, Samples]:
+    """The taper, then the matrices that pool bins into bands and hops into frames."""
+    assert stream.rate_hz is not None
+    size, nyquist = fft_size(stream), stream.rate_hz / 2
+    taper = np.sin(np.pi * (np.arange(size) + 0.5) / size) ** 2
+
+    bin_width = stream.rate_hz / size
+    bin_edges = np.clip((np.arange(size // 2 + 2) - 0.5) * bin_width, 0, nyquist)
+    band_edges = 700 * ((1 + nyquist / 700) ** np.linspace(0, 1, grid.bands + 1) - 1)
+    to_bands = overlaps(bin_edges, band_edges) / bin_width * 2 * grid.bands / (size * (taper**2).sum())
+
+    hop, length = size // HOPS_PER_FFT, stream.shape[0]
+    hop_edges = np.arange(math.ceil(length / hop) + 1.0) * hop
+    to_frames = overlaps(hop_edges, np.linspace(0, length, grid.frames + 1)) * grid.frames / length
+    return taper, to_bands, to_frames

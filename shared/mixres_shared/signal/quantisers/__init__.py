@@ -1,0 +1,1 @@
+"""Quantisers turn those values into integers."""

@@ -1,0 +1,131 @@
+"""From a recording to a stream's windows. Devices and `ingest import` both come through here."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import chain
+
+import numpy as np
+
+from mixres_shared.errors import MixresError
+from mixres_shared.recordings import Recording
+from mixres_shared.recordings.intervals import Intervals
+from mixres_shared.signal.chunk import CLIPPED, MISSING, Chunk
+from mixres_shared.signal.cut import cut
+from mixres_shared.signal.interpolation import resample
+from mixres_shared.signal.mend import mend
+from mixres_shared.stream import MAX_TEXT_LENGTH, MAX_WINDOW_VALUES, Origin, Stream, Window
+from mixres_shared.windowing.channels import Layout
+from mixres_shared.windowing.grid import gap_samples, regrid
+from mixres_shared.windowing.settings import StreamSettings
+
+SAME_RATE = 0.05
+"""A timestamped sensor within this share of the stream's rate is put straight on the stream's grid."""
+_AUDIO_CLIPS_AT = 0.999
+_LATEST_TIME = 253_402_300_800
+"""The year 10000, which no reader of timestamps goes beyond."""
+
+
+@dataclass(frozen=True)
+class Capture:
+    """A recording as mixres knows it: a file, or one unbroken run of a live source."""
+
+    recording: Recording
+    identity: int
+    fields: Mapping[str, str] = field(default_factory=dict)
+    intervals: Intervals | None = None
+    clock: Callable[[float], float] | None = None
+    """Of a live source: from seconds since its first sample, to seconds since 1970 by the device's clock now."""
+
+    @property
+    def is_live(self) -> bool:
+        return self.clock is not None
+
+    def time_at(self, seconds: float) -> float | None:
+        if self.recording.start_time is not None:
+            return self.recording.start_time + seconds
+        return self.clock(seconds) if self.clock else None
+
+
+@dataclass(frozen=True)
+class Windowing:
+    stream: Stream
+    settings: StreamSettings
+
+    def windows(self, capture: Capture, counts: Counter[str] | None = None) -> Iterator[list[Window]]:
+        """The windows, in groups as they become complete. A group may be empty. Gaps are added to `counts`."""
+        recording, fields = capture.recording, capture.fields
+        try:
+            if (recording.kind == "image") != (self.stream.kind == "image"):
+                raise MixresError(f"it is {recording.kind} data")
+            layout = Layout.match(recording.channels, recording.units, self.stream, self.settings.channels)
+        except MixresError as error:
+            raise MixresError(f"{recording.path} does not fit the stream '{self.stream.name}': {error}.") from None
+        others = {key: value for key, value in fields.items() if key not in ("subject", "label")}
+        origin = Origin(capture.identity, 0, 0, None, fields.get("subject"), fields.get("label"), others)
+        if recording.kind == "image":
+            samples = layout.scale(layout.select(next(recording.blocks()).samples))
+            origin = replace(origin, length=math.prod(self.stream.shape))
+            yield [Window(origin, resample(samples, self.stream.shape))]
+        else:
+            yield from self._cut(capture, layout, origin, Counter() if counts is None else counts)
+
+    def _cut(self, capture: Capture, layout: Layout, origin: Origin, counts: Counter[str]) -> Iterator[list[Window]]:
+        recording = capture.recording
+        assert recording.rate_hz is not None
+        assert self.stream.rate_hz is not None
+        blocks = recording.blocks()
+        if (first := next(blocks, None)) is None:
+            return
+        is_near = math.isclose(recording.rate_hz, self.stream.rate_hz, rel_tol=SAME_RATE)
+        rate_hz = self.stream.rate_hz if is_near and first.times is not None else recording.rate_hz
+        size = max(1, round(self.stream.window_seconds * rate_hz))
+        if size * len(self.stream.channels) > 4 * MAX_WINDOW_VALUES:
+            raise MixresError(f"{recording.path} is too fast, at {rate_hz:g} Hz, for windows of this length.")
+        hop = max(1, round(self.settings.hop_seconds * rate_hz)) if self.settings.hop_seconds else size
+        clip_at = self.settings.clip_at or (_AUDIO_CLIPS_AT if recording.kind == "audio" else None)
+
+        chunks = (
+            Chunk(layout.select(block.samples), block.times, block.labels, skipped=block.skipped)
+            for block in chain([first], blocks)
+        )
+        on_grid = regrid(mend(chunks, clip_at=clip_at, look_ahead=size), rate_hz)
+        is_labelled = False
+        for group in cut(on_grid, size=size, hop=hop, gap=gap_samples(rate_hz), pad=not capture.is_live, counts=counts):
+            windows = [self._window(chunk, size, rate_hz, layout, origin, capture) for chunk in group]
+            is_labelled = is_labelled or any(window.origin.label for window in windows)
+            yield windows
+        if capture.intervals is not None and not is_labelled:
+            recording.warnings.append("no labelled interval covers a whole window of it")
+
+    def _window(
+        self, chunk: Chunk, size: int, rate_hz: float, layout: Layout, origin: Origin, capture: Capture
+    ) -> Window:
+        assert self.stream.rate_hz is not None
+        samples = layout.scale(chunk.samples)
+        if len(chunk) < size:  # sound ends in silence; a sensor stays where it was
+            padding = ((0, 0), (0, size - len(chunk)))
+            samples = np.pad(samples, padding, "constant" if self.stream.kind == "audio" else "edge")
+        seconds = chunk.start / rate_hz + chunk.clock_shift
+        time, label = capture.time_at(seconds), origin.label
+        if capture.intervals is not None:
+            label = capture.intervals.label(seconds, seconds + len(chunk) / rate_hz)
+        elif chunk.labels is not None and label is None and (chunk.labels == chunk.labels[0]).all():
+            label = chunk.labels[0]
+            if label and len(label) > MAX_TEXT_LENGTH:
+                raise MixresError(f"{capture.recording.path} has a label of over {MAX_TEXT_LENGTH} characters.")
+        flaws = (0, 0) if chunk.flaws is None else chunk.flaws.sum(axis=1)
+        origin = Origin(
+            recording=origin.recording,
+            start=round(chunk.start * self.stream.rate_hz / rate_hz),
+            length=max(1, round(len(chunk) * self.stream.shape[0] / size)),
+            time_us=round(time * 1e6) if time is not None and 0 <= time < _LATEST_TIME else None,
+            subject=origin.subject,
+            label=label or None,
+            fields=origin.fields,
+            missing=int(flaws[MISSING]),
+            clipped=int(flaws[CLIPPED]),
+        )
+        is_slower = size < self.stream.shape[0] * (1 - SAME_RATE)
+        return Window(origin, resample(samples, self.stream.shape), rate_hz if is_slower else None)

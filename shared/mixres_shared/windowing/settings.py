@@ -1,0 +1,70 @@
+"""What a user can say of a stream, and the stream that follows from that and a recording."""
+
+import math
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from mixres_shared.errors import MixresError, explain
+from mixres_shared.recordings import Recording
+from mixres_shared.stream import Stream
+from mixres_shared.windowing.channels import ChannelSource, stream_units
+
+Positive = Annotated[float, Field(gt=0, le=1e9)]
+
+
+class StreamSettings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    rate_hz: Positive | None = None
+    window_seconds: Positive | None = None
+    hop_seconds: Positive | None = None
+    """From one window's start to the next. By default, a window."""
+    channels: dict[str, ChannelSource] = {}
+    """By default, all that the sensor has."""
+    clip_at: Annotated[float, Field(gt=0)] | None = None
+    """The sensor's range, in its own units. For audio, full scale."""
+
+    @field_validator("channels", mode="before")
+    @classmethod
+    def _names_alone(cls, value: Any) -> Any:
+        is_list_of_names = isinstance(value, list) and all(isinstance(name, str) for name in value)
+        return {name: {} for name in value} if is_list_of_names else value
+
+    @classmethod
+    def from_flags(cls, *, window_seconds: float | None) -> Self:
+        try:
+            return cls(window_seconds=window_seconds)
+        except ValidationError:
+            raise MixresError(f"--window takes a positive number of seconds, not {window_seconds}.") from None
+
+    def stream_like(self, recording: Recording, name: str | None = None) -> Stream:
+        """The stream that a recording suggests, wherever these settings are silent."""
+        rate_hz = None
+        if recording.rate_hz is None:
+            shape = next(recording.blocks()).samples.shape[1:]
+        else:
+            rate_hz = self.rate_hz or _nominal_rate(recording.rate_hz, is_audio=recording.kind == "audio")
+            usual = rate_hz if recording.kind == "audio" else 128
+            shape = (max(1, round(self.window_seconds * rate_hz if self.window_seconds else usual)),)
+        try:
+            units = stream_units(recording.channels, recording.units, self.channels) or recording.units
+            return Stream(
+                name=name or recording.kind,
+                kind=recording.kind,
+                channels=tuple(self.channels) or recording.channels,
+                units=tuple(units) if any(units) else (),
+                rate_hz=rate_hz,
+                shape=shape,
+            )
+        except (ValidationError, MixresError) as error:
+            reason = explain(error) if isinstance(error, ValidationError) else error
+            raise MixresError(f"Cannot make a stream of {recording.path}: {reason}.") from None
+
+
+def _nominal_rate(rate_hz: float, *, is_audio: bool) -> float:
+    """A rate that was measured from timestamps differs from file to file, so it is rounded."""
+    if is_audio or math.isclose(rate_hz, round(rate_hz, 1), rel_tol=1e-6):
+        return round(rate_hz, 1)
+    rough = float(f"{rate_hz:.1g}")
+    return rough if math.isclose(rate_hz, rough, rel_tol=0.02) else float(f"{rate_hz:.2g}")

@@ -1,0 +1,75 @@
+"""Changing the size of a batch, [batch, channels, *size], in ways that export for every size.
+
+A Python `if` on a size would be frozen into the exported graph, so each shortcut here is closed while exporting.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_exporting
+
+from mixres_trainer.models.base import Size
+
+
+def size_of(batch: Tensor) -> Tensor:
+    """The size as a tensor on the CPU, so that a choice made on it stays in the exported graph."""
+    return torch.stack([torch.scalar_tensor(length, dtype=torch.int64) for length in batch.shape[2:]])
+
+
+def resize(batch: Tensor, size: Sequence[int]) -> Tensor:
+    """Linear interpolation between cell centres."""
+    if not is_exporting() and batch.shape[2:] == tuple(size):
+        return batch
+    mode = "linear" if len(size) == 1 else "bilinear"
+    resized: Tensor = nn.functional.interpolate(batch, size=list(size), mode=mode, align_corners=False)
+    return resized
+
+
+def resize_to_multiple(batch: Tensor, factor: int) -> Tensor:
+    """Stretching, unlike padding, keeps the input spanning exactly one window."""
+    return resize(batch, [(length + factor - 1) // factor * factor for length in batch.shape[2:]])
+
+
+def resample(batch: Tensor, size: Size, pieces: int = 1) -> Tensor:
+    """Truncate or zero-extend the cosine transform: an ideal low-pass filter, and the inverse of enlarging.
+
+    One axis may be cut into equal `pieces` that are each resampled alone, which keeps the matrix small.
+    """
+    if pieces > 1:
+        batch = resize_to_multiple(batch, pieces)
+    elif not is_exporting() and batch.shape[2:] == size:
+        return batch
+    matrix = _cosine_matrix if is_exporting() else cosine_matrix
+    matrices = [matrix(old // pieces, new // pieces) for old, new in zip(batch.shape[2:], size, strict=True)]
+    return along_axes(batch, [each.to(batch) for each in matrices], pieces)
+
+
+def along_axes(batch: Tensor, matrices: Sequence[Tensor], pieces: int = 1) -> Tensor:
+    """Multiply each axis by its matrix, [old, new]."""
+    if len(matrices) == 2:
+        return ((batch @ matrices[1]).transpose(2, 3) @ matrices[0]).transpose(2, 3)
+    if pieces == 1:
+        return batch @ matrices[0]
+    return (batch.reshape(*batch.shape[:2], pieces, -1) @ matrices[0]).flatten(2)
+
+
+@lru_cache(maxsize=64)
+@torch.inference_mode(False)
+def cosine_matrix(old: int, new: int) -> Tensor:
+    with torch.device("cpu"):
+        return _cosine_matrix(old, new)
+
+
+def _cosine_matrix(old: int, new: int) -> Tensor:
+    orders, length = torch.arange(new), torch.scalar_tensor(old, dtype=torch.int64)
+    gains = torch.where(orders == 0, 1.0, 2.0) * (orders < length) / length
+    return (_cosines(old, orders) * gains) @ _cosines(new, orders).T
+
+
+def _cosines(length: int, orders: Tensor) -> Tensor:
+    """[length, orders]. Whole turns are taken off in integers, as float32 would lose digits on them."""
+    turn = 4 * torch.scalar_tensor(length, dtype=torch.int64)
+    return torch.cos((2 * torch.arange(length)[:, None] + 1) * orders % turn / turn * (2 * math.pi))

@@ -1,0 +1,151 @@
+"""Figures 2 and 6 and Table 1 of Frehr et al.: influence and its bounds, as wavelet levels are removed."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from matplotlib.axes import Axes
+
+from mixres_trainer.evaluation.confidence import Estimate, estimate
+from mixres_trainer.evaluation.plots import panels, styled, to_svg
+from mixres_trainer.evaluation.tables import Table
+from mixres_trainer.papers.images import LEVELS, Images
+from mixres_trainer.papers.results import Cells, Findings
+from mixres_trainer.papers.simulation import Simulation, simulate
+from mixres_trainer.theory.showing import shares_table
+
+PAPER = {
+    "ratio": (1.0, 1.01, 1.04, 1.13),
+    "ratio_lower": (1.0, 0.95, 0.96, 0.81),
+    "ratio_upper": (1.0, 1.02, 1.05, 1.21),
+    "tight_ratio_lower": (1.0, 1.0, 1.0, 1.01),
+    "difference": (0.0, 1.8e-4, 6.0e-4, 1.84e-3),
+    "difference_lower": (0.0, -2.7e-4, -7.6e-4, -3.09e-3),
+    "difference_upper": (0.0, 2.7e-4, 7.8e-4, 3.4e-3),
+    "tight_difference_lower": (0.0, 0.0, 1e-5, 1.6e-4),
+}
+"""Its Table 1, on CIFAR-10, by the levels removed."""
+_NAMES = {
+    "ratio": "exact ratio",
+    "median_ratio": "  its median",
+    "ratio_of_sums": "  as a ratio of sums",
+    "variance_ratio": "variance ratio",
+    "ratio_lower": "lower bound",
+    "ratio_upper": "upper bound",
+    "best_ratio_lower": "lower, by Corollary 7 where it applies",
+    "tight_ratio_lower": "Corollary 7's term at all points",
+    "second_order_lower": "second order, lower",
+    "second_order_upper": "second order, upper",
+    "difference": "exact difference",
+    "difference_lower": "lower bound",
+    "difference_upper": "upper bound",
+    "best_difference_lower": "lower, by Corollary 7 where it applies",
+    "tight_difference_lower": "Corollary 7's term at all points",
+}
+Level = dict[str, Estimate]
+
+
+def bounds(images: Images, folder: Path, simulation: Simulation, seeds: int) -> Findings:
+    (runs,) = simulated(images, folder, [simulation], seeds).values()
+    levels = over_seeds(runs)
+    shares = [
+        {
+            name: estimate(own)
+            if (own := [x for run in runs if (x := run[level]["shares"][name]) is not None])
+            else None
+            for name in runs[0][0]["shares"]
+        }
+        for level in range(LEVELS + 1)
+    ]
+    headings = ["levels removed", *(word for level in range(1, LEVELS + 1) for word in (str(level), "paper"))]
+    tables = [
+        Table(
+            "Influence at high over that at low resolution: means over the points",
+            headings,
+            _rows(levels, difference=False),
+        ),
+        Table(
+            "Influence at high less that at low resolution, in thousandths of a nat",
+            headings,
+            _rows(levels, difference=True),
+        ),
+        shares_table(
+            [f"{level} removed" for level in range(1, LEVELS + 1)],
+            [{name: each.mean if each else None for name, each in own.items()} for own in shares[1:]],
+        ),
+    ]
+    figures = {
+        "labels": images.labels,
+        **asdict(simulation),
+        "seeds": seeds,
+        "levels": [level | {"shares": own} for level, own in zip(levels, shares, strict=True)],
+        "paper": PAPER,
+    }
+    return Findings(figures, tables, _plot(levels))
+
+
+def simulated(
+    images: Images, folder: Path, simulations: Sequence[Simulation], seeds: int
+) -> dict[Simulation, list[Any]]:
+    """Each one's results, by seed and then by level."""
+    cells = Cells(folder, {"images": images.digest}).fill(
+        [seeded for each in simulations for seeded in each.seeded(seeds)],
+        lambda each: partial(simulate, images.projected(each.dimensions), each),
+        "Simulating",
+    )
+    return {each: [cells[seeded] for seeded in each.seeded(seeds)] for each in simulations}
+
+
+def over_seeds(runs: Sequence[Sequence[Mapping[str, Any]]]) -> list[Level]:
+    return [
+        {name: estimate([run[name] for run in level]) for name in level[0] if name != "shares"}
+        for level in zip(*runs, strict=True)
+    ]
+
+
+def _rows(levels: Sequence[Level], *, difference: bool) -> list[list[str | int]]:
+    scale, rows = 1000 if difference else 1, list[list[str | int]]()
+    for name, text in _NAMES.items():
+        if ("difference" in name) == difference:
+            rows.append([text])
+            for level in range(1, LEVELS + 1):
+                rows[-1] += [
+                    levels[level][name].spell(".3f", scale),
+                    f"{scale * PAPER[name][level]:.2f}" if name in PAPER else "",
+                ]
+    return rows
+
+
+def _plot(levels: Sequence[Level]) -> bytes:
+    with styled():
+        ratio, difference, order = panels(3, width=4, height=3.4)
+        for axes, name, neutral in ((ratio, "ratio", 1), (difference, "difference", 0), (order, "ratio", 1)):
+            _band(axes, levels, name, "C0", "bounds")
+            _line(axes, levels, name, "o-C0", "exact")
+            axes.axhline(neutral, color="black", linestyle="--", linewidth=0.8)
+            axes.set(xlabel="levels removed", xticks=range(LEVELS + 1))
+            if axes is not order:
+                _line(axes, levels, f"best_{name}_lower", ":C2", "with Corollary 7 where it applies")
+                axes.plot(PAPER[name], "xk", label="the paper's exact value")
+        _line(ratio, levels, "variance_ratio", "--C1", "variance ratio")
+        _band(order, levels, "second_order", "C3", "second-order bounds")
+        for axes, title in (
+            (ratio, "Ratio of influences"),
+            (difference, "Difference, in nats"),
+            (order, "Ratio, to second order"),
+        ):
+            axes.set_title(title)
+            axes.legend(loc="upper left")
+        return to_svg(ratio)
+
+
+def _line(axes: Axes, levels: Sequence[Level], name: str, style: str, label: str) -> None:
+    means, margins = [each[name].mean for each in levels], [each[name].margin or 0 for each in levels]
+    axes.errorbar(range(len(levels)), means, margins, fmt=style, markersize=4, label=label)
+
+
+def _band(axes: Axes, levels: Sequence[Level], name: str, colour: str, label: str) -> None:
+    lower, upper = ([each[f"{name}_{side}"].mean for each in levels] for side in ("lower", "upper"))
+    axes.fill_between(range(len(levels)), lower, upper, color=colour, alpha=0.15, linewidth=0, label=label)

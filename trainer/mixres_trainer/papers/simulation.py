@@ -1,0 +1,114 @@
+"""Thousands of small networks that train side by side, as the draws of the simulations."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from mixres_trainer.papers.images import LEVELS
+from mixres_trainer.theory.expansion import expand
+from mixres_trainer.theory.influence import Influence, joined
+
+FOLDS = 5
+WIDTH = 16
+_AT_ONCE = 125
+"""So that their activations stay in the processor's cache."""
+FIGURES = (
+    "ratio",
+    "variance_ratio",
+    "ratio_lower",
+    "ratio_upper",
+    "tight_ratio_lower",
+    "second_order_lower",
+    "second_order_upper",
+    "difference",
+    "difference_lower",
+    "difference_upper",
+    "tight_difference_lower",
+    "low_variance",
+    "residual_norm",
+)
+
+
+@dataclass(frozen=True)
+class Simulation:
+    models: int
+    steps: int
+    hidden_layers: int = 3
+    dimensions: int = 10
+    seed: int = 0
+
+    def seeded(self, count: int) -> list["Simulation"]:
+        return [replace(self, seed=self.seed + number) for number in range(count)]
+
+
+class Networks(nn.Module):
+    """Perceptrons with one logit, each initialised as torch's Linear is. They share no weight."""
+
+    def __init__(self, count: int, sizes: list[int]) -> None:
+        super().__init__()
+
+        def drawn(inputs: int, *shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(count, *shape).uniform_(-(inputs**-0.5), inputs**-0.5))
+
+        self.weights = nn.ParameterList(drawn(inputs, outputs, inputs) for inputs, outputs in pairwise(sizes))
+        self.biases = nn.ParameterList(drawn(inputs, outputs, 1) for inputs, outputs in pairwise(sizes))
+
+    def forward(self, points: Tensor, targets: Tensor) -> Tensor:
+        """From [networks, points, dimensions] to each one's loss, [networks, points]."""
+        values = points.mT
+        for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
+            values = torch.baddbmm(bias, weight, values.relu_() if layer else values)
+        return nn.functional.softplus(values[:, 0] * (1 - 2 * targets))
+
+
+def simulate(points: NDArray[np.float32], simulation: Simulation) -> list[dict[str, Any]]:
+    """For each number of levels removed: the means over all points, and how often the bounds held.
+
+    The theory is of a point that the draws have not seen, so each fifth of them leaves out a fifth of the points.
+    """
+    torch.manual_seed(simulation.seed)
+    levels, count = torch.tensor(points), points.shape[1]
+    targets, by_fold = (torch.arange(count) >= count // 2).float(), []
+    for fold in range(FOLDS):
+        is_new = torch.arange(count) % FOLDS == fold
+        draws = len(range(fold, simulation.models, FOLDS))
+        groups = [min(_AT_ONCE, draws - first) for first in range(0, draws, _AT_ONCE)]
+        terms = np.concatenate([_terms(size, levels, targets, is_new, simulation) for size in groups], axis=2)
+        by_fold.append([Influence.from_losses(*own) for own in terms])
+    return [_means(joined([own[level] for own in by_fold])) for level in range(LEVELS + 1)]
+
+
+def _terms(count: int, levels: Tensor, targets: Tensor, is_new: Tensor, simulation: Simulation) -> NDArray[np.float64]:
+    """[levels removed, 4, networks, new points]. Adam treats each weight alone, so one optimiser serves all."""
+    networks = Networks(count, [levels.shape[2], *[WIDTH] * simulation.hidden_layers, 1])
+    optimiser = torch.optim.Adam(networks.parameters(), fused=True)
+    known = levels[0, ~is_new].T.expand(count, -1, -1).contiguous().mT
+    for _ in range(simulation.steps):
+        optimiser.zero_grad()
+        networks(known, targets[~is_new]).mean(1).sum().backward()
+        optimiser.step()
+    losses = partial(networks.double().requires_grad_(False), targets=targets[is_new].double())
+    new = levels[:, None, is_new].double().expand(-1, count, -1, -1)
+    return np.stack([expand(losses, new[0], low) for low in new])
+
+
+def _means(influence: Influence) -> dict[str, Any]:
+    means = {name: float(getattr(influence, name).mean()) for name in FIGURES}
+    error = np.abs(influence.ratio - influence.variance_ratio) / influence.ratio
+    for name in ("ratio", "difference"):
+        usual, tight, holds = (
+            getattr(influence, each) for each in (f"{name}_lower", f"tight_{name}_lower", f"{name}_condition")
+        )
+        means[f"best_{name}_lower"] = float(np.where(holds, tight, usual).mean())
+    return means | {
+        "median_ratio": float(np.median(influence.ratio)),
+        "ratio_of_sums": float(influence.high.sum() / influence.low.sum()),
+        "relative_error": float(error.mean()),
+        "shares": influence.shares(),
+    }

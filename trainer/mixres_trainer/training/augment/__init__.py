@@ -1,0 +1,56 @@
+"""Random changes that leave a label as it is. Each takes a batch, and draws for each of its samples alone."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from mixres_shared.errors import MixresError
+from mixres_shared.signal.front_end import FrontEnd
+from mixres_trainer.training.augment import images, signals
+from mixres_trainer.training.augment.draws import Context
+
+_Change = Callable[[Tensor, Context], Tensor]
+
+AUGMENTATIONS: dict[str, dict[str, _Change]] = {
+    "waveforms": {
+        "shift": signals.shift,
+        "warp": signals.warp_waveforms,
+        "gain": signals.gain,
+        "channel_gain": signals.channel_gain,
+        "magnitude_warp": signals.magnitude_warp,
+        "rotate": signals.rotate,
+        "mask": signals.mask_waveforms,
+        "erase": images.erase,
+    },
+    "spectra": {
+        "warp": signals.warp_spectra,
+        "tilt": signals.tilt,
+        "gain": signals.level,
+        "mask": signals.mask_spectra,
+    },
+    "images": {
+        "crop": images.crop,
+        "flip": images.flip,
+        "colour_jitter": images.colour_jitter,
+        "trivial_augment_wide": images.trivial_augment_wide,
+        "erase": images.erase,
+    },
+}
+
+
+def choose_augmentations(front_end: FrontEnd, names: Sequence[str] | None) -> list[_Change]:
+    """By default, those that suit the signal."""
+    kind = front_end.stream.kind
+    if front_end.view == "spectrum":
+        inputs, usual = "spectra", ["warp", "tilt", "gain", "mask"]
+    elif kind == "image":
+        inputs, usual = "images", ["crop", "flip"]
+    else:
+        inputs, usual = "waveforms", ["warp", "gain", *(["mask"] if kind == "audio" else ["channel_gain", "rotate"])]
+    known = AUGMENTATIONS[inputs]
+    if unknown := [name for name in names or () if name not in known]:
+        raise MixresError(
+            f"The recipe's augmentation '{unknown[0]}' is not one for {inputs}, which take {', '.join(known)}. "
+            "Choose a recipe for this kind of stream."
+        )
+    return [known[name] for name in (usual if names is None else names)]

@@ -1,0 +1,54 @@
+"""Augmentations of images, [batch, channels, height, width]."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from mixres_shared.errors import MixresError
+from mixres_trainer.training.augment.draws import Context, boxes, library, uniform
+
+_CROP_SHARE = 4 / 32
+_JITTER = 0.2
+_LUMA = (0.299, 0.587, 0.114)
+_ERASE_PROBABILITY = 0.25
+_ERASE_AREA = (0.02, 1 / 3)
+_ERASE_ASPECT = 3.3
+
+
+def crop(batch: Tensor, context: Context) -> Tensor:
+    """Pad with black, by 4 pixels for each 32, and crop back."""
+    (count, _, height, width), device = batch.shape, batch.device
+    rows, columns = round(_CROP_SHARE * height), round(_CROP_SHARE * width)
+    padded = nn.functional.pad(batch, (columns, columns, rows, rows), value=context.black)
+    top, left = (torch.randint(2 * margin + 1, (count,), device=device) for margin in (rows, columns))
+    return padded.unfold(2, height, 1).unfold(3, width, 1)[torch.arange(count, device=device), :, top, left]
+
+
+def flip(batch: Tensor, _: Context) -> Tensor:
+    return torch.where(uniform(batch, 0, 1) < 0.5, batch.flip(3), batch)
+
+
+def colour_jitter(batch: Tensor, context: Context) -> Tensor:
+    """Brightness, contrast and saturation. torchvision's would draw once for the whole batch."""
+    brightness, contrast, saturation = (uniform(batch, 1 - _JITTER, 1 + _JITTER) for _ in range(3))
+    batch = (batch - context.black) * brightness + context.black
+    grey = (batch * batch.new_tensor(_LUMA)[:, None, None]).sum(1, keepdim=True) if batch.shape[1] == 3 else batch
+    jittered = grey.mean((2, 3), keepdim=True).lerp(grey.lerp(batch, saturation), contrast)
+    return jittered.clamp_(context.black, context.white)
+
+
+def trivial_augment_wide(batch: Tensor, context: Context) -> Tensor:
+    if batch.shape[1] not in (1, 3):
+        raise MixresError(f"trivial_augment_wide takes grey or RGB images, not {batch.shape[1]} channels.")
+    change, step = library("torchvision.transforms.v2").TrivialAugmentWide(), (context.white - context.black) / 255
+    pixels = ((batch - context.black) / step).round().clamp(0, 255).byte().cpu()
+    return torch.stack([change(image) for image in pixels]).to(batch) * step + context.black
+
+
+def erase(batch: Tensor, _: Context) -> Tensor:
+    """A box, or for a waveform a span, takes its channel's mean."""
+    area = uniform(batch, *_ERASE_AREA) * (uniform(batch, 0, 1) < _ERASE_PROBABILITY)
+    aspect = uniform(batch, -math.log(_ERASE_ASPECT), math.log(_ERASE_ASPECT)).exp()
+    shares = [area] if batch.dim() == 3 else [(area * aspect).sqrt(), (area / aspect).sqrt()]
+    return torch.where(boxes(batch, shares), batch.mean(list(range(2, batch.dim())), keepdim=True), batch)

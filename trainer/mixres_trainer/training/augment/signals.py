@@ -1,0 +1,105 @@
+"""Augmentations of waveforms, [batch, channels, samples], and of spectra in decibels, [..., bands, frames]."""
+
+import torch
+from torch import Tensor, nn
+
+from mixres_trainer.training.augment.draws import Context, library, uniform
+
+_ROTATION_RADIANS = 0.2
+_GAIN = 0.15
+_CHANNEL_SPREAD = 0.15
+_LEVEL_DB = 6.0
+_TILT_DB = 6.0
+_SHIFT_SHARE = 0.1
+_STRETCH = 0.15
+_MAGNITUDE_KNOTS = 6
+_MAGNITUDE_SPREAD = 0.2
+_MASK_SHARE = 0.07
+
+
+def shift(batch: Tensor, _: Context) -> Tensor:
+    """By whole samples, round the ends."""
+    length = batch.shape[-1]
+    steps = (uniform(batch, -_SHIFT_SHARE, _SHIFT_SHARE) * length).round().long()
+    return batch.gather(2, ((torch.arange(length, device=batch.device) - steps) % length).expand_as(batch))
+
+
+def warp_waveforms(batch: Tensor, _: Context) -> Tensor:
+    return _warp(batch, 2 * _SHIFT_SHARE, "reflection")
+
+
+def gain(batch: Tensor, _: Context) -> Tensor:
+    """About the mean, as gravity or air pressure does not grow with vigour."""
+    return batch.mean(-1, keepdim=True).lerp(batch, uniform(batch, -_GAIN, _GAIN).exp())
+
+
+def channel_gain(batch: Tensor, _: Context) -> Tensor:
+    """Some channels grow about their means and others shrink, as people share a movement out differently."""
+    gains = batch.new_empty(*batch.shape[:2], 1).normal_(0, _CHANNEL_SPREAD)
+    return batch.mean(-1, keepdim=True).lerp(batch, (gains - gains.mean(1, keepdim=True)).exp())
+
+
+def magnitude_warp(batch: Tensor, _: Context) -> Tensor:
+    """Times a smooth random curve about 1."""
+    knots = batch.new_empty(len(batch), 1, 1, _MAGNITUDE_KNOTS).normal_(1, _MAGNITUDE_SPREAD)
+    curves: Tensor = nn.functional.interpolate(knots, (1, batch.shape[-1]), mode="bicubic", align_corners=True)
+    return batch * curves[:, 0]
+
+
+def rotate(batch: Tensor, context: Context) -> Tensor:
+    """The three-axis sensors of one device turn together."""
+    if not context.triads:
+        return batch
+    vectors = batch.new_empty(len(batch), 1, 3).normal_(0, _ROTATION_RADIANS)
+    angles, identity = vectors.norm(dim=2, keepdim=True) / torch.pi, torch.eye(3, device=batch.device)
+    cross = torch.linalg.cross(identity[None], vectors)
+    rotations = identity + angles.sinc() * cross + (angles / 2).sinc() ** 2 / 2 * cross @ cross  # Rodrigues' formula
+    turned = batch.clone()
+    for triad in context.triads:
+        turned[:, triad] = rotations @ batch[:, triad]
+    return turned
+
+
+def mask_waveforms(batch: Tensor, _: Context) -> Tensor:
+    return torch.where(_masks(batch, (1, batch.shape[-1]))[:, :, 0], batch.mean(-1, keepdim=True), batch)
+
+
+def warp_spectra(batch: Tensor, _: Context) -> Tensor:
+    background = batch.amin(3, keepdim=True)
+    return _warp((batch - background).flatten(1, 2), _SHIFT_SHARE, "zeros").view_as(batch).add_(background)
+
+
+def tilt(batch: Tensor, _: Context) -> Tensor:
+    """As another microphone would. The front end's floor is flat whatever the microphone, so it stays flat."""
+    floor = batch.amin((2, 3), keepdim=True)
+    slope = uniform(batch, -_TILT_DB, _TILT_DB) * torch.linspace(-1, 1, batch.shape[2], device=batch.device)[:, None]
+    return batch.addcmul((batch - floor).clamp_(max=1), slope).maximum(floor)
+
+
+def level(batch: Tensor, _: Context) -> Tensor:
+    return batch + uniform(batch, -_LEVEL_DB, _LEVEL_DB)
+
+
+def mask_spectra(batch: Tensor, _: Context) -> Tensor:
+    """A run of bands and a run of frames fall to each band's background."""
+    return torch.where(_masks(batch, batch.shape[2:]), batch.amin(3, keepdim=True), batch)
+
+
+def _masks(batch: Tensor, size: tuple[int, ...]) -> Tensor:
+    """[batch, 1, *size]. torchaudio masks a line for each axis, so that all channels lose the same cells."""
+    mask_along = library("torchaudio.functional").mask_along_axis_iid
+    bands, frames = (
+        mask_along(batch.new_zeros(len(batch), 1, 1, length), round(_MASK_SHARE * length), 1.0, 3).bool()
+        for length in size
+    )
+    masks: Tensor = bands.transpose(2, 3) | frames
+    return masks
+
+
+def _warp(batch: Tensor, most_shift: float, padding: str) -> Tensor:
+    """Stretch each of [batch, channels, time] about its centre, and shift it by a share of its length."""
+    length = batch.shape[-1]
+    centres = (2 * torch.arange(length, device=batch.device) + 1) / length - 1
+    across = centres * uniform(batch, -_STRETCH, _STRETCH).exp() + 2 * uniform(batch, -most_shift, most_shift)
+    points = torch.stack([across, torch.zeros_like(across)], dim=-1)
+    return nn.functional.grid_sample(batch[:, :, None], points, "bilinear", padding, align_corners=False)[:, :, 0]
