@@ -8,12 +8,11 @@ import pyarrow as pa
 from onnx import helper, numpy_helper
 
 from mixres_shared import synthetic
+from mixres_shared.model import ModelCard
 from mixres_shared.signal.front_end import FrontEnd
 from mixres_shared.signal.resolution import parse_resolution
 from mixres_shared.stream import Origin, Stream, Window
-from mixres_shared.wire.batch import BatchHeader, encode_batch
-from mixres_shared.wire.model_card import ModelCard
-from mixres_shared.wire.rows import summary_rows
+from mixres_shared.wire.batch import BatchHeader, encode_batch, summary_rows
 
 EPOCH = "0123456789abcdef"
 

@@ -11,13 +11,13 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mixres_device.alarms import Alarms
 from mixres_device.capture.feed import Feed
 from mixres_device.capture.labels import CurrentLabel
 from mixres_device.config import DeviceConfig, load_config
 from mixres_device.control.controller import Control
 from mixres_device.inference.hooks import Outlet, Outlets
 from mixres_device.inference.runner import Inference
+from mixres_device.spool.counters import Alarms
 from mixres_device.spool.spool import Spool
 from mixres_device.status import LOCK_FILE, Status
 from mixres_device.uplink.client import Uplink

@@ -29,9 +29,9 @@ from mixres_shared.windowing.channels import ChannelSource
 from mixres_shared.windowing.settings import Positive, StreamSettings
 from mixres_shared.wire.batch import BATCH_DELAY_SECONDS
 from mixres_shared.wire.control import HEARTBEAT_SECONDS, MAX_STREAMS
-from mixres_shared.wire.release import MAX_MODEL_BYTES
+from mixres_shared.wire.documents import MAX_MODEL_BYTES
 from mixres_shared.wire.signed import DEFAULT_FLEET_NAME, PublicKey
-from mixres_shared.wire.topics import Topic
+from mixres_shared.wire.transport import Topic
 
 _FLAG = re.compile(r"--(rate|time-column|time-unit|label-column|decimal|timezone|labels|pattern)\b(?: HZ)?")
 

@@ -12,12 +12,12 @@ from typing import Any
 from mixres_device.agent import Report, run_agent
 from mixres_device.capture.check import broker_problem
 from mixres_device.config import DeviceConfig, StreamConfig
-from mixres_device.sources.recordings import Recordings
+from mixres_device.sources.files import Recordings
 from mixres_device.sources.source import Source
 from mixres_shared.errors import MixresError
 from mixres_shared.names import name_from
 from mixres_shared.recordings.collection import Entry, find_recordings, split_recordings
-from mixres_shared.replay import infer_stream
+from mixres_shared.windowing.capture import infer_stream
 from mixres_shared.windowing.settings import StreamSettings
 from mixres_shared.wire.signed import FleetIdentity
 

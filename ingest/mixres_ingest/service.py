@@ -31,8 +31,7 @@ from mixres_shared.mqtt import DEFAULT_PORT, Broker, Connection
 from mixres_shared.names import name_from
 from mixres_shared.security import Credentials
 from mixres_shared.wire.control import Fetch, Heartbeat, Receipt
-from mixres_shared.wire.topics import Topic
-from mixres_shared.wire.transport import Assembler, split
+from mixres_shared.wire.transport import Assembler, Topic, split
 
 _log = logging.getLogger(__name__)
 

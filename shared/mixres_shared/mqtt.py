@@ -23,8 +23,7 @@ from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode
 from paho.mqtt.reasoncodes import ReasonCode
 
 from mixres_shared.errors import MixresError
-from mixres_shared.loopback import is_loopback
-from mixres_shared.security import Credentials
+from mixres_shared.security import Credentials, is_loopback
 from mixres_shared.wire.transport import MAX_PAYLOAD_BYTES
 
 DEFAULT_PORT = 1883

@@ -1,5 +1,9 @@
-"""What proves a client to a broker, and the broker to it. Secrets are read from files, and never printed."""
+"""What protects a connection: credentials, an enrolment bundle, and the test for a host on loopback.
 
+Secrets are read from files, and never printed.
+"""
+
+import ipaddress
 import json
 import logging
 import os
@@ -18,6 +22,14 @@ _log = logging.getLogger(__name__)
 
 PASSWORD_VARIABLE = "MIXRES_BROKER_PASSWORD"
 _MAX_BUNDLE_BYTES = 100_000
+
+
+def is_loopback(host: str) -> bool:
+    """Whether the host is `localhost` or a loopback address. No name is looked up, since the answer could change."""
+    try:
+        return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 class Credentials(BaseModel):

@@ -26,9 +26,8 @@ from mixres_shared import synthetic
 from mixres_shared.command_line import print_table
 from mixres_shared.signal.resolution import default_resolution
 from mixres_shared.stream import Origin, Window
-from mixres_shared.wire.batch import BatchHeader, encode_batch
+from mixres_shared.wire.batch import BatchHeader, encode_batch, summary_rows
 from mixres_shared.wire.message import add_digest, check_digest
-from mixres_shared.wire.rows import summary_rows
 from running import Mosquitto, started
 
 DEVICES = 1000

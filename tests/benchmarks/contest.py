@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.rivals import LOSSLESS, RIVALS
 from mixres_device.spool.spool import Lane, Spool
-from mixres_shared.signal.full import Full
+from mixres_shared.signal.methods.method import Full
 from mixres_shared.signal.quantisers.uniform import Step
 from mixres_shared.signal.resolution import FULL, Resolution, parse_resolution
 from mixres_shared.stream import Origin, Window

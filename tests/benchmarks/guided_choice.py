@@ -17,7 +17,7 @@ from mixres_shared.stream import Origin, Window
 from mixres_trainer import Influence
 from mixres_trainer.evaluation.confidence import estimate
 from mixres_trainer.evaluation.costs import summary_cost
-from mixres_trainer.theory.expansion import expand_model
+from mixres_trainer.theory.influence import expand_model
 from mixres_trainer.theory.study import expansions
 from mixres_trainer.trials.trial import Trial, trial_recipe
 

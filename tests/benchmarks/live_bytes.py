@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.faulty_link import FaultyLink
 from mixres_device.emulator import emulate, share_recordings
-from mixres_device.sources.recordings import Recordings
+from mixres_device.sources.files import Recordings
 from mixres_ingest import Fleet
 from mixres_ingest.fleet.trust.keys import ensure_identity
 from mixres_shared.windowing.settings import StreamSettings

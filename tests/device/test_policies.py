@@ -18,8 +18,8 @@ from mixres_ingest.fleet.trust.keys import ensure_identity, signing_key
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.resolution import FULL
 from mixres_shared.stream import Origin, Window
+from mixres_shared.wire.batch import Prediction
 from mixres_shared.wire.documents import Budget, DutyCycle, Policy
-from mixres_shared.wire.rows import Prediction
 from mixres_shared.wire.signed import Content, Targets
 from running import in_background
 

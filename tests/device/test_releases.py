@@ -27,8 +27,8 @@ from mixres_ingest.fleet.trust.keys import ensure_identity, signing_key
 from mixres_shared.model import Model
 from mixres_shared.signal.resolution import FULL, parse_resolution
 from mixres_shared.stream import Origin, Window
+from mixres_shared.wire.documents import Manifest
 from mixres_shared.wire.message import add_digest
-from mixres_shared.wire.release import Manifest
 from mixres_shared.wire.signed import Envelope, Targets
 from running import free_port, in_background, wait_for
 

@@ -14,7 +14,7 @@ from mixres_device.capture.check import broker_problem
 from mixres_device.cli.setup import take_bundle
 from mixres_device.config import load_config
 from mixres_ingest import Fleet, MixresError, serve
-from mixres_ingest.fleet.trust import certificates
+from mixres_ingest.fleet.trust import keys as certificates
 from mixres_ingest.fleet.trust.enrolment import set_up_broker
 from mixres_shared.mqtt import Broker, Connection
 from mixres_shared.security import Bundle, Credentials

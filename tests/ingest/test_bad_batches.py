@@ -16,8 +16,8 @@ from mixres_ingest.store.store import Sender, stored_rows
 from mixres_shared.signal.quantisers.uniform import Quantised
 from mixres_shared.signal.resolution import parse_resolution
 from mixres_shared.stream import Origin, Window
+from mixres_shared.wire.batch import summary_rows
 from mixres_shared.wire.message import Invalid, NewerFormat, add_digest, check_digest
-from mixres_shared.wire.rows import summary_rows
 
 
 def with_column(name, values, kind=None):

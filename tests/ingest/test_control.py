@@ -11,8 +11,7 @@ from mixres_ingest.fleet.ledger import Ledger
 from mixres_ingest.fleet.responder import Answering
 from mixres_ingest.store.roster import Roster, last_sightings
 from mixres_shared.wire.control import Answer, Fetch, Heartbeat, Refusal, StreamState
-from mixres_shared.wire.documents import Policy
-from mixres_shared.wire.request import from_runs, to_runs
+from mixres_shared.wire.documents import Policy, from_runs, to_runs
 
 NAMES = [f"pi-{number}" for number in range(20)]
 MODELS = [mean_model(labels=("low", name)) for name in "abcd"]

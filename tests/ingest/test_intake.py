@@ -6,8 +6,8 @@ from deltalake import DeltaTable
 
 from making import EPOCH, batch, sensor
 from mixres_ingest import MixresError
-from mixres_ingest.receive import arrivals
-from mixres_ingest.receive.arrivals import Arrivals
+from mixres_ingest.receive import intake as arrivals
+from mixres_ingest.receive.intake import Arrivals
 from mixres_ingest.store.storage import open_storage
 from mixres_ingest.store.store import Store
 from mixres_shared.wire.message import check_digest

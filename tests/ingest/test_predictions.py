@@ -10,7 +10,7 @@ from mixres_ingest import MixresError, Selection, export_predictions
 from mixres_ingest.store.store import Sender, stored_rows
 from mixres_shared.signal.resolution import FULL
 from mixres_shared.stream import Origin
-from mixres_shared.wire.rows import Prediction, prediction_rows
+from mixres_shared.wire.batch import Prediction, prediction_rows
 
 BEFORE_MIDNIGHT = datetime(2025, 3, 1, 22, 59, 55, tzinfo=UTC).timestamp()
 """In Berlin."""

@@ -15,7 +15,7 @@ from mixres_ingest.store.storage import open_storage
 from mixres_ingest.store.store import Sender, stored_rows
 from mixres_shared.signal.resolution import FULL
 from mixres_shared.stream import Origin
-from mixres_shared.wire.rows import Prediction, prediction_rows
+from mixres_shared.wire.batch import Prediction, prediction_rows
 from running import run_json
 
 

@@ -2,7 +2,7 @@ import stat
 
 import pytest
 
-from mixres_ingest.fleet.trust.certificates import for_client, new_authority
+from mixres_ingest.fleet.trust.keys import for_client, new_authority
 from mixres_shared.security import Credentials
 
 

@@ -3,7 +3,7 @@ import torch
 
 from mixres_trainer.training.augment import AUGMENTATIONS, images, signals
 from mixres_trainer.training.augment.draws import Context, find_triads
-from mixres_trainer.training.augment.mixing import mix
+from mixres_trainer.training.augment.images import mix
 
 CONTEXT = Context([[0, 1, 2]], 0, 1)
 SIZES = {"waveforms": [(64,), (1,)], "spectra": [(32, 32), (1, 1)], "images": [(16, 20), (1, 1)]}

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from mixres_shared.errors import MixresError
-from mixres_trainer.demo import fsdd
+from mixres_trainer.demo import task as fsdd
 
 
 @pytest.fixture

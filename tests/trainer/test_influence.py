@@ -9,7 +9,7 @@ from making import WEARERS_PATTERN, write_wearers
 from mixres_ingest import import_recordings
 from mixres_trainer import Arrays, MixresError, influence
 from mixres_trainer.cli import app
-from mixres_trainer.theory.showing import plot, tables
+from mixres_trainer.theory.findings import plot, tables
 from tones import tones
 
 

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from making import audio, image, sensor
+from mixres_shared.model import ModelCard
 from mixres_shared.signal.front_end import FrontEnd
 from mixres_shared.signal.resolution import FULL
-from mixres_shared.wire.model_card import ModelCard
 from mixres_trainer import ARRN, AudioNet, MixresError, ViT, fit
 from mixres_trainer.models.classifier import Classifier
 from mixres_trainer.onnx_export.graph import finish, largest_error, trace, trial_batches

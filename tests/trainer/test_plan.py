@@ -14,10 +14,8 @@ from mixres_trainer import Arrays, MixresError, plan
 from mixres_trainer.cli import app
 from mixres_trainer.evaluation.confidence import Estimate
 from mixres_trainer.planning.caveats import doubt
-from mixres_trainer.planning.options import WHOLE, families
 from mixres_trainer.planning.plan import Candidate
-from mixres_trainer.planning.rehearsal import Rehearsal
-from mixres_trainer.planning.search import Search
+from mixres_trainer.planning.search import WHOLE, Rehearsal, Search, families
 from mixres_trainer.trials.planning_data import AtHand
 from mixres_trainer.trials.sample import Sample
 from running import run_json

@@ -1,8 +1,7 @@
 import pytest
 
 from mixres_trainer import MixresError
-from mixres_trainer.training.recipe import load_recipe, named_recipes
-from mixres_trainer.training.weighting import loss_weights
+from mixres_trainer.training.recipe import load_recipe, loss_weights, named_recipes
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,7 @@ from typer.testing import CliRunner
 
 from mixres_trainer import MixresError
 from mixres_trainer.cli import app
-from mixres_trainer.papers.images import Images
-from mixres_trainer.papers.simulation import Networks
+from mixres_trainer.papers.simulation import Images, Networks
 from mixres_trainer.papers.toy import discriminant
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from mixres_trainer import ARRN, CNN, Influence, MixresError, ViT
-from mixres_trainer.theory.expansion import expand, expand_model
+from mixres_trainer.theory.influence import expand, expand_model
 
 NOISE = 0.7
 

@@ -15,7 +15,7 @@ from mixres_shared.signal.resolution import FULL, parse_resolution
 from mixres_trainer import Arrays
 from mixres_trainer.data.windows import Windows
 from mixres_trainer.evaluation.confidence import estimate
-from mixres_trainer.trials.folds import cross_folds
+from mixres_trainer.trials.planning_data import cross_folds
 from mixres_trainer.trials.sample import Sample
 from mixres_trainer.trials.traffic import DAY, Traffic
 from mixres_trainer.trials.trial import Trial, Trials, trial_recipe, verdicts

@@ -7,10 +7,9 @@ from mixres_shared.lazy import lazy_names
 
 if TYPE_CHECKING:
     from mixres_trainer.data.arrays import Arrays
-    from mixres_trainer.models.arrn import ARRN
+    from mixres_trainer.models.arrn import ARRN, LaplacianResidual
     from mixres_trainer.models.audionet import AudioNet
     from mixres_trainer.models.cnn import CNN
-    from mixres_trainer.models.laplacian import LaplacianResidual
     from mixres_trainer.models.resnet import ResNet18
     from mixres_trainer.models.vit import ViT
     from mixres_trainer.planning.planner import plan
@@ -49,7 +48,7 @@ __getattr__ = lazy_names(
         "Arrays": "data.arrays",
         "AudioNet": "models.audionet",
         "Influence": "theory.influence",
-        "LaplacianResidual": "models.laplacian",
+        "LaplacianResidual": "models.arrn",
         "ResNet18": "models.resnet",
         "Run": "runs.run",
         "ViT": "models.vit",

@@ -7,13 +7,12 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from mixres_device.ceiling import Ceiling
 from mixres_device.config import DeviceConfig
+from mixres_device.control.send_plan import Ceiling
 from mixres_device.sources.source import Surroundings
 from mixres_shared.errors import MixresError
-from mixres_shared.replay import WarningLog
 from mixres_shared.stream import Stream
-from mixres_shared.windowing.capture import Capture, Windowing
+from mixres_shared.windowing.capture import Capture, WarningLog, Windowing
 from mixres_shared.windowing.settings import StreamSettings
 
 _LONGEST_AWAITED_SECONDS = 30

@@ -9,22 +9,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from mixres_device.capture.check import no_windows, windowless_seconds
-from mixres_device.capture.context import AgentSurroundings
+from mixres_device.capture.context import AgentSurroundings, Forms
 from mixres_device.capture.speech import SPEECH, SpeechWindow, screen
 from mixres_device.config import DeviceConfig
 from mixres_device.control.controller import Control
 from mixres_device.control.send_plan import Sending
-from mixres_device.forms import Forms
 from mixres_device.inference.runner import Inference, prediction_lane
 from mixres_device.spool.spool import Lane, Spool
 from mixres_device.status import StreamStatus
 from mixres_shared.errors import MixresError
-from mixres_shared.replay import WarningLog
 from mixres_shared.signal.resolution import FULL, Resolution
 from mixres_shared.stream import Stream, Window
-from mixres_shared.windowing.capture import Capture, Windowing
+from mixres_shared.windowing.capture import Capture, WarningLog, Windowing
+from mixres_shared.wire.batch import Prediction
 from mixres_shared.wire.control import StreamState
-from mixres_shared.wire.rows import Prediction
 
 _WAITS_ABOVE_FULLNESS = 0.5
 _STALLED_SECONDS = 60.0

@@ -25,7 +25,7 @@ from mixres_device.cli.preview import preview
 from mixres_device.config import load_config
 from mixres_device.inference import offline as predicting
 from mixres_device.inference.hooks import print_line
-from mixres_device.sources.recordings import Recordings
+from mixres_device.sources.files import Recordings
 from mixres_device.sources.source import Source
 from mixres_device.sources.synthetic import Synthetic
 from mixres_device.status import read_status
@@ -179,7 +179,7 @@ def inspect(
         previews = preview(file, options, StreamSettings.from_flags(window_seconds=window), resolution or [])
         costs = {"raw": previews.raw_bytes} | {str(each.resolution): each.batch_bytes for each in previews.each}
         if plot:
-            from mixres_device.plot import plot as draw  # matplotlib is slow to load
+            from mixres_device.cli.preview import plot as draw  # matplotlib is slow to load
 
             draw(previews, printable(file.name), plot)
     if as_json:

@@ -13,10 +13,9 @@ from string import Template
 from mixres_device.config import load_config
 from mixres_shared.disk import write_atomically
 from mixres_shared.errors import MixresError
-from mixres_shared.loopback import is_loopback
 from mixres_shared.mqtt import Broker
 from mixres_shared.names import check_name, name_from
-from mixres_shared.security import Bundle
+from mixres_shared.security import Bundle, is_loopback
 from mixres_shared.wire.signed import DEFAULT_FLEET_NAME, FleetIdentity
 
 UNIT_FILE = "mixres-device.service"

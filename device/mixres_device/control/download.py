@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mixres_shared.disk import sync
 from mixres_shared.wire.control import MAX_PIECES, Fetch
-from mixres_shared.wire.release import Manifest
+from mixres_shared.wire.documents import Manifest
 from mixres_shared.wire.transport import PART_BYTES
 
 _FIRST_BYTES = 16_000

@@ -15,7 +15,7 @@ from typing import Any
 from mixres_device.config import DeviceConfig
 from mixres_device.spool.counters import Tally
 from mixres_shared.stream import Stream
-from mixres_shared.wire.rows import Prediction
+from mixres_shared.wire.batch import Prediction
 
 _log = logging.getLogger(__name__)
 

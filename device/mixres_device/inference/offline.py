@@ -10,8 +10,7 @@ from mixres_shared.model import Model
 from mixres_shared.recordings import ReadOptions
 from mixres_shared.recordings.collection import Entry, find_recordings
 from mixres_shared.recordings.table.rate import NoRate
-from mixres_shared.replay import WarningLog, open_capture
-from mixres_shared.windowing.capture import Capture, Windowing
+from mixres_shared.windowing.capture import Capture, WarningLog, Windowing, open_capture
 from mixres_shared.windowing.settings import StreamSettings
 
 _GROUP_WINDOWS = 32

@@ -12,7 +12,7 @@ from mixres_device.inference.hooks import Outlets
 from mixres_device.spool.spool import Lane, Spool
 from mixres_shared.errors import MixresError
 from mixres_shared.stream import Stream, Window
-from mixres_shared.wire.rows import Prediction
+from mixres_shared.wire.batch import Prediction
 
 _log = logging.getLogger(__name__)
 

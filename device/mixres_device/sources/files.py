@@ -1,20 +1,21 @@
-"""What the sources that read files have in common."""
+"""What the sources that read files share, and the source that replays a file or a folder once."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import ClassVar, Literal, Self
 
-from pydantic import ValidationInfo, field_validator
+from pydantic import PrivateAttr, ValidationInfo, field_validator
 
 from mixres_device.sources.source import ConfigPath, Surroundings, TableSource, from_config_folder
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings import ReadOptions
-from mixres_shared.recordings.collection import Entry
+from mixres_shared.recordings.collection import Entry, find_recordings
 from mixres_shared.recordings.intervals import is_per_recording
-from mixres_shared.replay import open_capture
-from mixres_shared.windowing.capture import Capture
-from mixres_shared.windowing.settings import StreamSettings
+from mixres_shared.stream import Stream
+from mixres_shared.windowing.capture import Capture, infer_stream, open_capture
+from mixres_shared.windowing.settings import Positive, StreamSettings
 
 _TRIED_FILES = 200
 
@@ -49,3 +50,38 @@ class FileSource(TableSource):
                 surroundings.report(error)
             else:
                 yield capture
+
+
+class Recordings(FileSource):
+    type: Literal["recordings"] = "recordings"
+    speed: Positive | None = None
+    senses_surroundings: ClassVar[bool] = False
+
+    _entries: Sequence[Entry] | None = PrivateAttr(None)
+    _stream: Stream | None = PrivateAttr(None)
+
+    def limited_to(self, entries: Sequence[Entry], stream: Stream) -> Self:
+        """One emulated device's share of a collection, whose stream is settled already."""
+        share = self.model_copy()
+        share._entries, share._stream = entries, stream
+        return share
+
+    @property
+    def can_wait(self) -> bool:
+        return self.speed is None
+
+    @property
+    def pace(self) -> float | None:
+        return self.speed
+
+    def stream(self, surroundings: Surroundings) -> Stream:
+        settings, name = surroundings.settings, surroundings.stream_name
+        return self._stream or infer_stream(self._listing(), self.read_options(settings), settings, name)
+
+    def captures(self, surroundings: Surroundings) -> Iterator[Capture]:
+        return self._open(self._listing(), surroundings)
+
+    def _listing(self) -> Sequence[Entry]:
+        if self._entries is None:
+            self._entries = find_recordings(self.path, self.pattern, self.labels)
+        return self._entries

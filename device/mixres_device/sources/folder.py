@@ -15,9 +15,8 @@ from mixres_device.sources.source import Surroundings
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings.collection import Entry, PathPattern, entry_for, list_files, without_label_files
 from mixres_shared.recordings.intervals import labels_path
-from mixres_shared.replay import infer_stream
 from mixres_shared.stream import Stream
-from mixres_shared.windowing.capture import Capture
+from mixres_shared.windowing.capture import Capture, infer_stream
 from mixres_shared.windowing.settings import Positive
 
 _UNFINISHED = (".part", ".partial", ".tmp", ".crdownload", ".filepart", "~")

@@ -1,17 +1,23 @@
-"""Lines of numbers as they come, read by the same rules as a text file."""
+"""The sources of lines of numbers, which are a serial port and standard input. Lines are read as a text file's are."""
 
+import errno
+import os
 import re
+import select
+import threading
+import time
 from collections import Counter
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import ClassVar, Literal
 
-from pydantic import PrivateAttr
+import serial
+from pydantic import Field, PrivateAttr
 
-from mixres_device.sources.live import LiveSource
-from mixres_device.sources.source import Surroundings, TableSource
-from mixres_device.sources.tap import Tap
+from mixres_device.sources.live import LiveSource, Tap
+from mixres_device.sources.source import ConfigPath, Surroundings, TableSource
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings import Recording
 from mixres_shared.recordings.decoding import COLOUR_CODE_OR_BOM, MAX_LINE_CHARS
@@ -31,6 +37,12 @@ _ENOUGH_ROWS = 100
 _FEWEST_ROWS = 12
 _HEAD_SECONDS = 2.0
 _HEAD_CHARS = 2**20
+_POLL_SECONDS = 0.05
+_ADVICE = {
+    errno.ENOENT: "there is no such port. Is it plugged in? `ls /dev/serial/by-id` lists the ports",
+    errno.EACCES: "this user may not open it. Add the user to the group dialout",
+    errno.EAGAIN: "another program is using it",
+}
 
 
 class LineSource(LiveSource, TableSource):
@@ -112,3 +124,58 @@ def _read_head(tap: Tap[bytes]) -> tuple[list[str], int]:
         if max(alike.values(), default=0) >= wanted or len(head) >= HEAD_LINES or size > _HEAD_CHARS:
             break
     return head[:HEAD_LINES], max(alike.values(), default=0)
+
+
+class Serial(LineSource):
+    type: Literal["serial"] = "serial"
+    port: ConfigPath
+    baud: int = Field(default=115_200, ge=50, le=20_000_000)
+
+    @property
+    def description(self) -> str:
+        return str(self.port)
+
+    def _read(self, surroundings: Surroundings, closed: threading.Event) -> Generator[bytes, None, None]:
+        try:
+            port = serial.Serial(os.fspath(self.port), self.baud, timeout=0, exclusive=True)
+        except serial.SerialException as error:
+            raise MixresError(_ADVICE.get(error.errno or 0, str(error))) from None
+
+        def pieces() -> Iterator[bytes]:
+            while not closed.is_set():
+                # A port gives a few bytes at a time, and handling each few alone would keep a core busy.
+                yield (piece := port.read(65_536))
+                if len(piece) < 1024:
+                    closed.wait(_POLL_SECONDS)
+            raise MixresError("it was closed")  # so that half a line is not taken for a whole one
+
+        with port:
+            time.sleep(_POLL_SECONDS)
+            may_be_cut = port.in_waiting > 0
+            for lines in whole_lines(pieces()):
+                # A sensor that was talking already may have been in the middle of a number.
+                yield re.sub(rb"\A[-+.,;\d \t]*[\r\n]", b"", lines) if may_be_cut else lines
+                may_be_cut = False
+
+
+class Stdin(LineSource):
+    type: Literal["stdin"] = "stdin"
+    reads_stdin: ClassVar[bool] = True
+
+    @property
+    def description(self) -> str:
+        return "standard input"
+
+    def _read(self, surroundings: Surroundings, closed: threading.Event) -> Generator[bytes, None, None]:
+        return whole_lines(read_stdin(closed))
+
+
+def read_stdin(closed: threading.Event) -> Iterator[bytes]:
+    """By descriptor, as a thread that waits in `sys.stdin` makes Python abort when it exits."""
+    while not closed.is_set():
+        if select.select([0], [], [], 0.2)[0]:
+            if not (piece := os.read(0, 65_536)):
+                return
+            yield piece
+            if len(piece) < 1024:  # let a slow writer's next few lines share the cost of handling them
+                closed.wait(0.02)

@@ -1,23 +1,207 @@
-"""What live sources have in common: they are timed by the device's clock, and reopened when they fail."""
+"""What live sources share: each is read on its own thread, timed by the device's clock, and reopened if it fails."""
 
 import threading
 import time
 from abc import abstractmethod
-from collections.abc import Generator, Iterator
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any, Generic, TypeVar
 
-from mixres_device.sources.source import Source, Stalled, Surroundings
-from mixres_device.sources.tap import Tap
-from mixres_device.sources.timing import Timing
+import numpy as np
+
+from mixres_device.sources.source import Source, Stalled, Surroundings, random_identity
 from mixres_shared.errors import MixresError
-from mixres_shared.recordings import Recording
+from mixres_shared.recordings import Block, Recording
 from mixres_shared.windowing.capture import Capture
 from mixres_shared.windowing.settings import Positive
 
+Piece = TypeVar("Piece")
+
+MAX_HELD_BYTES = 4_000_000
+"""Two minutes of 16 kHz sound. Past it the source must wait, and if it cannot, there is a gap."""
+_BOOKKEEPING_BYTES = 400
+_LATE_SECONDS = 1.0
+"""Samples without times that come this much later than their number implies follow a gap."""
+_BURST_SECONDS = 1.0
+_DRIFT_SECONDS = 0.5
+_RATE_CHECK_SECONDS = 30.0
+_FAR_AHEAD = 10
 _USUAL_STALL_SECONDS = 10.0
 _STEADY_SECONDS = 10.0
 _LONGEST_PAUSE_SECONDS = 5.0
 _MAX_STUCK_READERS = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Arrival:
+    monotonic: float
+    utc: float
+    label: tuple[str, float] | None
+
+
+class Tap(Generic[Piece]):
+    """Iterating gives pieces until the source ends, fails or stalls, or the agent stops."""
+
+    def __init__(
+        self,
+        read: Callable[[threading.Event], Generator[Piece, None, None]],
+        size_of: Callable[[Piece], int],
+        surroundings: Surroundings,
+        stall_seconds: float,
+    ) -> None:
+        self.arrival = Arrival(time.monotonic(), time.time(), None)
+        """Of the piece that was given last."""
+        self.failure: BaseException | None = None
+        self.is_stalled = False
+        self._surroundings = surroundings
+        self.stall_seconds = stall_seconds
+        self._changed = threading.Condition()
+        self._waiting: deque[tuple[Piece, Arrival, int]] = deque()
+        self._held_bytes = 0
+        self._peeked: deque[tuple[Piece, Arrival]] = deque()
+        self._closed = threading.Event()
+        self._has_ended = False
+        self.thread = threading.Thread(target=self._read, args=(read, size_of), daemon=True)
+        self.thread.start()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._has_ended and not self._waiting
+
+    def peek(self) -> Iterator[Piece]:
+        """Pieces that iterating will give again."""
+        while item := self._take():
+            self._peeked.append(item)
+            piece, self.arrival = item
+            yield piece
+
+    def __iter__(self) -> Iterator[Piece]:
+        while item := (self._peeked.popleft() if self._peeked else self._take()):
+            piece, self.arrival = item
+            yield piece
+
+    def begin_again(self) -> None:
+        self._peeked.clear()
+        self.is_stalled = False
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _take(self) -> tuple[Piece, Arrival] | None:
+        deadline = time.monotonic() + self.stall_seconds
+        with self._changed:
+            while not self._waiting or self.is_stalled:
+                if self.is_stalled or self._has_ended or self._surroundings.stop.is_set():
+                    return None
+                self.is_stalled = time.monotonic() > deadline
+                self._changed.wait(0.1)
+            piece, arrival, size = self._waiting.popleft()
+            self._held_bytes -= size
+            self._changed.notify()
+            return piece, arrival
+
+    def _read(
+        self, read: Callable[[threading.Event], Generator[Piece, None, None]], size_of: Callable[[Piece], int]
+    ) -> None:
+        def is_over() -> bool:
+            return self._closed.is_set() or self._surroundings.stop.is_set()
+
+        try:
+            with closing(read(self._closed)) as pieces:
+                for piece in pieces:
+                    arrival = Arrival(time.monotonic(), time.time(), self._surroundings.label())
+                    with self._changed:
+                        while self._held_bytes > MAX_HELD_BYTES and not is_over():
+                            self._changed.wait(0.1)
+                        size = size_of(piece) + _BOOKKEEPING_BYTES
+                        self._waiting.append((piece, arrival, size))
+                        self._held_bytes += size
+                        self._changed.notify()
+                    if is_over():
+                        return
+        except BaseException as error:  # a user's source may raise anything, SystemExit included
+            self.failure = error
+        finally:
+            with self._changed:
+                self._has_ended = True
+                self._changed.notify()
+
+
+class Timing:
+    """Of one capture."""
+
+    def __init__(self, tap: Tap[Any], surroundings: Surroundings, *, is_piped: bool) -> None:
+        self.last_heard: float | None = None
+        self._tap = tap
+        self._surroundings = surroundings
+        # What runs this far ahead of the clock is a file and no sensor, and loses nothing by pausing.
+        self._ahead = 1.1 if is_piped else _FAR_AHEAD
+        self._opened = self._began = time.monotonic()
+        self._utc_of_start = time.time()
+        self._seconds = 0.0
+        self._lags: deque[tuple[float, float]] = deque()
+        """Of the last blocks: when each came, and how long after its place in the signal."""
+
+    def capture(self, recording: Recording, heard_before: float | None) -> Capture:
+        timed = replace(recording, blocks=lambda: self._blocks(recording, heard_before))
+        return Capture(timed, random_identity(), clock=lambda seconds: self._utc_of_start + seconds)
+
+    def _blocks(self, recording: Recording, heard_before: float | None) -> Iterator[Block]:
+        rate_hz = recording.rate_hz
+        assert rate_hz is not None
+        is_rate_checked = False
+        for block in recording.blocks():
+            arrival, duration = self._tap.arrival, block.samples.shape[1] / rate_hz
+            if self.last_heard is None:
+                self._began = arrival.monotonic - duration
+                self._surroundings.recovered()
+                if heard_before is not None:
+                    self._surroundings.count({"gaps": 1})
+                    self._surroundings.gap(max(0.0, self._began - heard_before))
+            if block.times is None:
+                self._seconds += duration
+                block = replace(block, skipped=round(self._lost_seconds(arrival) * rate_hz))
+                if not is_rate_checked and (elapsed := arrival.monotonic - self._began) > _RATE_CHECK_SECONDS:
+                    is_rate_checked = True
+                    if 0.1 < abs((pace := self._seconds / elapsed) - 1) < _FAR_AHEAD:
+                        recording.warnings.append(
+                            f"its samples come at {pace * rate_hz:.3g} Hz, not {rate_hz:g}; correct --rate"
+                        )
+            else:
+                self._seconds = float(block.times[-1])
+            # Sensors drift and clocks are set, so times follow the clock, but not each block's jitter.
+            if self.last_heard is None or abs(arrival.utc - self._seconds - self._utc_of_start) > _DRIFT_SECONDS:
+                self._utc_of_start = arrival.utc - self._seconds
+            block = self._labelled(block, arrival, rate_hz)
+            self.last_heard = arrival.monotonic
+            yield block
+
+    def _lost_seconds(self, arrival: Arrival) -> float:
+        """Against the whole of the last burst, as samples that only waited in a buffer are not lost."""
+        lag = arrival.monotonic - self._seconds
+        lost = lag - max((each for _, each in self._lags), default=lag)
+        if lost <= _LATE_SECONDS or self._seconds > self._ahead * (arrival.monotonic - self._began):
+            lost = 0.0
+        else:
+            self._surroundings.gap(lost)
+            self._seconds += lost
+        self._lags.append((arrival.monotonic, lag - lost))
+        while self._lags[0][0] < arrival.monotonic - _BURST_SECONDS or len(self._lags) > 100:
+            self._lags.popleft()
+        return lost
+
+    def _labelled(self, block: Block, arrival: Arrival, rate_hz: float) -> Block:
+        if arrival.label is None:
+            return block
+        (label, since), count = arrival.label, block.samples.shape[1]
+        labels = np.full(count, label, object)
+        waited = arrival.monotonic - (self.last_heard or self._opened)
+        # A block that filled in real time, as in a writer's buffer, may have begun before the label did.
+        if 0 <= arrival.utc - since < count / rate_hz < 1.2 * waited + 0.1:
+            labels[: count - int((arrival.utc - since) * rate_hz)] = None
+        return replace(block, labels=labels)
 
 
 class LiveSource(Source):

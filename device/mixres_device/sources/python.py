@@ -14,9 +14,8 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field, ValidationInfo, field_validator
 
-from mixres_device.sources.live import LiveSource
+from mixres_device.sources.live import LiveSource, Tap
 from mixres_device.sources.source import Surroundings, from_config_folder
-from mixres_device.sources.tap import Tap
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings import Block, Recording
 from mixres_shared.recordings.table.time_units import is_epoch

@@ -10,9 +10,8 @@ from pathlib import Path
 import pyarrow as pa
 
 from mixres_shared.disk import sync
-from mixres_shared.wire.batch import BatchHeader
+from mixres_shared.wire.batch import SCHEMAS, BatchHeader
 from mixres_shared.wire.message import Damaged, Message
-from mixres_shared.wire.rows import SCHEMAS
 
 _MAGIC = b"MXJ1"
 _FRAME = struct.Struct("<4sIII")

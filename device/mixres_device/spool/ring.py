@@ -15,8 +15,7 @@ from mixres_shared.errors import MixresError
 from mixres_shared.signal.quantisers.uniform import Quantised
 from mixres_shared.signal.resolution import FULL, Summary, parse_resolution
 from mixres_shared.stream import Origin, Stream, Window
-from mixres_shared.wire.batch import BatchHeader
-from mixres_shared.wire.rows import summary_rows
+from mixres_shared.wire.batch import BatchHeader, summary_rows
 
 _MOST_FILE_BYTES = 1_000_000
 _LEAST_FILES = 8

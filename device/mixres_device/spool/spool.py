@@ -21,9 +21,16 @@ from mixres_shared.disk import PARTIAL_SUFFIX, write_atomically
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.resolution import Summary
 from mixres_shared.stream import Stream
-from mixres_shared.wire.batch import BATCH_TARGET_BYTES, BatchHeader, encode_batch
+from mixres_shared.wire.batch import (
+    BATCH_TARGET_BYTES,
+    BatchHeader,
+    Prediction,
+    TableName,
+    encode_batch,
+    prediction_rows,
+    summary_rows,
+)
 from mixres_shared.wire.message import Damaged, Invalid, NewerFormat, check_digest
-from mixres_shared.wire.rows import Prediction, TableName, prediction_rows, summary_rows
 
 _log = logging.getLogger(__name__)
 

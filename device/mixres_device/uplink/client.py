@@ -15,8 +15,7 @@ from mixres_shared.errors import MixresError
 from mixres_shared.mqtt import Connection, packet_bytes
 from mixres_shared.wire.control import Answer, Heartbeat, Piece, Receipt
 from mixres_shared.wire.message import check_digest
-from mixres_shared.wire.topics import Topic, parse_topic
-from mixres_shared.wire.transport import Assembler, split
+from mixres_shared.wire.transport import Assembler, Topic, parse_topic, split
 
 _log = logging.getLogger(__name__)
 

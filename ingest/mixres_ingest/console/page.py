@@ -10,11 +10,11 @@ import jinja2
 
 from mixres_ingest.console import window
 from mixres_ingest.console.totals import Totals
-from mixres_ingest.fleet.health import describe_device
 from mixres_ingest.fleet.ledger import Ledger
 from mixres_ingest.fleet.policies import describe_policies
 from mixres_ingest.fleet.requests import describe_requests
 from mixres_ingest.fleet.rollouts import describe_releases
+from mixres_ingest.fleet.status import describe_device
 from mixres_ingest.store.erasures import Erasures
 from mixres_ingest.store.roster import last_sightings
 from mixres_ingest.store.storage import Storage

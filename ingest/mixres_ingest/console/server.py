@@ -21,7 +21,7 @@ from prometheus_client import (
 
 from mixres_ingest.console.page import Page
 from mixres_shared.errors import MixresError
-from mixres_shared.loopback import is_loopback
+from mixres_shared.security import is_loopback
 
 DEFAULT_ADDRESS = ("127.0.0.1", 9883)
 _NOTHING_ELSE = (

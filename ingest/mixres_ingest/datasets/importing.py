@@ -15,13 +15,12 @@ from mixres_shared.disk import locked
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings import ReadOptions
 from mixres_shared.recordings.collection import Entry, find_recordings, split_recordings
-from mixres_shared.replay import WarningLog, infer_stream, open_capture
 from mixres_shared.signal.resolution import Resolution, Summary, parse_resolution
 from mixres_shared.stream import Stream
 from mixres_shared.terminal import track
-from mixres_shared.windowing.capture import Windowing
+from mixres_shared.windowing.capture import WarningLog, Windowing, infer_stream, open_capture
 from mixres_shared.windowing.settings import StreamSettings
-from mixres_shared.wire.rows import summary_rows
+from mixres_shared.wire.batch import summary_rows
 
 _COMMIT_VALUES = 8_000_000
 

@@ -15,8 +15,7 @@ from mixres_ingest.datasets.labelling import Labelled, apply_diary
 from mixres_ingest.datasets.selection import Selection
 from mixres_ingest.fleet import releases as releasing
 from mixres_ingest.fleet import requests as requesting
-from mixres_ingest.fleet.ledger import Ledger, Signer
-from mixres_ingest.fleet.members import Members
+from mixres_ingest.fleet.ledger import Ledger, Members, Signer
 from mixres_ingest.fleet.policies import KEYS, describe_policies, set_policy
 from mixres_ingest.fleet.rollouts import describe_releases
 from mixres_ingest.fleet.status import fleet_status

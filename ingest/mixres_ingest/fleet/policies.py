@@ -7,8 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from mixres_ingest.fleet.ledger import Ledger, Row, Setting, Signer, note
-from mixres_ingest.fleet.members import Members
+from mixres_ingest.fleet.ledger import Ledger, Members, Row, Setting, Signer, note
 from mixres_ingest.store.store import Store
 from mixres_shared.amounts import about_bytes, parse_budget, parse_seconds, parse_share, spell_seconds
 from mixres_shared.errors import MixresError, explain

@@ -5,13 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from mixres_ingest.fleet.ledger import Entry, Ledger, Rollout, Row, Signer, note
-from mixres_ingest.fleet.members import Members
+from mixres_ingest.fleet.ledger import Entry, Ledger, Members, Rollout, Row, Signer, note
 from mixres_shared.errors import MixresError
 from mixres_shared.model import Model
 from mixres_shared.picks import natural_order
-from mixres_shared.wire.documents import Policy
-from mixres_shared.wire.release import MAX_MODEL_BYTES, Manifest
+from mixres_shared.wire.documents import MAX_MODEL_BYTES, Manifest, Policy
 from mixres_shared.wire.signed import Targets
 
 SOAK_SECONDS = 600.0

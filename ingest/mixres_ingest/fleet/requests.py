@@ -11,13 +11,12 @@ import pyarrow.compute as pc
 from mixres_ingest.datasets.catalogue import Catalogue
 from mixres_ingest.datasets.dataset import best_copies, merge_copies
 from mixres_ingest.datasets.selection import Selection, parse_moment
-from mixres_ingest.fleet.ledger import Ledger, Row, Signer
-from mixres_ingest.fleet.members import Members
+from mixres_ingest.fleet.ledger import Ledger, Members, Row, Signer
 from mixres_ingest.store.roster import Sighting
 from mixres_ingest.store.store import Store
 from mixres_shared.errors import MixresError
 from mixres_shared.picks import natural_order
-from mixres_shared.wire.request import MAX_WINDOWS, Request, Runs, to_runs
+from mixres_shared.wire.documents import MAX_WINDOWS, Request, Runs, to_runs
 from mixres_shared.wire.signed import Targets
 
 DEFAULT_LIMIT = 1000

@@ -8,9 +8,8 @@ import pyarrow.parquet as pq
 
 from mixres_ingest.receive.parquet_limits import MAX_EXPANDED_BYTES, check_expansion
 from mixres_ingest.receive.validation import require
-from mixres_shared.wire.batch import HEADER_KEY, MAX_BATCH_BYTES, MAX_BATCH_ROWS, BatchHeader
+from mixres_shared.wire.batch import HEADER_KEY, MAX_BATCH_BYTES, MAX_BATCH_ROWS, SCHEMAS, BatchHeader, TableName
 from mixres_shared.wire.message import Invalid
-from mixres_shared.wire.rows import SCHEMAS, TableName
 
 _UNREADABLE = (pa.ArrowException, OSError, ValueError, LookupError, TypeError)
 

@@ -3,7 +3,7 @@
 import threading
 from collections import OrderedDict, deque
 
-from mixres_shared.wire.topics import Topic, parse_topic
+from mixres_shared.wire.transport import Topic, parse_topic
 
 MAX_BYTES = 128 * 2**20
 MAX_DEVICE_MESSAGES = 400

@@ -13,8 +13,8 @@ from mixres_shared.errors import MixresError
 from mixres_shared.signal import sparse
 from mixres_shared.signal.resolution import Resolution, parse_resolution
 from mixres_shared.stream import MAX_TEXT_LENGTH, Stream
+from mixres_shared.wire.batch import SCHEMAS, TableName
 from mixres_shared.wire.message import Invalid
-from mixres_shared.wire.rows import SCHEMAS, TableName
 
 _MAX_FIELDS_LENGTH = 16_384
 _MAX_RESOLUTIONS = 64

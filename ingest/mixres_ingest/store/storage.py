@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from mixres_shared.disk import close_to_others, locked, make_private_folder, sync, write_atomically
 from mixres_shared.errors import MixresError, explain
-from mixres_shared.loopback import is_loopback
+from mixres_shared.security import is_loopback
 
 _SETTINGS_FILE = "store.json"
 _S3_URL = re.compile(r"s3://[a-z0-9][a-z0-9.-]+(/(?!\.\.?(/|$))[\w.=-]+)*/?", re.ASCII)

@@ -13,7 +13,7 @@ from mixres_ingest.store.storage import Storage
 from mixres_ingest.store.table import Table
 from mixres_shared.signal.resolution import parse_resolution
 from mixres_shared.stream import Stream
-from mixres_shared.wire.rows import SCHEMAS, TableName
+from mixres_shared.wire.batch import SCHEMAS, TableName
 
 IMPORTED = "(imported)"
 """The device of imported recordings. No real device can have this name."""

@@ -12,10 +12,9 @@ from pydantic import AfterValidator
 
 from mixres_shared.errors import MixresError
 from mixres_shared.signal import sparse
-from mixres_shared.signal.full import Full
 from mixres_shared.signal.methods.bands import Bands
 from mixres_shared.signal.methods.lowpass import Lowpass
-from mixres_shared.signal.methods.method import Method
+from mixres_shared.signal.methods.method import Full, Method
 from mixres_shared.signal.methods.pool import Pool
 from mixres_shared.signal.methods.wavelet import Wavelet
 from mixres_shared.signal.quantisers.cosine import Cosine

@@ -1,20 +1,113 @@
-"""Putting samples on a regular grid, whatever their timestamps did, and finding the gaps."""
+"""The three steps from a source's samples to windows: fill missing values, put them on a regular grid, and cut."""
 
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mixres_shared.signal.cells import interpolate
-from mixres_shared.signal.chunk import Chunk, join
+from mixres_shared.signal.interpolation import interpolate
+from mixres_shared.stream import Samples
 
+MISSING, CLIPPED = 0, 1
+LARGEST_VALUE = 1e30
+"""Anything beyond is no measurement, and would overflow a model's float32."""
 _BURST_SPACING = 0.25
 """Samples stamped closer together than this many periods came in one packet, or share one coarse stamp."""
 _SNAP = 0.1
 """A sample this close to a grid point, in periods, is taken as it is: its stamp was only rounded."""
 _LONGEST_BURST = 2**16
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """Consecutive samples, with what is known of each."""
+
+    samples: Samples
+    times: NDArray[np.float64] | None = None
+    """Seconds since the recording's first sample. None once on a grid."""
+    labels: NDArray[np.object_] | None = None
+    flaws: NDArray[np.int16] | None = None
+    """[2, samples]: how many channels were MISSING, and how many CLIPPED. None if none was."""
+    start: int = 0
+    """The first sample's index on the grid. If that is not where the last chunk stopped, there is a gap."""
+    clock_shift: float = 0.0
+    """Seconds to add to start / rate for the source's own time, once its clock has been set back."""
+    skipped: int = 0
+    """Samples that were lost just before these, if they have no times and are not on a grid yet."""
+
+    def __len__(self) -> int:
+        return len(self.samples[0])
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self)
+
+    def part(self, start: int, stop: int | None = None) -> "Chunk":
+        notes: list[Any] = [self.times, self.labels, self.flaws]
+        times, labels, flaws = (None if each is None else each[..., start:stop] for each in notes)
+        return Chunk(self.samples[:, start:stop], times, labels, flaws, self.start + start, self.clock_shift)
+
+
+def join(chunks: Sequence[Chunk]) -> Chunk:
+    if len(chunks) == 1:
+        return chunks[0]
+
+    def joined(name: str, blank: NDArray[Any]) -> Any:
+        parts = [getattr(chunk, name) for chunk in chunks]
+        if all(part is None for part in parts):
+            return None
+        pairs = zip(parts, chunks, strict=True)
+        return np.concatenate([blank.repeat(len(c), axis=-1) if p is None else p for p, c in pairs], axis=-1)
+
+    return Chunk(
+        np.concatenate([chunk.samples for chunk in chunks], axis=1),
+        joined("times", np.full(1, np.nan)),
+        joined("labels", np.full(1, None)),
+        joined("flaws", np.zeros((2, 1), np.int16)),
+        chunks[0].start,
+        chunks[0].clock_shift,
+    )
+
+
+def mend(chunks: Iterable[Chunk], *, clip_at: float | None, look_ahead: int) -> Iterator[Chunk]:
+    """Chunks with finite samples and with `flaws` set.
+
+    A missing value repeats its channel's last one. At the very start it takes the first one that comes
+    within `look_ahead` samples, else zero.
+    """
+    rest = iter(chunks)
+    head: list[Chunk] = []
+    for chunk in rest:
+        head.append(chunk)
+        if sum(map(len, head)) >= look_ahead or _present(chunk.samples).any(axis=1).all():
+            break
+    if not sum(map(len, head)):
+        return
+    early = join(head).samples[:, :look_ahead]
+    present = _present(early)
+    last = np.where(present.any(axis=1), early[np.arange(len(early)), present.argmax(axis=1)], 0.0)
+
+    threshold = min(clip_at or np.inf, LARGEST_VALUE)
+    for chunk in filter(len, chain(head, rest)):
+        samples = chunk.samples
+        if not (-threshold < samples.min() and samples.max() < threshold):  # also true of NaN
+            present = _present(samples)
+            clipped = present & (np.abs(samples) >= threshold)
+            latest = np.maximum.accumulate(present * np.arange(1, len(chunk) + 1), axis=1)
+            samples = np.take_along_axis(np.column_stack([last, samples]), latest, axis=1)
+            flaws = np.stack([(~present).sum(axis=0), clipped.sum(axis=0)]).astype(np.int16)
+            chunk = replace(chunk, samples=samples, flaws=flaws)
+        last = samples[:, -1]
+        yield chunk
+
+
+def _present(samples: Samples) -> np.typing.NDArray[np.bool_]:
+    return np.abs(samples) < LARGEST_VALUE
 
 
 def gap_samples(rate_hz: float) -> float:
@@ -106,3 +199,52 @@ class _Grid:
             shift = -self._added / self._rate_hz
             yield Chunk(interpolate(chunk.samples, indices, 1), None, labels, flaws, self._next, shift)
             self._next += len(points)
+
+
+def cut(
+    chunks: Iterable[Chunk], *, size: int, hop: int, gap: float, pad: bool, counts: Counter[str]
+) -> Iterator[list[Chunk]]:
+    """For each chunk, the windows that it completes. Adds the gaps that it meets to `counts`.
+
+    More than `gap` samples in a row that lack every channel drop their window. With `pad`, a recording too
+    short for any window gives its longest unbroken run instead.
+    """
+    held: list[Chunk] = []
+    longest: Chunk | None = None
+    start, stop = 0, None
+    is_short = pad
+
+    def end_run() -> None:
+        nonlocal longest
+        if is_short and held and (longest is None or sum(map(len, held)) > len(longest)):
+            longest = join(held)
+        held.clear()
+
+    for chunk in chunks:
+        if chunk.start != stop:
+            counts["gaps"] += stop is not None
+            end_run()
+            start = chunk.start
+        stop = chunk.stop
+        if stop > start:
+            held.append(chunk)
+        windows = []
+        if stop >= start + size:
+            run = join(held)
+            starts = range(start, stop - size + 1, hop)
+            windows = [run.part(each - run.start, each - run.start + size) for each in starts]
+            start, is_short = starts[-1] + hop, False
+            held[:] = [run.part(start - run.start)] if start < stop else []
+        whole = [window for window in windows if not _has_hole(window, gap)]
+        counts["dropped_missing"] += len(windows) - len(whole)
+        yield whole
+    end_run()
+    if is_short and longest is not None and not _has_hole(longest, min(gap, len(longest) - 1)):
+        yield [longest]
+
+
+def _has_hole(window: Chunk, gap: float) -> bool:
+    if window.flaws is None:
+        return False
+    present = np.flatnonzero(window.flaws[MISSING] < len(window.samples))
+    return bool(np.diff(present, prepend=-1, append=len(window)).max() - 1 > gap)

@@ -1,12 +1,18 @@
-"""A policy's content: what a device sends, and how many bytes it may spend."""
+"""The content of the three signed documents: a policy, a release's manifest, and a request for detail."""
 
+import hashlib
+from collections.abc import Iterable
 from typing import Annotated, Self
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from mixres_shared.errors import MixresError
+from mixres_shared.model import Model
 from mixres_shared.names import Name
-from mixres_shared.signal.resolution import ResolutionText
+from mixres_shared.signal.resolution import Resolution, ResolutionText
+from mixres_shared.stream import Origin, Text
 from mixres_shared.wire.batch import BATCH_TARGET_BYTES
 from mixres_shared.wire.control import MAX_STREAMS
 from mixres_shared.wire.signed import Content
@@ -17,6 +23,16 @@ LEAST_DAILY_BYTES = 20_000
 _DAY = 86_400
 _BATCH_SHARE = 0.1
 """Of a budget. A batch is sent again whole, so this bounds what one cut can waste."""
+MAX_MODEL_BYTES = 64 * 2**20
+_MOST_LOGITS = 16
+_MOST_RESOLUTIONS = 16
+_TOLERANCE = 0.01
+_INT8_TOLERANCE = 0.15
+"""Processors round 8-bit products differently."""
+MAX_WINDOWS = 10_000
+
+Runs = list[tuple[int, int, int, int]]
+"""Each is a recording, its first window's start, the samples from one start to the next, and a count."""
 
 
 class Budget(Content):
@@ -70,3 +86,80 @@ class Policy(StreamPolicy):
     def of_stream(self, name: str) -> StreamPolicy:
         own = self.streams.get(name, StreamPolicy()).model_dump(exclude_none=True)
         return StreamPolicy(**self.model_dump(include=set(StreamPolicy.model_fields)) | own)
+
+
+class Manifest(Content):
+    model_sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+    model_bytes: int = Field(ge=1)
+    answers: list[list[float]] = Field(min_length=1)
+    """For each resolution that the model was validated on, its first logits for `made_up_input`."""
+    tolerance: float = Field(gt=0)
+    """As a share of the largest of those, or of 1."""
+
+    @classmethod
+    def of(cls, content: bytes, model: Model) -> Self:
+        return cls(
+            model_sha256=hashlib.sha256(content).hexdigest(),
+            model_bytes=len(content),
+            answers=[[float(f"{each:.5g}") for each in logits] for logits in _answers(model)],
+            tolerance=_INT8_TOLERANCE if b"QuantizeLinear" in content else _TOLERANCE,
+        )
+
+    def check_answers(self, model: Model) -> None:
+        found, known = np.concatenate(_answers(model)), np.concatenate(self.answers)
+        if found.shape != known.shape or np.abs(found - known).max() > self.tolerance * max(1, np.abs(known).max()):
+            raise MixresError("it does not reproduce its known answers on this device")
+
+
+def made_up_input(shape: tuple[int, ...]) -> NDArray[np.float32]:
+    """A chirp in integers, so that it is the same on every machine, and holds nobody's recordings."""
+    places = np.arange(np.prod(shape), dtype=np.int64).reshape(shape)
+    chirp: NDArray[np.float32] = (np.abs(places * (places + 37) // 16 % 512 - 256) / 128 - 1).astype(np.float32)
+    return chirp
+
+
+def _answers(model: Model) -> list[NDArray[np.float32]]:
+    def answer(resolution: Resolution) -> NDArray[np.float32]:
+        shape = (1, len(model.stream.channels), *model.card.front_end.size(resolution))
+        return model.logits(made_up_input(shape))[0, :_MOST_LOGITS]
+
+    return list(map(answer, model.card.resolutions[:_MOST_RESOLUTIONS]))
+
+
+class Request(Content):
+    """Takes the windows that it lists, and any others that fit its times and labels, unless ingest holds them."""
+
+    since_us: int | None = None
+    until_us: int | None = None
+    labels: list[Text] = Field(default=[], max_length=256)
+    """As the device knows them. Windows that a diary has labelled are listed."""
+    listed: Runs = Field(default=[], max_length=MAX_WINDOWS)
+    held: Runs = Field(default=[], max_length=MAX_WINDOWS)
+    limit: int = Field(ge=1, le=MAX_WINDOWS)
+
+    def describes(self, origin: Origin) -> bool:
+        if self.since_us is None and self.until_us is None:
+            return origin.label in self.labels
+        if origin.time_us is None or (self.labels and origin.label not in self.labels):
+            return False
+        is_after = self.since_us is None or origin.time_us >= self.since_us
+        return is_after and (self.until_us is None or origin.time_us < self.until_us)
+
+
+def to_runs(windows: Iterable[tuple[int, int]]) -> Runs:
+    """Of pairs of a recording and a start."""
+    runs: Runs = []
+    for recording, start in sorted(set(windows)):
+        own, first, hop, count = runs[-1] if runs else (None, 0, 0, 0)
+        if own == recording and (count == 1 or start == first + count * hop):
+            runs[-1] = (recording, first, (start - first) // count, count + 1)
+        else:
+            runs.append((recording, start, 0, 1))
+    return runs
+
+
+def from_runs(runs: Runs) -> set[tuple[int, int]]:
+    found: set[tuple[int, int]] = set()
+    for recording, first, hop, count in runs:
+        found.update((recording, first + number * hop) for number in range(min(count, MAX_WINDOWS - len(found))))
+    return found

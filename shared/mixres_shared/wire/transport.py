@@ -1,20 +1,40 @@
-"""Payloads that are too large for hosted brokers travel in parts, the same way in both directions."""
+"""How payloads travel over MQTT: their topics, and the parts into which a large one is split."""
 
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from pydantic import Field
 
-from mixres_shared.names import Name
+from mixres_shared.names import NAME_PATTERN, Name
 from mixres_shared.wire.message import Digest, Invalid, Message, check_digest
 
+Direction = Literal["up", "down"]
 MAX_PAYLOAD_BYTES = 120_000
 MAX_WHOLE_BYTES = 64 * 2**20
 PART_BYTES = MAX_PAYLOAD_BYTES - 500
 _MAX_PARTS = MAX_WHOLE_BYTES // PART_BYTES + 1
 _LEAST_COUNTED_BYTES = 10_000
 """So that the cap on bytes also bounds the number of parts."""
+
+
+class Topic(NamedTuple):
+    fleet: str
+    direction: Direction
+    device: str
+    kind: str
+
+    def __str__(self) -> str:
+        return "/".join(("mixres", *self))
+
+
+def parse_topic(text: str) -> Topic | None:
+    match text.split("/"):
+        case ["mixres", fleet, "up" | "down" as direction, device, kind]:
+            if all(NAME_PATTERN.fullmatch(name) for name in (fleet, device, kind)):
+                return Topic(fleet, "up" if direction == "up" else "down", device, kind)
+    return None
 
 
 class Part(Message):

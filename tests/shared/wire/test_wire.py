@@ -12,8 +12,7 @@ from mixres_ingest.fleet.trust.keys import ensure_identity, signing_key
 from mixres_shared.wire.control import Receipt
 from mixres_shared.wire.message import Damaged, Invalid, NewerFormat, add_digest, check_digest
 from mixres_shared.wire.signed import Document, Envelope, sign, verify
-from mixres_shared.wire.topics import Topic, parse_topic
-from mixres_shared.wire.transport import MAX_PAYLOAD_BYTES, Assembler, split
+from mixres_shared.wire.transport import MAX_PAYLOAD_BYTES, Assembler, Topic, parse_topic, split
 
 
 def test_a_batch_is_a_plain_parquet_file_with_a_json_header():

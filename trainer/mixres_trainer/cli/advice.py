@@ -47,7 +47,8 @@ def influence(
 ) -> None:
     """Show how much less a window teaches as a summary, by resolution, class and subject."""
     path = free_file(out, "influence.svg")
-    from mixres_trainer.theory import showing, study
+    from mixres_trainer.theory import findings as showing
+    from mixres_trainer.theory import study
 
     found = study.influence(
         Fleet(fleet),
@@ -101,8 +102,8 @@ def plan(
     as_json: flags.Json = False,
 ) -> None:
     """Find what devices should send, by trying it on the full-resolution windows at hand, and write that policy."""
+    from mixres_trainer.planning import plan as showing
     from mixres_trainer.planning import planner as command
-    from mixres_trainer.planning import showing
 
     found = command.plan(
         Fleet(fleet),

@@ -51,8 +51,9 @@ def bounds(
     as_json: flags.Json = False,
 ) -> None:
     """Influence and its bounds as wavelet levels are removed: Figures 2 and 6, and Table 1."""
-    from mixres_trainer.papers import bounds, images
+    from mixres_trainer.papers import bounds
     from mixres_trainer.papers import simulation as ensemble
+    from mixres_trainer.papers import simulation as images
 
     simulation = ensemble.Simulation(models, steps, seed=seed)
     _show("bounds", bounds.bounds(images.Images.read(data, pattern, test), out, simulation, seeds), out, as_json)
@@ -71,8 +72,9 @@ def tightness(
     as_json: flags.Json = False,
 ) -> None:
     """How tight the bounds are, by the network's depth and input size: appendix E."""
-    from mixres_trainer.papers import images, tightness
+    from mixres_trainer.papers import bounds as tightness
     from mixres_trainer.papers import simulation as ensemble
+    from mixres_trainer.papers import simulation as images
 
     simulation = ensemble.Simulation(models, steps, seed=seed)
     _show(
@@ -91,8 +93,9 @@ def toy(
     as_json: flags.Json = False,
 ) -> None:
     """Why a point of high resolution moves a linear classifier more: section 4.2."""
-    from mixres_trainer.papers import images, toy
     from mixres_trainer.papers import results as cells
+    from mixres_trainer.papers import simulation as images
+    from mixres_trainer.papers import toy
 
     read = images.Images.read(data, pattern, test)
     cells.claim(out)

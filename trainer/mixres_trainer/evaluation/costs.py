@@ -9,8 +9,7 @@ import pyarrow as pa
 
 from mixres_shared.signal.resolution import Summary
 from mixres_shared.stream import Stream
-from mixres_shared.wire.batch import BatchHeader, encode_batch
-from mixres_shared.wire.rows import Prediction, TableName, prediction_rows, summary_rows
+from mixres_shared.wire.batch import BatchHeader, Prediction, TableName, encode_batch, prediction_rows, summary_rows
 
 
 class Cost(NamedTuple):

@@ -19,8 +19,7 @@ from mixres_trainer.data.examples import Examples, feeding
 from mixres_trainer.data.split import Split
 from mixres_trainer.data.windows import Integers, Windows, finest_first
 from mixres_trainer.evaluation.costs import summary_cost
-from mixres_trainer.evaluation.metrics import Breakdown, Evaluation, ResolutionScore, Timed
-from mixres_trainer.evaluation.scoring import Scorer
+from mixres_trainer.evaluation.metrics import Breakdown, Evaluation, ResolutionScore, Scorer, Timed
 
 Predict = Callable[[Tensor], Any]
 """From inputs to logits."""

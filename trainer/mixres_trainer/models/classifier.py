@@ -1,4 +1,4 @@
-"""All that a model file holds: from a view of a window, at any resolution, to logits."""
+"""The classifier that a model file holds: an input layer and a network, from a window at any resolution to logits."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,9 +8,89 @@ from torch import Tensor, nn
 from mixres_shared.signal.front_end import FrontEnd
 from mixres_trainer.models.arrn import ARRN
 from mixres_trainer.models.base import Size
-from mixres_trainer.models.inputs import WaveformInput, input_layer
 from mixres_trainer.models.resize import resample, resize
 from mixres_trainer.models.statistics import StatisticsBySize, running_statistics
+
+_DECIBELS_PER_UNIT = 15.0
+_RANGE_DB = 55.0
+_LEAST_SPREAD_DB = 3.0
+_MOST_SPREADS = 2.0
+
+
+class WaveformInput(nn.Module):
+    """Standardises each channel."""
+
+    centre: Tensor
+    spread: Tensor
+
+    def __init__(self, channels: int, grid: tuple[int, ...]) -> None:
+        super().__init__()
+        self.channels, self.output_size = channels, grid
+        self.register_buffer("centre", torch.zeros(channels, *[1] * len(grid)))
+        self.register_buffer("spread", torch.ones(channels, *[1] * len(grid)))
+
+    def calibrate(self, batch: Tensor) -> None:
+        spread, centre = torch.std_mean(batch.double().transpose(0, 1).flatten(1), dim=1)
+        is_constant = spread <= 1e-6 * centre.abs()
+        self.centre.copy_(centre.view_as(self.centre))
+        self.spread.copy_(torch.where(is_constant, centre.abs().clamp_min(1), spread).view_as(self.spread))
+
+    def plausible(self, noise: Tensor) -> Tensor:
+        """Standard normal noise, at the scale of real inputs."""
+        return self.centre + self.spread * noise
+
+    def forward(self, batch: Tensor) -> Tensor:
+        return (batch - self.centre) / self.spread
+
+
+class SpectrumInput(nn.Module):
+    """Makes the bands channels along time. They are relative to the window's level, which is one more channel.
+
+    Backgrounds may differ between sites by far more than a call rises above them, and would drown it. So a window's
+    mean over time is shrunk, along each direction in which the means spread much more than windows vary within.
+    """
+
+    usual_level: Tensor
+    centre: Tensor
+    spread: Tensor
+    shrinking: Tensor
+
+    def __init__(self, channels: int, grid: tuple[int, ...]) -> None:
+        super().__init__()
+        self.channels, self.bands, self.output_size = channels * (grid[0] + 1), grid[0], grid[1:]
+        self.register_buffer("usual_level", torch.zeros(channels, 1, 1))
+        self.register_buffer("centre", torch.zeros(channels, self.bands + 1, 1))
+        self.register_buffer("spread", torch.full((channels, 1, 1), _DECIBELS_PER_UNIT))
+        self.register_buffer("shrinking", torch.zeros(channels, self.bands + 1, self.bands + 1))
+
+    def calibrate(self, batch: Tensor) -> None:
+        self.usual_level.copy_(batch.amax((2, 3), keepdim=True).median(0).values)
+        rows = self._rows(batch).double()
+        means = rows.mean(3, keepdim=True)
+        self.centre.copy_(means.mean(0))
+        self.spread.copy_((rows - means).square().mean((0, 2, 3)).sqrt().clamp_min(_LEAST_SPREAD_DB)[:, None, None])
+        apart = (means - self.centre)[..., 0].permute(1, 2, 0)
+        variances, directions = torch.linalg.eigh(apart @ apart.mT / len(batch))
+        kept = (_MOST_SPREADS * self.spread[:, 0] / variances.clamp_min(1e-9).sqrt()).clamp_max(1)
+        self.shrinking.copy_(directions * (1 - kept)[:, None] @ directions.mT)
+
+    def plausible(self, noise: Tensor) -> Tensor:
+        return self.usual_level + _DECIBELS_PER_UNIT * (noise - 3)
+
+    def forward(self, batch: Tensor) -> Tensor:
+        rows = self._rows(batch) - self.centre
+        return ((rows - self.shrinking @ rows.mean(3, keepdim=True)) / self.spread).flatten(1, 2)
+
+    def _rows(self, batch: Tensor) -> Tensor:
+        batch = resize(batch, (self.bands, batch.shape[3]))
+        level = batch.amax((2, 3), keepdim=True)
+        loudness = (level - self.usual_level).clamp(-_RANGE_DB, _RANGE_DB).expand(-1, -1, -1, batch.shape[3])
+        return torch.cat([(batch - level).clamp_min(-_RANGE_DB), loudness], dim=2)
+
+
+def input_layer(front_end: FrontEnd) -> WaveformInput | SpectrumInput:
+    layer = SpectrumInput if front_end.view == "spectrum" else WaveformInput
+    return layer(len(front_end.stream.channels), front_end.shape)
 
 
 class Classifier(nn.Module):

@@ -1,20 +1,23 @@
-"""Tracing a model into an ONNX graph, and checking the file against torch before anyone can deploy it."""
+"""Tracing a model into an ONNX graph that skips unused levels, and checking the file against torch.
+
+A Where that picks one of two whole tensors computes both. Here it becomes an If, and whatever only one side needs,
+weights included, moves into that side. Nothing is copied, so the file holds each weight once.
+"""
 
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import onnx
 import torch
 from numpy.typing import NDArray
+from onnx import NodeProto, TensorProto, helper
 from torch import Tensor, nn
 
 from mixres_shared.errors import MixresError
-from mixres_shared.model import open_session
-from mixres_shared.wire.model_card import ModelCard
+from mixres_shared.model import ModelCard, open_session
 from mixres_trainer.models.classifier import Classifier
-from mixres_trainer.onnx_export.branches import choices, make_branches
 
 OPSET = 18
 IR_VERSION = 10
@@ -23,6 +26,60 @@ _AXES = {"waveform": {1: ["samples"], 2: ["height", "width"]}, "spectrum": {2: [
 _UNWRITTEN = "It was not written."
 _LEAST_TRACED = 131
 """torch takes an axis of size 1 for a constant. This is still over 2 after six halvings."""
+
+
+def choices(model: onnx.ModelProto) -> set[str]:
+    """The outputs of the Where nodes that have one condition for two float tensors of one shape."""
+    types = {each.name: each.type.tensor_type for each in model.graph.value_info}
+    found = set()
+    for node in model.graph.node:
+        if node.op_type == "Where" and all(name in types and types[name].HasField("shape") for name in node.input):
+            condition, first, second = (types[name] for name in node.input)
+            if not condition.shape.dim and first == second and first.elem_type == TensorProto.FLOAT:
+                found.add(node.output[0])
+    return found
+
+
+def make_branches(model: onnx.ModelProto, chosen: set[str]) -> onnx.ModelProto:
+    result = onnx.ModelProto()
+    result.CopyFrom(model)
+    graph = result.graph
+    nodes, weights = list(model.graph.node), list(model.graph.initializer)
+    outputs = [each.name for each in graph.output]
+    for choice in [node for node in nodes if node.output[0] in chosen]:
+        at, sides = nodes.index(choice), {}
+        others = nodes[:at] + nodes[at + 1 :]
+        for side, name, rival in (("then", *choice.input[1:]), ("else", *choice.input[:0:-1])):
+            shared = _needs(others, [*outputs, choice.input[0], rival])
+            own = _needs(others, [name]) - shared
+            own -= _needs(others, [each for node in others if not own & set(node.output) for each in _reads(node)])
+            inside = [node for node in others if own & set(node.output)]
+            output = helper.make_tensor_value_info(f"{choice.output[0]}_{side}", TensorProto.FLOAT, None)
+            body = [*inside, helper.make_node("Identity", [name], [output.name])]
+            held = [each for each in weights if each.name in own]
+            sides[f"{side}_branch"] = helper.make_graph(body, output.name, [], [output], held)
+            nodes = [node for node in nodes if not own & set(node.output)]
+            weights = [each for each in weights if each.name not in own]
+        nodes[nodes.index(choice)] = helper.make_node("If", choice.input[:1], choice.output, **sides)
+    if chosen:
+        del graph.node[:], graph.initializer[:], graph.value_info[:]
+        graph.node.extend(nodes)
+        graph.initializer.extend(weights)
+    return result
+
+
+def _needs(nodes: Sequence[NodeProto], names: Iterable[str]) -> set[str]:
+    """These values, and all that they are computed from."""
+    needed = set(names)
+    for node in reversed(nodes):
+        if needed & set(node.output):
+            needed |= {*node.output, *_reads(node)}
+    return needed
+
+
+def _reads(node: NodeProto) -> set[str]:
+    inner = (name for each in node.attribute for held in each.g.node for name in _reads(held))
+    return {*node.input, *inner} - {""}
 
 
 def trace(model: nn.Module, card: ModelCard) -> onnx.ModelProto:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from mixres_trainer.data.examples import Examples
 from mixres_trainer.evaluation.evaluator import Stopwatch, Test, predictor
-from mixres_trainer.onnx_export.branches import choices
+from mixres_trainer.onnx_export.graph import choices
 
 _MOST_POINTS_LOST = 1.0
 _CLEARLY = 1.1

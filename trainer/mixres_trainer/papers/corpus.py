@@ -14,9 +14,8 @@ from mixres_shared.errors import MixresError
 from mixres_shared.picks import natural_order
 from mixres_shared.recordings import ReadOptions
 from mixres_shared.recordings.collection import TENTH, Entry, find_recordings, split_recordings
-from mixres_shared.replay import WarningLog, infer_stream, open_capture
 from mixres_shared.terminal import track
-from mixres_shared.windowing.capture import Windowing
+from mixres_shared.windowing.capture import WarningLog, Windowing, infer_stream, open_capture
 from mixres_shared.windowing.settings import StreamSettings
 from mixres_trainer.data.arrays import Arrays
 from mixres_trainer.papers.published import Picture, Published, find_published

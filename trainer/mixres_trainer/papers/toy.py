@@ -9,8 +9,8 @@ from mixres_shared.signal.interpolation import resample
 from mixres_trainer.evaluation.confidence import estimate
 from mixres_trainer.evaluation.plots import panels, styled, to_svg
 from mixres_trainer.evaluation.tables import Table
-from mixres_trainer.papers.images import PER_CLASS, Images, principal_axes
 from mixres_trainer.papers.results import Findings
+from mixres_trainer.papers.simulation import PER_CLASS, Images, principal_axes
 
 _POINTS = 50
 """Of each class at each resolution."""

@@ -6,9 +6,8 @@ import numpy as np
 
 from mixres_shared.signal.resolution import FULL
 from mixres_trainer.data.windows import NO_SUBJECT
-from mixres_trainer.planning.options import WHOLE
 from mixres_trainer.planning.plan import Candidate
-from mixres_trainer.planning.rehearsal import Rehearsal
+from mixres_trainer.planning.search import WHOLE, Rehearsal
 
 _VAGUE_POINTS = 2.0
 

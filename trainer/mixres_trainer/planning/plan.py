@@ -1,8 +1,14 @@
-"""What `trainer plan` finds, as its JSON holds it."""
+"""A plan, which is what `trainer plan` finds, as JSON, as a table, in words, as a plot and as a policy file."""
 
+import json
 from pathlib import Path
 
+from matplotlib.ticker import PercentFormatter
+
+from mixres_shared.amounts import about_bytes, spell_seconds
 from mixres_trainer.evaluation.metrics import Figures
+from mixres_trainer.evaluation.plots import logarithmic, panels, styled, to_svg
+from mixres_trainer.evaluation.tables import Table
 
 
 class Candidate(Figures):
@@ -44,3 +50,95 @@ class Plan(Figures):
     caveats: list[str]
     policy: Path
     plot: Path
+
+
+def table(plan: Plan) -> Table:
+    rows: list[list[str | int]] = [
+        [
+            "recommended" if each == plan.recommended else "" if each.fits else "over budget",
+            each.resolution,
+            _share(each) if each.full_share else "",
+            round(each.window_bytes),
+            about_bytes(each.bytes_per_day),
+            f"{100 * each.accuracy:.1f} ± {100 * each.accuracy_margin:.1f}",
+            _loss(each) if each.points_lost_margin else "",
+            each.repeats,
+        ]
+        for each in plan.candidates
+    ]
+    headings = ["", "resolution", "full share", "bytes a window", "all, a day", "accuracy, %", "points lost", "repeats"]
+    return Table(f"Cross-validated by {plan.folds_by} on {plan.windows:,} windows, with 95% intervals", headings, rows)
+
+
+def advice(plan: Plan) -> list[str]:
+    best = plan.recommended
+    change = f"{round(-best.points_lost, 1) + 0:+.1f} ± {best.points_lost_margin:.1f}"
+    loss = f", and its accuracy is {change} points from that of full resolution" if best.points_lost_margin else ""
+    return [
+        f"Send {_name(best)}. That takes about {about_bytes(best.bytes_per_day)} a day{loss}.",
+        f"The bytes are for {plan.windows_per_day:,.0f} windows a day and a batch every "
+        f"{spell_seconds(plan.batch_delay_seconds)}, with predictions and heartbeats, but without releases.",
+    ]
+
+
+def policy_file(plan: Plan, *, names_stream: bool, sets_delay: bool) -> bytes:
+    """The share is always set, or an earlier policy's would stay."""
+    device = {"budget": plan.budget, "batch_delay": spell_seconds(plan.batch_delay_seconds) if sets_delay else None}
+    own = {"resolution": plan.recommended.resolution, "full_share": _share(plan.recommended)}
+    lines = [f"# {line}" for line in advice(plan)]
+    lines += [] if plan.conclusive else ["# There was too little data to tell, so this is the best guess."]
+    lines += [f"{key} = {json.dumps(value)}" for key, value in device.items() if value]
+    lines += ["", f"[streams.{json.dumps(plan.stream)}]"] if names_stream else []
+    lines += [f"{key} = {json.dumps(value)}" for key, value in own.items()]
+    return "".join(f"{line}\n" for line in lines).encode()
+
+
+def plot(plan: Plan) -> bytes:
+    with styled():
+        every, top = panels(2, width=5.4, height=3.8)
+        best, (whole,) = plan.recommended, (each for each in plan.candidates if each.resolution == "full")
+        for axes in (every, top):
+            for number, method in enumerate(dict.fromkeys(map(_method, plan.candidates))):
+                own = [each for each in plan.candidates if _method(each) == method]
+                margins = [
+                    [each.accuracy_margin for each in own],
+                    [min(each.accuracy_margin, 1 - each.accuracy) for each in own],
+                ]
+                sizes, accuracies = [each.bytes_per_day for each in own], [each.accuracy for each in own]
+                axes.errorbar(sizes, accuracies, margins, fmt=f"oC{number}", markersize=4, elinewidth=0.6, label=method)
+            axes.plot(
+                best.bytes_per_day, best.accuracy, "ok", markersize=12, markerfacecolor="none", label="recommended"
+            )
+            axes.axhline(whole.accuracy, color="grey", linewidth=0.8)
+            if plan.within:
+                axes.axhline(whole.accuracy - plan.within / 100, color="grey", linestyle=":", label="tolerated loss")
+            if plan.budget_per_day:
+                axes.axvline(plan.budget_per_day, color="black", linestyle="--", linewidth=0.8, label="budget")
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+            axes.set(xlabel="a device's bytes a day")
+            logarithmic(axes, "x", about_bytes)
+        every.set(title="All that was tried, with 95% intervals", ylabel="cross-validated accuracy")
+        every.legend(loc="lower right")
+        reach = min(0.05, max(0.03, 2 * best.accuracy_margin))
+        top.set(
+            title=f"Near {_name(best)}",
+            xlim=(best.bytes_per_day / 3, best.bytes_per_day * 3),
+            ylim=(max(0, best.accuracy - 2 * reach), min(1.002, best.accuracy + reach)),
+        )
+        return to_svg(every)
+
+
+def _method(candidate: Candidate) -> str:
+    return "with a full share" if candidate.full_share else candidate.resolution.partition(":")[0]
+
+
+def _name(candidate: Candidate) -> str:
+    return candidate.resolution + (f" with {_share(candidate)} at full resolution" if candidate.full_share else "")
+
+
+def _share(candidate: Candidate) -> str:
+    return f"{100 * candidate.full_share:g}%"
+
+
+def _loss(candidate: Candidate) -> str:
+    return f"{round(candidate.points_lost, 1) + 0:.1f} ± {candidate.points_lost_margin:.1f}"

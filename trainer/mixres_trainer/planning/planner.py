@@ -4,23 +4,20 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Self
 
 from pydantic import ValidationError
 
-from mixres_ingest import Selection
+from mixres_ingest import Fleet, Selection
 from mixres_shared.amounts import about_bytes, parse_budget, parse_seconds, parse_share
 from mixres_shared.disk import write_atomically
 from mixres_shared.errors import MixresError, explain
 from mixres_shared.wire.batch import BATCH_DELAY_SECONDS
 from mixres_shared.wire.documents import Budget, Policy
 from mixres_trainer.planning.caveats import caveats, doubt, is_guessing
-from mixres_trainer.planning.in_force import InForce
-from mixres_trainer.planning.options import Option, as_options, families
-from mixres_trainer.planning.plan import Candidate, Plan
-from mixres_trainer.planning.rehearsal import Rehearsal
-from mixres_trainer.planning.search import Search
-from mixres_trainer.planning.showing import plot, policy_file
+from mixres_trainer.planning.plan import Candidate, Plan, plot, policy_file
+from mixres_trainer.planning.search import Option, Rehearsal, Search, as_options, families
 from mixres_trainer.runs.origin import Data, check_seed, parse_resolutions
 from mixres_trainer.runs.run import free_file
 from mixres_trainer.trials.planning_data import AtHand
@@ -36,6 +33,35 @@ _PACKAGING_SHARE = 0.1
 _USUAL_POINTS = 1.0
 _SETTLING_ROUNDS = 4
 _IMAGE_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class InForce:
+    budget: str | None
+    batch_delay_seconds: float
+    duty_share: float
+    """The share of the time that the stream's duty cycle keeps; 1 without one."""
+    names_stream: bool
+    """Whether the stream has settings of its own, which would outrank any for all streams."""
+    own_devices: int
+    """Those with settings of their own."""
+
+    @classmethod
+    def of(cls, data: Data, stream: str) -> Self:
+        policies = data.policies() if isinstance(data, Fleet) else []
+        common = {each["stream"]: each for each in policies if each["device"] is None}
+        budget, delay = (common.get(None, {}).get(key) for key in ("budget", "batch_delay"))
+        devices = {each["device"] for each in policies} - {None}
+        on, period = map(
+            parse_seconds, (common.get(stream, common.get(None, {})).get("duty_cycle") or "1/1").split("/")
+        )
+        delay_seconds = parse_seconds(delay) if delay else BATCH_DELAY_SECONDS
+        return cls(budget, delay_seconds, on / period, stream in common, len(devices))
+
+    def caveats(self) -> list[str]:
+        if not self.own_devices:
+            return []
+        return [f"Settings for single devices outrank the plan; `ingest policy` lists the {self.own_devices}."]
 
 
 def plan(

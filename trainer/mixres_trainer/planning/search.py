@@ -1,15 +1,149 @@
-"""The search: sizes, then methods, then quantisers, then shares, each near the bytes that matter; then repeats."""
+"""The search for a way to send a stream: the options, the simulation that scores one, and the order of trying them."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
-from mixres_shared.signal.resolution import FULL, Resolution
-from mixres_trainer.planning.options import SHARES, WHOLE, Family, Ladder, Option, as_options
-from mixres_trainer.planning.rehearsal import Rehearsal
+import numpy as np
+from numpy.typing import NDArray
 
+from mixres_shared.signal.front_end import FrontEnd
+from mixres_shared.signal.methods.bands import Bands
+from mixres_shared.signal.methods.lowpass import Lowpass
+from mixres_shared.signal.methods.method import Method
+from mixres_shared.signal.methods.pool import Pool
+from mixres_shared.signal.methods.wavelet import Wavelet
+from mixres_shared.signal.quantisers.cosine import Cosine
+from mixres_shared.signal.quantisers.uniform import Bits, Quantiser, Step
+from mixres_shared.signal.resolution import FULL, Resolution, default_resolution
+from mixres_shared.stream import Stream
+from mixres_trainer.evaluation.confidence import Estimate, estimate
+from mixres_trainer.training.recipe import Recipe
+from mixres_trainer.trials.planning_data import FOLDS, cross_folds
+from mixres_trainer.trials.sample import Sample
+from mixres_trainer.trials.trial import Trial, Trials, verdicts
+
+SHARES = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
+_GRID_SIDES = (32, 24, 16, 12, 8, 6, 4)
+_MOST_SIZES = 6
+_FEWEST_VALUES = 4
+_BITS = tuple(map(Bits, (3, 2, 4, 5)))
+_STEP_FACTORS = (2, 1.4, 1, 0.7, 0.45, 0.2)
+_DECIBELS = tuple(map(Step, (5.0, 3.0, 8.0, 12.0)))
+
+Ladder = list[Resolution]
+"""One method with one quantiser at each size, or at one size with each step of `dct`."""
+Family = list[Ladder]
+"""One method with each quantiser, the usual one first."""
+_KEPT_WHOLE = 0.1
+"""They stand for the windows at hand, which the real fit will have too."""
 _REPEATS = 3
 _FINALISTS = 4
 _FINALS = 3
+
+
+class Option(NamedTuple):
+    resolution: Resolution
+    full_share: float = 0.0
+
+
+WHOLE = Option(FULL)
+
+
+def as_options(resolutions: Iterable[Resolution], full_share: float | None) -> list[Option]:
+    return [WHOLE if each == FULL else Option(each, full_share or 0.0) for each in resolutions]
+
+
+def families(stream: Stream) -> list[Family]:
+    """The usual method for such a stream comes first."""
+    deepest = int(math.log2(max(1, min(stream.shape) / _FEWEST_VALUES)))
+    levels = range(deepest, 0, -max(1, math.ceil(deepest / _MOST_SIZES)))
+    rate, statistic = stream.rate_hz or max(stream.shape), "rms" if stream.kind == "audio" else "mean"
+    found = [
+        _family((Wavelet("db2", level) for level in levels), _BITS),
+        _family((Lowpass(round(rate / 2**level, 6)) for level in levels if rate / 2**level > 1e-4), _BITS),
+        _family((Pool(statistic, 2**level) for level in levels), _BITS),
+    ]
+    if stream.rate_hz:
+        bands, frames = FrontEnd.of(stream, "spectrum").shape
+        grids = (Bands(min(side, bands), min(side, frames)) for side in _GRID_SIDES)
+        smaller = (each for each in grids if 2 * each.bands * each.frames <= stream.shape[0])
+        found.insert(0 if stream.kind == "audio" else len(found), _family(smaller, _DECIBELS))
+    usual = default_resolution(stream)
+    if isinstance(usual.quantiser, Cosine) and math.prod(usual.shape(stream)) < stream.shape[0]:
+        steps = [Cosine(round(usual.quantiser.deviations * factor, 2)) for factor in _STEP_FACTORS]
+        found.insert(
+            0, [[Resolution(method, step) for step in steps] for method in (usual.method, usual.method.halved())]
+        )
+    # A window may be too short for all of those, and then only its precision can go.
+    return [each for each in found if each[0]] or [_family([FULL.method], _BITS)]
+
+
+def _family(methods: Iterable[Method], quantisers: Sequence[Quantiser]) -> Family:
+    sizes = list(dict.fromkeys(methods))
+    return [[Resolution(method, quantiser) for method in sizes] for quantiser in quantisers]
+
+
+class Rehearsal:
+    """A repeat cross-validates an option once. All options get the same folds, seeds and whole windows."""
+
+    def __init__(self, sample: Sample, recipe: Recipe, seed: int) -> None:
+        self._trials, self._recipe, self._seed = Trials(sample), recipe, seed
+        self.windows = self._trials.windows
+        self.folds = cross_folds(self.windows, self.windows.at(FULL), seed)
+        self.tried: defaultdict[Option, list[NDArray[np.float64]]] = defaultdict(list)
+        """Each repeat's verdicts on all windows."""
+
+    def run(self, options: Iterable[Option], title: str, repeats: int = 1) -> None:
+        """Until each has had that many."""
+        todo = [(each, repeat) for each in dict.fromkeys(options) for repeat in range(len(self.tried[each]), repeats)]
+        trials = [self._trial(*each, fold) for each in todo for fold in range(FOLDS)]
+        results = list(self._trials.run(trials, verdicts, title))
+        for number, (option, _) in enumerate(todo):
+            found = np.zeros((2, len(self.windows)))
+            for fold, split in enumerate(self.folds.splits):
+                found[:, split.test] = results[number * FOLDS + fold]
+            self.tried[option].append(found)
+
+    def merit(self, option: Option) -> float:
+        """The mean probability of the true label. On few windows it ranks options more steadily than accuracy."""
+        return float(np.mean(self.tried[option], axis=0)[1].mean())
+
+    def surely_beats(self, option: Option, other: Option) -> bool:
+        """In merit, window by window."""
+        own, others = (np.mean(self.tried[each], axis=0)[1] for each in (option, other))
+        lead = self._estimate(own - others)
+        return lead.mean > (lead.margin or 0)
+
+    def accuracy(self, option: Option) -> Estimate:
+        return self._estimate(self._right(option))
+
+    def loss(self, option: Option) -> Estimate:
+        """Against full resolution, window by window, in points."""
+        if option == WHOLE:
+            return Estimate(mean=0, margin=0)
+        return self._estimate(self._right(WHOLE) - self._right(option), 100)
+
+    def _right(self, option: Option) -> NDArray[np.float64]:
+        return np.asarray(np.mean(self.tried[option], axis=0)[0])
+
+    def _estimate(self, values: NDArray[np.float64], scale: float = 1) -> Estimate:
+        """What was never seen in n windows may still happen to 3 in n, so no margin is smaller."""
+        found = estimate(scale * values, self.folds.groups)
+        return Estimate(mean=found.mean, margin=max(found.margin or 0, scale * 3 / len(values)))
+
+    def _trial(self, option: Option, repeat: int, fold: int) -> Trial:
+        split, chance = self.folds.splits[fold], np.random.default_rng([self._seed, repeat, fold])
+        seed, labels, turn = int(chance.integers(2**32)), self.windows.label.codes, np.ones(len(self.windows))
+        for label in np.unique(labels[split.train]):
+            rows = chance.permutation(np.flatnonzero(split.train & (labels == label)))
+            turn[rows] = (np.arange(len(rows)) + chance.random()) / len(rows)
+        whole = split.train & (turn < _KEPT_WHOLE + (1 - _KEPT_WHOLE) * option.full_share)
+        arrivals = (
+            {FULL: split.train} if option.resolution == FULL else {FULL: whole, option.resolution: split.train & ~whole}
+        )
+        return Trial(arrivals, split.test, self._recipe, seed)
 
 
 class Search:

@@ -8,11 +8,10 @@ from mixres_shared.model import Model
 from mixres_shared.signal.resolution import FULL
 from mixres_trainer.data.arrays import Arrays
 from mixres_trainer.data.examples import loaded
-from mixres_trainer.data.record import recorded_split
 from mixres_trainer.data.split import Split, held_out, labelled, unseen
 from mixres_trainer.evaluation.evaluator import Test, resolutions_to_test
 from mixres_trainer.evaluation.metrics import Evaluation
-from mixres_trainer.runs.origin import Data, open_as_run, parse_resolutions
+from mixres_trainer.runs.origin import Data, open_as_run, parse_resolutions, recorded_split
 from mixres_trainer.runs.run import RunGiven, model_file, open_run, trained_resolutions
 from mixres_trainer.training.initialisation import load_classifier, recipe_of
 

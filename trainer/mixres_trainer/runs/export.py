@@ -12,11 +12,10 @@ from mixres_shared.disk import write_atomically
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.resolution import FULL
 from mixres_trainer.data.examples import Examples, loaded
-from mixres_trainer.data.record import recorded_split
 from mixres_trainer.evaluation.evaluator import Test
 from mixres_trainer.onnx_export.graph import check_runs, finish, largest_error, trace, trial_batches
 from mixres_trainer.onnx_export.int8 import Int8Trial, compare, quantise
-from mixres_trainer.runs.origin import Data, open_as_run
+from mixres_trainer.runs.origin import Data, open_as_run, recorded_split
 from mixres_trainer.runs.run import Run, RunGiven, model_card, open_run
 from mixres_trainer.training.initialisation import load_classifier, recipe_of
 

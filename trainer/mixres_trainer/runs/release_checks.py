@@ -15,8 +15,8 @@ from mixres_ingest import Fleet
 from mixres_shared.errors import MixresError
 from mixres_shared.model import Model
 from mixres_shared.signal.resolution import FULL, parse_resolution
-from mixres_trainer.data.record import recorded_keys
 from mixres_trainer.data.windows import Integers, Mask, Windows
+from mixres_trainer.runs.origin import recorded_keys
 from mixres_trainer.runs.run import Run
 
 _log = logging.getLogger(__name__)

@@ -13,9 +13,9 @@ from pydantic import Field, ValidationError, field_validator
 
 from mixres_shared.disk import write_atomically
 from mixres_shared.errors import MixresError, explain
+from mixres_shared.model import ModelCard
 from mixres_shared.signal.front_end import FrontEnd
 from mixres_shared.signal.resolution import Resolution, parse_resolution
-from mixres_shared.wire.model_card import ModelCard
 from mixres_trainer.evaluation.metrics import Evaluation, Fold, Point
 
 if TYPE_CHECKING:  # deploying a run needs no torch

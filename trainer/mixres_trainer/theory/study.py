@@ -17,11 +17,9 @@ from mixres_trainer.data.examples import feeding
 from mixres_trainer.data.windows import NO_SUBJECT, Column, Mask, Windows
 from mixres_trainer.runs.origin import Data, check_seed, parse_resolutions
 from mixres_trainer.theory import DRAWS
-from mixres_trainer.theory.expansion import expand_model
 from mixres_trainer.theory.findings import Comparison, Group, Study
-from mixres_trainer.theory.influence import Influence, joined, quotient
-from mixres_trainer.trials.folds import cross_folds
-from mixres_trainer.trials.planning_data import AtHand
+from mixres_trainer.theory.influence import Influence, expand_model, joined, quotient
+from mixres_trainer.trials.planning_data import AtHand, cross_folds
 from mixres_trainer.trials.sample import Sample
 from mixres_trainer.trials.traffic import window_bytes
 from mixres_trainer.trials.trial import Trained, Trial, Trials, trial_recipe

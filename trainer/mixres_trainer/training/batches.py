@@ -13,10 +13,9 @@ from mixres_trainer.data.windows import Integers
 from mixres_trainer.models.classifier import Classifier
 from mixres_trainer.training.augment import choose_augmentations
 from mixres_trainer.training.augment.draws import Context, find_triads
-from mixres_trainer.training.augment.mixing import SMALLEST_SHARE, mix
-from mixres_trainer.training.recipe import Recipe
+from mixres_trainer.training.augment.images import SMALLEST_SHARE, mix
+from mixres_trainer.training.recipe import Recipe, loss_weights
 from mixres_trainer.training.sampler import Draw, Mix
-from mixres_trainer.training.weighting import loss_weights
 
 _GROUP_VALUES = 2**20
 _MOST_GROUP_STEPS = 16

@@ -13,8 +13,8 @@ from mixres_trainer.models.base import Size
 from mixres_trainer.models.classifier import Classifier
 from mixres_trainer.models.statistics import running_statistics
 from mixres_trainer.runs.run import WEIGHTS, Run, trained_resolutions
+from mixres_trainer.training.checkpoint import restore, unpack
 from mixres_trainer.training.recipe import Recipe, load_recipe
-from mixres_trainer.training.weights import restore, unpack
 
 MAX_PARAMETERS = 500_000_000
 

@@ -1,5 +1,6 @@
-"""A recipe: a model, and all that says how to train it."""
+"""A recipe: a model, its optimiser, the weights of each resolution's loss, and all else that says how to train it."""
 
+import math
 import os
 import tomllib
 from collections.abc import Mapping
@@ -8,22 +9,86 @@ from importlib import resources
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import torch
 from pydantic import Field, ValidationError, model_validator
+from torch import nn
 
 from mixres_shared.errors import MixresError, explain
 from mixres_shared.stream import View
 from mixres_shared.toml_file import read_toml
 from mixres_trainer.models import AnyModel
 from mixres_trainer.models.base import Rate, Settings
-from mixres_trainer.training.optimiser import OptimiserSettings
-from mixres_trainer.training.weighting import Weighting
 
+Weighting = Literal["equal", "1-phase", "2-phase"]
+
+_TRANSITION = 0.7
+_FLOOR = 0.05
 FAMILIES = ("cnn", "vit", "arrn")
 _DEFAULT_STEPS = 2000
 _Share = Annotated[float, Field(ge=0, le=1)]
 
 RecipeGiven = str | os.PathLike[str] | Mapping[str, Any]
 """A name, a TOML file, or what that file would hold."""
+
+
+class OptimiserSettings(Settings):
+    name: Literal["adamw", "sgd"] = "adamw"
+    learning_rate: float = Field(3e-3, gt=0, le=1e4)
+    final_learning_rate: float = Field(0.0, ge=0)
+    warmup_share: Rate = 0.1
+    weight_decay: float = Field(0.05, ge=0, le=1e4)
+    momentum: Rate = 0.9
+    """For AdamW, the first beta."""
+    clip_norm: float | None = Field(None, gt=0)
+    fine_tune_factor: float = Field(0.3, gt=0, le=10)
+    """What the learning rate is multiplied by when a fit starts from another run."""
+
+    @model_validator(mode="after")
+    def _anneals(self) -> Self:
+        if self.final_learning_rate > self.learning_rate:
+            raise ValueError("final_learning_rate is above learning_rate")
+        return self
+
+    def build(self, model: nn.Module) -> torch.optim.Optimizer:
+        parameters, rate, decay = model.parameters(), self.learning_rate, self.weight_decay
+        if self.name == "sgd":
+            return torch.optim.SGD(parameters, rate, self.momentum, weight_decay=decay, foreach=True)
+        return torch.optim.AdamW(parameters, rate, (self.momentum, 0.999), weight_decay=decay, fused=True)
+
+    def rate(self, step: int, steps: int) -> float:
+        """Up in a line, then down along half a cosine. Steps count from 0."""
+        warmup = round(self.warmup_share * steps)
+        if step < warmup:
+            return self.learning_rate * (step + 1) / warmup
+        left = (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
+        return self.final_learning_rate + left * (self.learning_rate - self.final_learning_rate)
+
+
+def loss_weights(
+    weighting: Weighting, progress: float, *, low_ratio: float, low_batch_share: float, rescale: bool | None = None
+) -> tuple[float, float]:
+    """Of the finest resolution, and of all others together.
+
+    `low_ratio` is the others' share of the windows, and `low_batch_share` of the batches. Unless `rescale` says
+    otherwise, the schedules are rescaled by the latter, and equal weights are not.
+    """
+    if not 0 < low_batch_share < 1:
+        return 1.0, 1.0
+    if weighting == "equal":
+        low = 1.0
+    elif weighting == "1-phase":
+        low = low_ratio * (0.2 + 0.8 * _fall(progress))
+    elif progress <= _TRANSITION:
+        low = low_ratio * (_FLOOR + (1 - _FLOOR) * _fall(progress / _TRANSITION))
+    else:
+        low = low_ratio * _FLOOR * _fall((progress - _TRANSITION) / (1 - _TRANSITION))
+    if weighting != "equal" if rescale is None else rescale:
+        return 0.5 / (1 - low_batch_share), low * 0.5 / low_batch_share
+    return 1.0, low
+
+
+def _fall(progress: float) -> float:
+    return (1 + math.cos(math.pi * progress)) / 2
 
 
 class Recipe(Settings):

@@ -9,9 +9,9 @@ import numpy as np
 
 from mixres_shared.signal.resolution import FULL, Resolution
 from mixres_shared.stream import Origin, Window
+from mixres_shared.wire.batch import Prediction
 from mixres_shared.wire.control import HEARTBEAT_BUDGET_SHARE, HEARTBEAT_SECONDS
 from mixres_shared.wire.documents import Budget, batch_target_bytes
-from mixres_shared.wire.rows import Prediction
 from mixres_trainer.evaluation.costs import Cost, prediction_cost, summary_cost
 from mixres_trainer.trials.sample import Sample
 

@@ -8,9 +8,8 @@ from pathlib import Path
 
 from pydantic import SecretStr
 
-from mixres_ingest.fleet.trust import certificates
-from mixres_ingest.fleet.trust.certificates import Holder
-from mixres_ingest.fleet.trust.keys import ensure_identity
+from mixres_ingest.fleet.trust import keys as certificates
+from mixres_ingest.fleet.trust.keys import Holder, ensure_identity
 from mixres_ingest.fleet.trust.mosquitto import INGEST_USER, Enrolment, OwnBroker
 from mixres_shared.disk import locked, write_atomically
 from mixres_shared.errors import MixresError

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from mixres_shared.errors import MixresError
-from mixres_shared.signal.cells import mirrored, overlaps
+from mixres_shared.signal.interpolation import mirrored, overlaps
 from mixres_shared.signal.methods.method import Method
 from mixres_shared.signal.quantisers.uniform import Quantiser, Step
 from mixres_shared.stream import Samples, Stream, View

@@ -1,9 +1,10 @@
-"""What a way of reducing windows must provide. A new one is one subclass and one entry in METHODS."""
+"""The interface of a method, which reduces a window to fewer values, and the method `full`, which keeps them all."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import ClassVar, Self
 
-from mixres_shared.signal.quantisers.uniform import Quantiser
+from mixres_shared.signal.quantisers.uniform import Exact, Quantiser
 from mixres_shared.stream import Samples, Stream, View
 
 
@@ -53,3 +54,26 @@ class Method(ABC):
     def spread(self, values: Samples, stream: Stream) -> Samples:
         """The values at the centres of equal cells that span the window exactly, as models expect them."""
         return values
+
+
+@dataclass(frozen=True)
+class Full(Method):
+    name = "full"
+    example = "full"
+
+    @classmethod
+    def parse(cls, size: str) -> Self | None:
+        return None if size else cls()
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def default_quantiser(self) -> Quantiser:
+        return Exact()
+
+    def shape(self, stream: Stream) -> tuple[int, ...]:
+        return stream.shape
+
+    def reduce(self, samples: Samples, stream: Stream) -> Samples:
+        return samples

@@ -1,4 +1,4 @@
-"""Augmentations of images, [batch, channels, height, width]."""
+"""Augmentations that come from image classification. Erasing, Mixup and CutMix also serve signals."""
 
 import math
 
@@ -14,6 +14,8 @@ _LUMA = (0.299, 0.587, 0.114)
 _ERASE_PROBABILITY = 0.25
 _ERASE_AREA = (0.02, 1 / 3)
 _ERASE_ASPECT = 3.3
+SMALLEST_SHARE = 0.1
+"""Windows with less than this share of the finest ones' values are left unmixed."""
 
 
 def crop(batch: Tensor, context: Context) -> Tensor:
@@ -52,3 +54,19 @@ def erase(batch: Tensor, _: Context) -> Tensor:
     aspect = uniform(batch, -math.log(_ERASE_ASPECT), math.log(_ERASE_ASPECT)).exp()
     shares = [area] if batch.dim() == 3 else [(area * aspect).sqrt(), (area / aspect).sqrt()]
     return torch.where(boxes(batch, shares), batch.mean(list(range(2, batch.dim())), keepdim=True), batch)
+
+
+def mix(inputs: Tensor, targets: Tensor, eligible: Tensor, probability: float) -> tuple[Tensor, Tensor]:
+    """With that probability, one of the two for the batch. `eligible` are the places of those that take part."""
+    chance, which, kept = torch.rand(3).tolist()
+    if chance >= probability or len(eligible) < 2:
+        return inputs, targets
+    partners = eligible[torch.randperm(len(eligible), device=eligible.device)]
+    own, axes = inputs[eligible], inputs.dim() - 2
+    if which < 0.5:
+        mixed, taken = own.lerp(inputs[partners], 1 - kept), own.new_full((len(own), 1), 1 - kept)
+    else:
+        inside = boxes(own, [own.new_tensor((1 - kept) ** (1 / axes))] * axes)
+        mixed, taken = torch.where(inside, inputs[partners], own), inside.flatten(1).float().mean(1, keepdim=True)
+    blended = targets[eligible].lerp(targets[partners], taken)
+    return inputs.index_copy(0, eligible, mixed), targets.index_copy(0, eligible, blended)
