@@ -5,7 +5,7 @@ import numpy as np
 from mixres_trainer import Arrays
 from mixres_trainer.data.split import split_windows
 from mixres_trainer.data.windows import Windows
-from mixres_trainer.training.job import Job, Order
+from mixres_trainer.training.job import Job, JobSpec
 from mixres_trainer.training.recipe import load_recipe
 
 
@@ -26,7 +26,7 @@ def tones(counts=((64, 60), (16, 180)), *, labels=(0, 1, 2), noise=0.5, seed=0):
 
 def job(data, recipe, **order):
     windows = Windows(data)
-    return Job(Order(windows=windows, recipe=load_recipe(recipe), **order), split_windows(windows, test=None, seed=0))
+    return Job(JobSpec(windows=windows, recipe=load_recipe(recipe), **order), split_windows(windows, test=None, seed=0))
 
 
 def trained(data, recipe, folder, **order):

@@ -14,9 +14,9 @@ from pathlib import Path
 from mixres_device.capture.feed import Feed
 from mixres_device.capture.labels import CurrentLabel
 from mixres_device.config import DeviceConfig, load_config
-from mixres_device.control.controller import Control
-from mixres_device.inference.hooks import Outlet, Outlets
-from mixres_device.inference.runner import Inference
+from mixres_device.control.controller import Controller
+from mixres_device.inference.hooks import Hook, Hooks
+from mixres_device.inference.runner import ModelRunner
 from mixres_device.spool.counters import Alarms
 from mixres_device.spool.spool import Spool
 from mixres_device.status import LOCK_FILE, Status
@@ -57,7 +57,7 @@ def run(
     config: str | os.PathLike[str] = "device.toml",
     *,
     stop: threading.Event | None = None,
-    on_prediction: Outlet | None = None,
+    on_prediction: Hook | None = None,
 ) -> Report:
     """Run the agent that a config file describes, until its sources end and all is delivered, or `stop` is set.
 
@@ -74,7 +74,7 @@ def run(
 
 
 def run_agent(
-    config: DeviceConfig, stop: threading.Event, outlet: Outlet | None = None, *, is_alone: bool = False
+    config: DeviceConfig, stop: threading.Event, hook: Hook | None = None, *, is_alone: bool = False
 ) -> Report:
     connection = config.connection()
     with ExitStack() as stack:
@@ -86,12 +86,12 @@ def run_agent(
             config.state / "spool", max_bytes=config.spool_max_bytes, batch_delay_seconds=config.batch_delay_seconds
         )
         stack.enter_context(closing(spool))
-        control = Control(config, spool)
+        control = Controller(config, spool)
         for ring in control.requests.rings.values():
             stack.callback(ring.close)
         if is_alone and not faulthandler.is_enabled():
             stack.enter_context(control.releases.crashes.watching())
-        agent = _Agent(config, spool, connection, control, outlet, stop)
+        agent = _Agent(config, spool, connection, control, hook, stop)
         stack.enter_context(connection)
         return agent.run()
 
@@ -102,8 +102,8 @@ class _Agent:
         config: DeviceConfig,
         spool: Spool,
         connection: Connection,
-        control: Control,
-        outlet: Outlet | None,
+        control: Controller,
+        hook: Hook | None,
         stop: threading.Event,
     ) -> None:
         self._config = config
@@ -113,11 +113,11 @@ class _Agent:
         self._halt = threading.Event()
         """Tells the other threads to end, whether the user asked or not."""
         self._control = control
-        self._outlets = Outlets(config, outlet, spool.tally, self._halt)
-        self._inference = Inference(spool, control.releases, self._outlets, self._halt)
+        self._hooks = Hooks(config, hook, spool.counters, self._halt)
+        self._inference = ModelRunner(spool, control.releases, self._hooks, self._halt)
         self._feeds = [Feed(name, config, spool, control, self._inference, self._halt) for name in config.streams]
         self._uplink = Uplink(config, connection, spool, control, self._describe)
-        self._alarms = Alarms(config.name, spool.tally)
+        self._alarms = Alarms(config.name, spool.counters)
         self._readers: dict[Feed, threading.Thread] = {}
         self._crash: BaseException | None = None
         self._started = time.monotonic()
@@ -128,7 +128,7 @@ class _Agent:
         classifying = self._start(lambda: self._inference.run(lambda: self._halt.is_set() and not self._is_reading()))
         helpers = [
             classifying,
-            self._start(lambda: self._outlets.run(lambda: not classifying.is_alive())),
+            self._start(lambda: self._hooks.run(lambda: not classifying.is_alive())),
             self._start(lambda: self._control.releases.run(self._halt)),
             self._start(lambda: self._control.requests.run(self._halt)),
             self._start(self._tend_spool),
@@ -203,7 +203,7 @@ class _Agent:
         if len(self._readers) < len(self._feeds):
             return False
         alive = [feed for feed, thread in self._readers.items() if thread.is_alive()]
-        is_idle = self._inference.is_idle and self._outlets.is_idle and self._control.requests.is_idle
+        is_idle = self._inference.is_idle and self._hooks.is_idle and self._control.requests.is_idle
         if not all(feed.is_held_up and feed.source.is_backlog for feed in alive) or not is_idle:
             self._last_busy = time.monotonic()
             return False
@@ -271,7 +271,9 @@ class _Agent:
             answering=not control.requests.is_idle,
             spooled=self._spool.waiting_rows(),
             overdue_seconds=max(0, round(time.time() - oldest)),
-            counts={name: count for name, count in self._spool.tally.counts().items() if not name.startswith("stored")},
+            counts={
+                name: count for name, count in self._spool.counters.counts().items() if not name.startswith("stored")
+            },
         )
         states = [
             (each.release, each.fetching, each.fetched_bytes // _NEWS_BYTES, each.stalled) for each in streams.values()
@@ -289,7 +291,7 @@ class _Agent:
             spooled=self._spool.waiting_rows(),
             spool_bytes=self._spool.size,
             spool_max_bytes=self._config.spool_max_bytes,
-            counts=self._spool.tally.counts(),
+            counts=self._spool.counters.counts(),
             policy=self._control.policies.number or None,
             rationed=self._uplink.is_rationed,
             refusals=[f"{each.kind} {each.number}: {each.reason}" for each in self._control.refusals()],

@@ -14,7 +14,7 @@ from mixres_ingest.console.page import Page
 from mixres_ingest.console.server import Metrics, monitor
 from mixres_ingest.fleet.folder import Fleet
 from mixres_ingest.fleet.ledger import Ledger
-from mixres_ingest.fleet.responder import Answering
+from mixres_ingest.fleet.responder import Responder
 from mixres_ingest.fleet.trust.keys import ensure_identity
 from mixres_ingest.fleet.trust.mosquitto import OwnBroker
 from mixres_ingest.receive.broker import embedded_broker
@@ -119,7 +119,7 @@ class _Service:
         store.sync()
         self._intake = Intake(store)
         self._roster = Roster(storage, worker)
-        self._answering = Answering(Ledger(store.control), self._roster)
+        self._answering = Responder(Ledger(store.control), self._roster)
         self._assembler = Assembler(max_bytes=96 * 2**20)
         self._was_connected = True
         self._last_turn = self._last_commit = self._last_refresh = time.monotonic()

@@ -20,9 +20,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from making import audio, sensor, write_config, write_csv
 from mixres_device.capture.feed import Feed
 from mixres_device.config import load_config
-from mixres_device.control.controller import Control
-from mixres_device.inference.hooks import Outlets
-from mixres_device.inference.runner import Inference
+from mixres_device.control.controller import Controller
+from mixres_device.inference.hooks import Hooks
+from mixres_device.inference.runner import ModelRunner
 from mixres_device.spool.spool import Spool
 from mixres_ingest import Fleet, import_recordings
 from mixres_shared import synthetic
@@ -71,8 +71,8 @@ def realtime_factor(folder, kind, recording, resolution):
     config = load_config(write_config(folder, {kind: stream | {"window_seconds": STREAMS[kind].window_seconds}}))
     spool, stop = Spool(folder / "spool", max_bytes=10**9, batch_delay_seconds=300), threading.Event()
     began = time.perf_counter()
-    control = Control(config, spool)
-    inference = Inference(spool, control.releases, Outlets(config, None, spool.tally, stop), stop)
+    control = Controller(config, spool)
+    inference = ModelRunner(spool, control.releases, Hooks(config, None, spool.counters, stop), stop)
     feed = Feed(kind, config, spool, control, inference, stop)
     feed.run()
     spool.close()

@@ -23,7 +23,7 @@ from mixres_shared.signal.resolution import FULL, parse_resolution
 from mixres_trainer.onnx_export.graph import finish, largest_error, trace, trial_batches
 from mixres_trainer.training.initialisation import new_classifier
 from mixres_trainer.training.loop import Loop
-from mixres_trainer.training.process_group import Team
+from mixres_trainer.training.process_group import ProcessGroup
 from mixres_trainer.training.recipe import FAMILIES, load_recipe
 from recorded import TASKS, import_task
 from running import run_json
@@ -63,7 +63,7 @@ def loop_overhead(fleet, model, cache_mb, folder):
         ready = [
             (each.inputs, each.targets.argmax(1)) for each in batches.prepare(0, list(islice(own.mix.draws(0), 16)))
         ]
-        loop = Loop(classifier, own.mix, batches, recipe, Team(), fine_tunes=False)
+        loop = Loop(classifier, own.mix, batches, recipe, ProcessGroup(), fine_tunes=False)
         optimiser = recipe.optimiser.build(classifier)
 
         def real():

@@ -7,12 +7,12 @@ import pytest
 
 from making import SENSOR, summaries, write_config
 from mixres_device.config import load_config
-from mixres_device.control.controller import Control
-from mixres_device.control.send_plan import Sending
-from mixres_device.inference.hooks import Outlets
+from mixres_device.control.controller import Controller
+from mixres_device.control.send_plan import SendPlan
+from mixres_device.inference.hooks import Hooks
 from mixres_device.spool.ring import Ring
 from mixres_device.spool.spool import Lane, Spool
-from mixres_device.uplink.budget import Allowance
+from mixres_device.uplink.budget import BudgetMeter
 from mixres_ingest.fleet.ledger import Signer
 from mixres_ingest.fleet.trust.keys import ensure_identity, signing_key
 from mixres_shared.errors import MixresError
@@ -34,7 +34,7 @@ def start(tmp_path):
             write_config(tmp_path, streams, release_key=ensure_identity(tmp_path).release_key, **dict(device))
         )
         spool = Spool(config.state / "spool", max_bytes=10**6, batch_delay_seconds=300)
-        control = Control(config, spool)
+        control = Controller(config, spool)
         control.add_stream(SENSOR)
         return config, spool, control
 
@@ -90,53 +90,53 @@ def test_a_policy_that_passes_the_ceiling_still_sets_the_budget_until_the_next_p
 def test_a_ceiling_that_is_lowered_later_outranks_the_stored_policy_and_forbids_a_ring(start, tmp_path):
     start()[2].offer("policy", signed(tmp_path, 1, Policy(resolution="pool:mean/2", full_share=1, budget=HOURLY)))
     config, _, control = start(ceiling=["wavelet:db2/2"])
-    sending = Sending(config, SENSOR, control.policies.current)
-    assert (str(sending.resolution), sending.is_in_share(Origin(1, 0, 1))) == ("wavelet:db2/2@dct3.2", False)
+    plan = SendPlan(config, SENSOR, control.policies.current)
+    assert (str(plan.resolution), plan.is_in_share(Origin(1, 0, 1))) == ("wavelet:db2/2@dct3.2", False)
     assert control.policies.current.budget == HOURLY
     with pytest.raises(MixresError, match="Remove its ring_max_bytes"):
-        Sending(start(ceiling=["wavelet:db2/2"], ring_max_bytes=10**6)[0], SENSOR, Policy())
+        SendPlan(start(ceiling=["wavelet:db2/2"], ring_max_bytes=10**6)[0], SENSOR, Policy())
 
 
 def test_the_share_and_the_duty_cycle_take_their_part_of_the_windows(start):
     policy = Policy(full_share=0.1, duty_cycle=DutyCycle(on_seconds=64, period_seconds=256))
-    sending, origins = (
-        Sending(start()[0], SENSOR, policy),
+    plan, origins = (
+        SendPlan(start()[0], SENSOR, policy),
         [Origin(7, 128 * n, 128, n * 2_560_000) for n in range(4000)],
     )
-    assert np.mean(list(map(sending.is_in_share, origins))) == pytest.approx(0.1, abs=0.015)
-    assert list(map(sending.is_on_duty, origins)) == ([True] * 25 + [False] * 75) * 40
+    assert np.mean(list(map(plan.is_in_share, origins))) == pytest.approx(0.1, abs=0.015)
+    assert list(map(plan.is_on_duty, origins)) == ([True] * 25 + [False] * 75) * 40
 
 
 def test_details_go_last_are_evicted_first_and_a_backlog_of_budgets_lowers_the_resolution(start):
     config, spool, _ = start()
-    sending = Sending(config, SENSOR, Policy(budget=Budget(bytes=10_000, seconds=60)))
+    plan = SendPlan(config, SENSOR, Policy(budget=Budget(bytes=10_000, seconds=60)))
     for number in range(25):
         spool.append(
             Lane("summaries", SENSOR, "full", is_detail=True), summaries(100, first=100 * number, resolution="full")
         )
         if number == 0:
             spool.tend(seal_all=True)
-            assert (sending.has_room_for_share(spool), sending.under_pressure(spool)) == (False, sending.resolution)
+            assert (plan.has_room_for_share(spool), plan.under_pressure(spool)) == (False, plan.resolution)
         spool.append(Lane("summaries", SENSOR, "key"), summaries(20, first=20 * number))
         spool.tend(seal_all=True)
     assert [batch.is_detail for batch in spool.batches()][:26] == [False] * 25 + [True]
-    assert set(spool.tally.counts()) == {"evicted_details"}
+    assert set(spool.counters.counts()) == {"evicted_details"}
     spool.tend(seal_all=True)
-    assert str(sending.under_pressure(spool).method) == "wavelet:db2/4"
+    assert str(plan.under_pressure(spool).method) == "wavelet:db2/4"
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_budget_holds_within_5_percent_in_every_period_and_is_spread_across_restarts(tmp_path, monkeypatch, seed):
     chance, spent = random.Random(seed), np.zeros(4 * 3600)
-    allowance, traffic = None, 0
+    meter, traffic = None, 0
     for second in range(0, len(spent), 5):
         monkeypatch.setattr("time.time", lambda second=second: 1e9 + second)
-        if allowance is None or chance.random() < 0.02:
-            allowance, traffic, spent[second] = Allowance(tmp_path / "budget.json", HOURLY, second), 600, 600
-        allowance.update(HOURLY, traffic, second)
-        while allowance.affords(size := chance.randint(100, allowance.piece_bytes)):
+        if meter is None or chance.random() < 0.02:
+            meter, traffic, spent[second] = BudgetMeter(tmp_path / "budget.json", HOURLY, second), 600, 600
+        meter.update(HOURLY, traffic, second)
+        while meter.affords(size := chance.randint(100, meter.piece_bytes)):
             traffic, spent[second] = traffic + size + 200, spent[second] + size + 200
-            allowance.update(HOURLY, traffic, second)
+            meter.update(HOURLY, traffic, second)
     for seconds, tolerance in ((3600, 0.05), (600, 0.15)):
         sums = np.convolve(spent, np.ones(seconds), "valid") / (HOURLY.bytes * seconds / 3600)
         assert np.abs(sums - 1).max() < tolerance
@@ -166,12 +166,10 @@ def test_a_ring_keeps_the_latest_windows_exactly_within_its_cap_and_goes_when_th
 def test_a_hook_gets_labels_as_text_and_one_that_fails_is_counted(start, tmp_path):
     label, stop = "$(touch pwned); `id`\n", threading.Event()
     config, spool, _ = start({"hook": ["sh", "-c", "tee -a seen | grep -qv fail"]})
-    outlets = Outlets(config, None, spool.tally, stop)
-    outlets.give(
-        SENSOR, [Prediction(Origin(1, 50, 128), FULL, 4, each, 0.5) for each in (label, "fail")], can_wait=False
-    )
-    with in_background(lambda over: outlets.run(over.is_set)):
+    hooks = Hooks(config, None, spool.counters, stop)
+    hooks.give(SENSOR, [Prediction(Origin(1, 50, 128), FULL, 4, each, 0.5) for each in (label, "fail")], can_wait=False)
+    with in_background(lambda over: hooks.run(over.is_set)):
         pass
     first = json.loads((tmp_path / "seen").read_text().splitlines()[0])
     assert (first["label"], first["release"], first["start_seconds"], first["resolution"]) == (label, 4, 1, "full")
-    assert (spool.tally.counts(), (tmp_path / "pwned").exists()) == ({"hook_missed": 1}, False)
+    assert (spool.counters.counts(), (tmp_path / "pwned").exists()) == ({"hook_missed": 1}, False)

@@ -16,10 +16,10 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from making import SENSOR, mean_model, sensor, write_config, write_csv
 from mixres_device.config import load_config
 from mixres_device.control import sandbox as trial
-from mixres_device.control.controller import Control
+from mixres_device.control.controller import Controller
 from mixres_device.control.download import Download
 from mixres_device.control.pace import Pace
-from mixres_device.inference.hooks import Outlets
+from mixres_device.inference.hooks import Hooks
 from mixres_device.inference.runner import runner as inference
 from mixres_device.spool.spool import Spool
 from mixres_ingest.fleet.ledger import Signer
@@ -47,7 +47,7 @@ class Device:
     def restart(self):
         self.config = load_config(self.path)
         self.spool = Spool(self.config.state / "spool", max_bytes=10**6, batch_delay_seconds=300)
-        self.control = Control(self.config, self.spool)
+        self.control = Controller(self.config, self.spool)
         self.control.add_stream(SENSOR)
         self.releases = self.control.releases
         return self
@@ -212,13 +212,13 @@ def test_a_download_survives_loss_repeats_disorder_restarts_and_a_damaged_start(
 def classify(device, *levels):
     """The label and the release of each window, which has that mean."""
     found, stop = [], threading.Event()
-    outlets = Outlets(device.config, found.append, device.spool.tally, stop)
-    worker = inference.Inference(device.spool, device.releases, outlets, stop)
+    hooks = Hooks(device.config, found.append, device.spool.counters, stop)
+    worker = inference.ModelRunner(device.spool, device.releases, hooks, stop)
     for number, level in enumerate(levels):
         worker.submit(SENSOR, "key", [Window(Origin(1, 128 * number, 128), np.full((3, 128), level))], can_wait=False)
     with in_background(lambda over: worker.run(over.is_set)):
         wait_for(lambda: worker.watch() or worker.is_idle)
-    outlets.run(lambda: True)
+    hooks.run(lambda: True)
     return [(each["label"], each["release"]) for each in found]
 
 
@@ -239,7 +239,7 @@ def test_a_model_that_fails_in_use_gives_way_to_the_previous_one_at_that_very_wi
 @pytest.mark.filterwarnings("ignore:overflow")
 def test_a_window_that_no_model_can_take_is_not_held_against_the_release(device):
     assert classify(device.take(3, OTHER), 1e300, 1.0) == [("up", 3)]
-    assert (device.reasons, device.spool.tally.counts()) == ("", {"unclassified": 1})
+    assert (device.reasons, device.spool.counters.counts()) == ("", {"unclassified": 1})
 
 
 def test_a_model_that_crashes_the_agent_is_given_up_at_the_next_start(device):

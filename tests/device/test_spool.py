@@ -83,7 +83,7 @@ def test_damage_within_a_journal_costs_one_frame_and_is_counted(crashed):
     crashed.write_bytes(content)
     spool = open_spool(crashed.parent)
     assert indices(spool) == [0, 1, 4, 5]
-    assert spool.tally.counts() == {"corrupt": 2}
+    assert spool.counters.counts() == {"corrupt": 2}
 
 
 def test_a_corrupt_batch_is_counted_and_does_not_block_the_next(tmp_path, caplog):
@@ -93,7 +93,7 @@ def test_a_corrupt_batch_is_counted_and_does_not_block_the_next(tmp_path, caplog
         spool.tend(seal_all=True)
     spool.batches()[0].path.write_bytes(b"PAR1")
     assert indices(spool) == [3, 4, 5]
-    assert spool.tally.counts() == {"corrupt": 3}
+    assert spool.counters.counts() == {"corrupt": 3}
     assert "is corrupt" in caplog.text
 
 
@@ -105,7 +105,7 @@ def test_past_its_cap_the_spool_evicts_the_oldest_and_counts_every_window(tmp_pa
         assert sum(path.stat().st_size for path in tmp_path.glob("0*")) <= 60_000
     spool.close()
     spool = open_spool(tmp_path)
-    counts, kept = spool.tally.counts(), indices(spool)
+    counts, kept = spool.counters.counts(), indices(spool)
     assert kept == list(range(300 - len(kept), 300))
     assert counts["unconfirmed"] + counts["evicted"] + len(kept) == 300
 
@@ -141,21 +141,21 @@ def test_counts_made_on_a_full_disk_survive_a_restart(tmp_path, monkeypatch):
 
     monkeypatch.setattr(os, "open", no_new_blocks)
     for total in (5, 10, 15):
-        spool.tally.add({"dropped_disk_full": 5 - spool.append(LANE, summaries(5))})
+        spool.counters.add({"dropped_disk_full": 5 - spool.append(LANE, summaries(5))})
         spool.sync()
         spool = open_spool(tmp_path)
-        assert spool.tally.counts() == {"dropped_disk_full": total}
+        assert spool.counters.counts() == {"dropped_disk_full": total}
     assert {path: path.stat().st_size for path in sizes} == sizes
 
 
 @pytest.mark.parametrize("torn", ["tally.json", "tally-2.json"])
 def test_a_torn_write_of_the_counts_loses_only_the_last(tmp_path, torn):
-    tally = open_spool(tmp_path).tally
+    counters = open_spool(tmp_path).counters
     for _ in range(4):
-        tally.add({"evicted": 1})
-        tally.save()
+        counters.add({"evicted": 1})
+        counters.save()
     (tmp_path / torn).write_bytes(bytes(4096))
-    assert open_spool(tmp_path).tally.counts() == {"evicted": 3 if torn == "tally-2.json" else 4}
+    assert open_spool(tmp_path).counters.counts() == {"evicted": 3 if torn == "tally-2.json" else 4}
 
 
 def test_a_newer_spool_is_refused_by_name_and_left_alone(crashed):

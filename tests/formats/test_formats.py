@@ -12,7 +12,7 @@ import torch
 from making import SENSOR, summarise
 from mixres_device.agent import run_agent
 from mixres_device.config import load_config
-from mixres_device.control.controller import Control
+from mixres_device.control.controller import Controller
 from mixres_device.spool.spool import Spool
 from mixres_ingest import Fleet
 from mixres_shared.model import Model, open_session
@@ -63,7 +63,7 @@ def test_a_device_resumes_its_spool_and_its_release_and_the_store_takes_more(sam
 def test_a_device_keeps_its_ring_and_what_it_has_answered(sample):
     config = load_config(sample / "device.toml")
     with closing(Spool(config.state / "spool", max_bytes=10**6, batch_delay_seconds=1)) as spool:
-        requests = Control(config, spool).requests
+        requests = Controller(config, spool).requests
     ((stream, (summary,)),) = requests.rings["sensor"].read()
     recording = np.loadtxt(sample / "recording.csv", delimiter=",", skiprows=1).T
     np.testing.assert_allclose(summary.values(stream), recording)

@@ -8,7 +8,7 @@ from making import mean_model
 from mixres_ingest import MixresError
 from mixres_ingest.cli import app
 from mixres_ingest.fleet.ledger import Ledger
-from mixres_ingest.fleet.responder import Answering
+from mixres_ingest.fleet.responder import Responder
 from mixres_ingest.store.roster import Roster, last_sightings
 from mixres_shared.wire.control import Answer, Fetch, Heartbeat, Refusal, StreamState
 from mixres_shared.wire.documents import Policy, from_runs, to_runs
@@ -22,7 +22,7 @@ class Field:
 
     def __init__(self, store):
         self.store, self.ledger, self.roster = store, Ledger(store.control), Roster(store.storage, "worker")
-        self.answering = Answering(self.ledger, self.roster)
+        self.answering = Responder(self.ledger, self.roster)
         for name in NAMES:
             self.hear(name)
 

@@ -1,5 +1,5 @@
 from mixres_ingest.fleet.ledger import Ledger
-from mixres_ingest.fleet.responder import ADMITTED_PER_SECOND, Answering
+from mixres_ingest.fleet.responder import ADMITTED_PER_SECOND, Responder
 from mixres_ingest.receive import inbox
 from mixres_ingest.receive.inbox import Inbox
 from mixres_ingest.store.roster import Roster
@@ -27,7 +27,7 @@ def test_a_flood_of_parts_that_never_finish_does_not_push_out_anothers():
 
 def test_a_fleet_that_returns_at_once_is_given_turns(open_store, monkeypatch):
     store = open_store()
-    answering = Answering(Ledger(store.control), Roster(store.storage, "worker"))
+    answering = Responder(Ledger(store.control), Roster(store.storage, "worker"))
     monkeypatch.setattr("time.monotonic", lambda: 1000.0)
 
     def wait(device, spooled=5):

@@ -11,7 +11,7 @@ from mixres_shared.errors import MixresError
 from mixres_shared.recordings import Block, Recording
 from mixres_shared.signal.resolution import FULL, parse_resolution
 from mixres_shared.stream import Stream
-from mixres_shared.windowing.capture import Capture, Windowing
+from mixres_shared.windowing.capture import Capture, Windower
 from mixres_shared.windowing.settings import StreamSettings
 
 XYZ = ("x", "y", "z")
@@ -30,7 +30,7 @@ def cut(samples, times=None, labels=None, *, edges=(), counts=None, sensor=(), *
 
     described = {"channels": XYZ, "units": ("",) * 3, "rate_hz": 50.0} | dict(sensor)
     recording = Recording(Path("file.csv"), "sensor", blocks=blocks, **described)
-    groups = Windowing(STREAM, StreamSettings(**settings)).windows(Capture(recording, 1), counts)
+    groups = Windower(STREAM, StreamSettings(**settings)).windows(Capture(recording, 1), counts)
     return [window for group in groups for window in group]
 
 

@@ -7,7 +7,7 @@ import torch
 
 from mixres_trainer import Arrays, MixresError
 from mixres_trainer.training.objective import scale_consistency
-from mixres_trainer.training.process_group import Team
+from mixres_trainer.training.process_group import ProcessGroup
 from mixres_trainer.training.recipe import named_recipes
 from tones import job, tones, trained
 
@@ -41,7 +41,7 @@ def test_on_the_common_grid_every_batch_holds_the_mix():
 def test_an_epoch_takes_each_window_once_and_processes_share_them_out():
     taken = []
     for rank in range(2):
-        source = job(tones(((64, 240),)), {"batch_size": 20}, team=Team(rank, 2)).mix
+        source = job(tones(((64, 240),)), {"batch_size": 20}, team=ProcessGroup(rank, 2)).mix
         taken += [source.pools[0].examples.rows[draw[0]] for draw in islice(source.draws(0), 12)]
     assert sorted(np.concatenate(taken)) == list(range(90, 330))
 

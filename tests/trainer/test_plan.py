@@ -15,8 +15,8 @@ from mixres_trainer.cli import app
 from mixres_trainer.evaluation.confidence import Estimate
 from mixres_trainer.planning.caveats import doubt
 from mixres_trainer.planning.plan import Candidate
-from mixres_trainer.planning.search import WHOLE, Rehearsal, Search, families
-from mixres_trainer.trials.planning_data import AtHand
+from mixres_trainer.planning.search import WHOLE, PlanSimulation, Search, families
+from mixres_trainer.trials.planning_data import PlanningData
 from mixres_trainer.trials.sample import Sample
 from running import run_json
 
@@ -180,8 +180,8 @@ def test_full_resolution_is_no_sure_answer_while_a_summary_might_do():
             **known, resolution=resolution, accuracy_margin=0.01, points_lost=lost, points_lost_margin=margin
         )
 
-    at_hand = AtHand.open(quick_tones(), None, None, None, None)
-    rehearsal, whole = Rehearsal(Sample.of(at_hand.windows, at_hand.full), None, 0), candidate("full", 0, 0)
+    at_hand = PlanningData.open(quick_tones(), None, None, None, None)
+    rehearsal, whole = PlanSimulation(Sample.of(at_hand.windows, at_hand.full), None, 0), candidate("full", 0, 0)
     assert "300 of the 900 windows" in doubt(rehearsal, whole, [candidate(FINE, 3, 9), whole], 1, at_hand=900)
     assert doubt(rehearsal, whole, [candidate(FINE, 3, 1), whole], 1, at_hand=300) is None
     near = Known()
@@ -191,15 +191,15 @@ def test_full_resolution_is_no_sure_answer_while_a_summary_might_do():
 
 def test_a_selection_does_not_move_the_test_windows_and_thinning_keeps_a_rare_label(fleet, tmp_path):
     import_recordings(fleet, write_wearers(tmp_path / "data"), pattern=WEARERS_PATTERN, rate_hz=50)
-    whole = AtHand.open(fleet, None, None, None, None)
+    whole = PlanningData.open(fleet, None, None, None, None)
     tested = whole.test_split.removeprefix("subject=")
-    some = AtHand.open(fleet, None, None, Selection(subjects=[tested, "1" if tested != "1" else "2"]), None)
+    some = PlanningData.open(fleet, None, None, Selection(subjects=[tested, "1" if tested != "1" else "2"]), None)
     assert tested not in some.windows.subject.among(some.train)
     assert whole.test_split in some.caveats[0]
 
     labels = np.minimum(np.arange(2000) // 990, 2)
     noise = Arrays(np.random.default_rng(0).random((2000, 1, 8)), labels, rate_hz=8, held_out=np.arange(2000) < 9)
-    many = AtHand.open(noise, None, None, None, None)
+    many = PlanningData.open(noise, None, None, None, None)
     kept = np.bincount(labels[many.thinned(many.full, 200, 0)])
     assert (kept.sum(), kept[2]) == (200, 20)
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from mixres_device.config import DeviceConfig
 from mixres_device.control.send_plan import Ceiling
-from mixres_device.sources.source import Surroundings
+from mixres_device.sources.source import SourceContext
 from mixres_shared.errors import MixresError
 from mixres_shared.stream import Stream
-from mixres_shared.windowing.capture import Capture, WarningLog, Windowing
+from mixres_shared.windowing.capture import Capture, WarningLog, Windower
 from mixres_shared.windowing.settings import StreamSettings
 
 _LONGEST_AWAITED_SECONDS = 30
@@ -59,14 +59,14 @@ def no_windows(capture: Capture) -> MixresError:
 
 def _check_stream(config: DeviceConfig, name: str) -> CheckedStream:
     settings, warnings = config.streams[name], WarningLog(config.in_own_words)
-    surroundings = Surroundings(config.name, name, settings, threading.Event())
-    stream = settings.source.stream(surroundings)
-    for capture in settings.source.trial(surroundings):
+    context = SourceContext(config.name, name, settings, threading.Event())
+    stream = settings.source.stream(context)
+    for capture in settings.source.trial(context):
         stream = stream or settings.stream_like(capture.recording, name)
         Ceiling(config, stream).choose()
         deadline = time.monotonic() + windowless_seconds(stream, settings)
         has_worked = False
-        for group in Windowing(stream, settings).windows(capture):
+        for group in Windower(stream, settings).windows(capture):
             if has_worked := bool(group) or stream.window_seconds > _LONGEST_AWAITED_SECONDS:
                 break
             if capture.is_live and time.monotonic() > deadline:

@@ -10,7 +10,7 @@ from typing import Any
 
 from mixres_device.capture.labels import CurrentLabel
 from mixres_device.config import DeviceConfig, StreamConfig
-from mixres_device.sources.source import Stalled, Surroundings
+from mixres_device.sources.source import SourceContext, Stalled
 from mixres_device.spool.spool import Spool
 from mixres_shared.disk import write_atomically
 from mixres_shared.errors import MixresError
@@ -32,7 +32,7 @@ class _Memory(Message):
     values: dict[str, Any]
 
 
-class AgentSurroundings(Surroundings):
+class AgentContext(SourceContext):
     def __init__(self, config: DeviceConfig, stream_name: str, spool: Spool, stop: threading.Event) -> None:
         super().__init__(config.name, stream_name, config.streams[stream_name], stop)
         self.problems: dict[str, None] = {}
@@ -68,7 +68,7 @@ class AgentSurroundings(Surroundings):
         self.problems = {}
 
     def count(self, counts: Mapping[str, int]) -> None:
-        self._spool.tally.add(counts)
+        self._spool.counters.add(counts)
 
     def gap(self, seconds: float) -> None:
         whole, self._gap_seconds = divmod(self._gap_seconds + seconds, 1)
@@ -100,21 +100,21 @@ class AgentSurroundings(Surroundings):
         return is_due
 
 
-class Forms:
+class StreamResolver:
     """What fits a form that the stream has had takes it, so that a measured rate does not change at each start.
 
     What fits none gets a form of its own rather than being lost. The store keeps forms apart.
     """
 
-    def __init__(self, config: StreamConfig, surroundings: Surroundings) -> None:
+    def __init__(self, config: StreamConfig, context: SourceContext) -> None:
         self._config = config
-        self._surroundings = surroundings
+        self._context = context
         self._known: list[Stream] = []
-        self.first = config.source.stream(surroundings)
+        self.first = config.source.stream(context)
         """The stream, if that is known before any capture."""
         if not config.source.is_backlog:
             with suppress(ValueError):
-                self._known = [Stream.model_validate(each) for each in surroundings.recall("forms") or ()]
+                self._known = [Stream.model_validate(each) for each in context.recall("forms") or ()]
             if self.first and not config.source.can_wait:
                 self._known = [self.first]
             self.first = self._known[0] if self._known else self.first
@@ -124,7 +124,7 @@ class Forms:
             return self.first
         if known := next((each for each in (*self._known, self.first) if each and self._fits(capture, each)), None):
             return known
-        stream = self._config.stream_like(capture.recording, self._surroundings.stream_name)
+        stream = self._config.stream_like(capture.recording, self._context.stream_name)
         if self._known:
             _log.warning("%s has %s, and is kept apart from %s", capture.recording.path, stream, self._known[0])
         return stream
@@ -133,7 +133,7 @@ class Forms:
         """It has given a window, so it is more than a sensor's greeting."""
         if stream not in self._known and not self._config.source.is_backlog:
             self._known = [*self._known, stream][-_MAX_FORMS:]
-            self._surroundings.remember("forms", [each.model_dump(mode="json") for each in self._known])
+            self._context.remember("forms", [each.model_dump(mode="json") for each in self._known])
 
     def _fits(self, capture: Capture, stream: Stream) -> bool:
         recording = capture.recording

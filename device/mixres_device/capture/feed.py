@@ -9,18 +9,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from mixres_device.capture.check import no_windows, windowless_seconds
-from mixres_device.capture.context import AgentSurroundings, Forms
+from mixres_device.capture.context import AgentContext, StreamResolver
 from mixres_device.capture.speech import SPEECH, SpeechWindow, screen
 from mixres_device.config import DeviceConfig
-from mixres_device.control.controller import Control
-from mixres_device.control.send_plan import Sending
-from mixres_device.inference.runner import Inference, prediction_lane
+from mixres_device.control.controller import Controller
+from mixres_device.control.send_plan import SendPlan
+from mixres_device.inference.runner import ModelRunner, prediction_lane
 from mixres_device.spool.spool import Lane, Spool
 from mixres_device.status import StreamStatus
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.resolution import FULL, Resolution
 from mixres_shared.stream import Stream, Window
-from mixres_shared.windowing.capture import Capture, WarningLog, Windowing
+from mixres_shared.windowing.capture import Capture, WarningLog, Windower
 from mixres_shared.wire.batch import Prediction
 from mixres_shared.wire.control import StreamState
 
@@ -35,8 +35,8 @@ class Feed:
         name: str,
         device: DeviceConfig,
         spool: Spool,
-        control: Control,
-        inference: Inference,
+        control: Controller,
+        inference: ModelRunner,
         stop: threading.Event,
     ) -> None:
         self.windows_spooled = 0
@@ -52,21 +52,21 @@ class Feed:
         self._control = control
         self._inference = inference
         self._stop = stop
-        self._surroundings = AgentSurroundings(device, name, spool, stop)
+        self._context = AgentContext(device, name, spool, stop)
         self._warnings = WarningLog(device.in_own_words)
         self._play_at = 0.0
         self._labels_played: deque[str | None] = deque()
         self._last_window: float | None = None
         self._stream: Stream | None = None
-        self._plan: Sending | None = None
+        self._plan: SendPlan | None = None
         self._made, self._has_ended = time.monotonic(), False
-        self._forms = Forms(self._config, self._surroundings)
-        if self._forms.first:
-            self._begin(self._forms.first)
+        self._resolver = StreamResolver(self._config, self._context)
+        if self._resolver.first:
+            self._begin(self._resolver.first)
 
     @property
     def problems(self) -> list[str]:
-        return list(self._surroundings.problems)
+        return list(self._context.problems)
 
     def state(self) -> StreamState:
         """For the heartbeat."""
@@ -75,12 +75,12 @@ class Feed:
         number, idle = release.number if release else 0, max(0, now - (self._last_window or self._made))
         is_live = not self.source.can_wait and not self._has_ended
         patience = windowless_seconds(stream, self._config) if stream else 0
-        sends_summaries = stream and self._sending().sends_summaries(has_model=release is not None)
+        sends_summaries = stream and self._current_plan().sends_summaries(has_model=release is not None)
         return StreamState(
             idle_seconds=self._last_window and round(idle, 1),
             stalled=is_live and (bool(self.problems) or idle > max(patience, _STALLED_SECONDS)),
-            resolution=str(self._resolution(self._sending())) if sends_summaries else None,
-            has_ceiling=not self._sending().ceiling.allows(FULL) if stream else bool(self._config.ceiling),
+            resolution=str(self._resolution(self._current_plan())) if sends_summaries else None,
+            has_ceiling=not self._current_plan().ceiling.allows(FULL) if stream else bool(self._config.ceiling),
             release=number,
             release_seconds=round(max(0, now - release.since), 1) if release else 0,
             highest=highest if (highest := releases.highest(self.name)) != number else 0,
@@ -91,7 +91,7 @@ class Feed:
         )
 
     def status(self) -> StreamStatus:
-        state, unmet = self.state(), self._sending().problem if self._stream else None
+        state, unmet = self.state(), self._current_plan().problem if self._stream else None
         return StreamStatus(
             source=self.source.type,
             description=str(self._stream) if self._stream else None,
@@ -107,37 +107,37 @@ class Feed:
 
     def run(self) -> None:
         self._play_at = time.monotonic()
-        for capture in self.source.captures(self._surroundings):
+        for capture in self.source.captures(self._context):
             if self._stop.is_set() and not capture.is_live:
                 return
             try:
-                if (stream := self._forms.of(capture)) != self._stream:
+                if (stream := self._resolver.of(capture)) != self._stream:
                     self._begin(stream)
                     while self.source.can_wait and self._control.releases.is_trying and not self._stop.wait(0.05):
                         pass  # a model could not be tried until its stream was known
                 self._take(capture, stream)
             except MixresError as error:
-                self._surroundings.report(error)
+                self._context.report(error)
             self._warnings.log(capture.recording)
         self._has_ended = True
 
     def _begin(self, stream: Stream) -> None:
-        self._plan = Sending(self._device, stream, self._control.policies.current)
+        self._plan = SendPlan(self._device, stream, self._control.policies.current)
         cutting = f"{stream.model_dump_json()} {self._config.hop_seconds}"
         self._key = hashlib.sha256(cutting.encode()).hexdigest()[:12]
         self._control.add_stream(stream)
         self._stream = stream
 
-    def _sending(self) -> Sending:
+    def _current_plan(self) -> SendPlan:
         """Under the policy of the moment."""
         plan, stream, policy = self._plan, self._stream, self._control.policies.current
         assert stream is not None
         if plan is None or plan.policy is not policy or plan.stream is not stream:
-            plan = self._plan = Sending(self._device, stream, policy)
+            plan = self._plan = SendPlan(self._device, stream, policy)
         return plan
 
-    def _resolution(self, sending: Sending) -> Resolution:
-        return sending.resolution if self.source.can_wait else sending.under_pressure(self._spool)
+    def _resolution(self, plan: SendPlan) -> Resolution:
+        return plan.resolution if self.source.can_wait else plan.under_pressure(self._spool)
 
     def _take(self, capture: Capture, stream: Stream) -> None:
         if self._device.subject:
@@ -147,19 +147,19 @@ class Feed:
         counts: Counter[str] = Counter()
         patience = windowless_seconds(stream, self._config)
         overdue: float | None = time.monotonic() + patience
-        groups = Windowing(stream, self._config).windows(capture, counts)
-        for group in screen(groups, stream) if self._sending().ceiling.withholds_speech else groups:
-            self._spool.tally.add(counts)
+        groups = Windower(stream, self._config).windows(capture, counts)
+        for group in screen(groups, stream) if self._current_plan().ceiling.withholds_speech else groups:
+            self._spool.counters.add(counts)
             counts.clear()
             if group:
-                self._forms.note(stream)
+                self._resolver.note(stream)
                 if overdue is None:
-                    self._surroundings.recovered()
+                    self._context.recovered()
                 overdue = time.monotonic() + patience
             if capture.is_live:
                 self._warnings.log(capture.recording)  # what was assumed of it should not wait a month to be said
                 if overdue is not None and time.monotonic() > overdue:
-                    self._surroundings.report(no_windows(capture))
+                    self._context.report(no_windows(capture))
                     overdue = None
             for windows in self._when_due(group, stream):
                 self._last_window = time.monotonic()
@@ -194,63 +194,63 @@ class Feed:
             yield window
 
     def _label(self) -> str | None:
-        current = self._surroundings.label()
+        current = self._context.label()
         return current and current[0]
 
     def _pass_on(self, windows: Sequence[Window], stream: Stream) -> None:
-        sending, lane = self._sending(), Lane("summaries", stream, self._key)
-        on_duty = [window for window in windows if sending.is_on_duty(window.origin)]
-        self._spool.tally.add({"off_duty": len(windows) - len(on_duty)})
+        plan, lane = self._current_plan(), Lane("summaries", stream, self._key)
+        on_duty = [window for window in windows if plan.is_on_duty(window.origin)]
+        self._spool.counters.add({"off_duty": len(windows) - len(on_duty)})
         if speech := [window for window in on_duty if isinstance(window, SpeechWindow)]:
-            self._mark_speech(speech, sending)
+            self._mark_speech(speech, plan)
             on_duty = [window for window in on_duty if not isinstance(window, SpeechWindow)]
         if not on_duty:
             return
         release = self._control.releases.running.get(self.name)
-        if release is None and not sending.sends_summaries(has_model=False):
-            self._spool.tally.add({"unclassified": len(on_duty)})
+        if release is None and not plan.sends_summaries(has_model=False):
+            self._spool.counters.add({"unclassified": len(on_duty)})
         if new := self._not_yet_in(lane, on_duty):
             if (ring := self._control.requests.rings[self.name]).is_kept:
                 ring.keep(new, stream)
-            if sending.sends_summaries(has_model=release is not None):
-                self._send_share([window for window in new if sending.is_in_share(window.origin)], sending)
-                self._summarise(lane, new, sending)
+            if plan.sends_summaries(has_model=release is not None):
+                self._send_share([window for window in new if plan.is_in_share(window.origin)], plan)
+                self._summarise(lane, new, plan)
         if release and (new := self._not_yet_in(prediction_lane(stream, self._key, release.number), on_duty)):
             self._inference.submit(stream, self._key, new, can_wait=self.source.can_wait)
 
-    def _mark_speech(self, windows: Sequence[Window], sending: Sending) -> None:
+    def _mark_speech(self, windows: Sequence[Window], plan: SendPlan) -> None:
         """Spool only that these windows held speech, as predictions that no release has made."""
-        lane = prediction_lane(sending.stream, self._key, release=0)
-        marks = [Prediction(each.origin, sending.resolution, 0, SPEECH, 1) for each in self._not_yet_in(lane, windows)]
+        lane = prediction_lane(plan.stream, self._key, release=0)
+        marks = [Prediction(each.origin, plan.resolution, 0, SPEECH, 1) for each in self._not_yet_in(lane, windows)]
         taken = self._spool.append(lane, marks) if marks else 0
-        self._spool.tally.add({"withheld_speech": len(marks), "dropped_disk_full_predictions": len(marks) - taken})
+        self._spool.counters.add({"withheld_speech": len(marks), "dropped_disk_full_predictions": len(marks) - taken})
 
-    def _send_share(self, windows: Sequence[Window], sending: Sending) -> None:
+    def _send_share(self, windows: Sequence[Window], plan: SendPlan) -> None:
         """As well as their summaries, which cost little more, and which go first when bytes are short."""
         if windows:
-            lane, taken = Lane("summaries", sending.stream, f"{self._key}/full", is_detail=True), 0
-            if self.source.can_wait or sending.has_room_for_share(self._spool):
-                taken = self._spool.append(lane, FULL.summarise(windows, sending.stream))
-            self._spool.tally.add({"skipped_details": len(windows) - taken})
+            lane, taken = Lane("summaries", plan.stream, f"{self._key}/full", is_detail=True), 0
+            if self.source.can_wait or plan.has_room_for_share(self._spool):
+                taken = self._spool.append(lane, FULL.summarise(windows, plan.stream))
+            self._spool.counters.add({"skipped_details": len(windows) - taken})
 
-    def _summarise(self, lane: Lane, windows: Sequence[Window], sending: Sending) -> None:
-        stream, resolution = lane.stream, self._resolution(sending)
+    def _summarise(self, lane: Lane, windows: Sequence[Window], plan: SendPlan) -> None:
+        stream, resolution = lane.stream, self._resolution(plan)
         summaries = resolution.summarise(windows, stream)
         while summaries:
             taken = self._spool.append(lane, summaries)
             origins = [summary.origin for summary in summaries[:taken]]
             self.windows_spooled += taken
             self.raw_bytes += 2 * len(stream.channels) * sum(origin.length for origin in origins)
-            self._spool.tally.add(
+            self._spool.counters.add(
                 {
                     "missing_values": sum(each.missing for each in origins),
                     "clipped_values": sum(each.clipped for each in origins),
-                    "lowered": 0 if resolution == sending.resolution else taken,
+                    "lowered": 0 if resolution == plan.resolution else taken,
                 }
             )
             summaries = summaries[taken:]
             if summaries and not self.source.can_wait:
-                self._spool.tally.add({"dropped_disk_full": len(summaries)})
+                self._spool.counters.add({"dropped_disk_full": len(summaries)})
                 return
             if summaries and not self._wait_for_room():
                 raise MixresError(f"The disk that holds {self._spool.folder} is full. Make room, and run this again.")

@@ -16,7 +16,7 @@ from mixres_shared.errors import MixresError
 from mixres_shared.recordings import ReadOptions, open_recording
 from mixres_shared.signal.resolution import Resolution, Summary, default_resolution, parse_resolution
 from mixres_shared.stream import Samples, Stream, Window
-from mixres_shared.windowing.capture import Capture, Windowing
+from mixres_shared.windowing.capture import Capture, Windower
 from mixres_shared.windowing.settings import StreamSettings
 from mixres_shared.wire.batch import BatchHeader, encode_batch, summary_rows
 
@@ -53,7 +53,7 @@ def preview(path: Path, options: ReadOptions, settings: StreamSettings, texts: l
     stream = settings.stream_like(recording)
     values = len(stream.channels) * stream.shape[0]
     count = min(_BATCH_SECONDS / (stream.window_seconds or 1), _MOST_VALUES / values, _MOST_WINDOWS)
-    groups = Windowing(stream, settings).windows(Capture(recording, 0))
+    groups = Windower(stream, settings).windows(Capture(recording, 0))
     if not (windows := list(islice(chain.from_iterable(groups), max(1, round(count))))):
         raise MixresError(f"{path} has no window without a gap in it. Try a shorter --window.")
     header = BatchHeader(table="summaries", epoch="0" * 16, number=0, stream=stream)

@@ -17,7 +17,7 @@ from mixres_shared.wire.signed import Document, Envelope, Kind
 _log = logging.getLogger(__name__)
 
 
-class Control:
+class Controller:
     def __init__(self, config: DeviceConfig, spool: Spool) -> None:
         self._config = config
         self.releases = Releases(config)

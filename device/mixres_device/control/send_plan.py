@@ -36,7 +36,7 @@ class Ceiling:
         self._private = self._private_bands() if device.private and is_sound else None
         self._finest = [parse_resolution(text) for text in config.ceiling or ["full"]]
         self._allows_ring = self.allows(FULL)
-        if is_sound and config.source.senses_surroundings and not (config.ceiling or self._private):
+        if is_sound and config.source.is_sensor and not (config.ceiling or self._private):
             self._finest = [default_resolution(stream), *map(parse_resolution, filter(None, [config.resolution]))]
 
     @property
@@ -91,7 +91,7 @@ class Ceiling:
         return all(size <= most for size, most in sizes)
 
 
-class Sending:
+class SendPlan:
     def __init__(self, device: DeviceConfig, stream: Stream, policy: Policy) -> None:
         self.policy, self.stream = policy, stream
         self.problem: str | None = None

@@ -10,7 +10,7 @@ from mixres_shared.model import Model
 from mixres_shared.recordings import ReadOptions
 from mixres_shared.recordings.collection import Entry, find_recordings
 from mixres_shared.recordings.table.rate import NoRate
-from mixres_shared.windowing.capture import Capture, WarningLog, Windowing, open_capture
+from mixres_shared.windowing.capture import Capture, WarningLog, Windower, open_capture
 from mixres_shared.windowing.settings import StreamSettings
 
 _GROUP_WINDOWS = 32
@@ -48,13 +48,13 @@ def predict(
 
 
 def _predictions(model: Model, entries: list[Entry], options: ReadOptions) -> Iterator[Prediction]:
-    windowing, warnings = Windowing(model.stream, StreamSettings()), WarningLog()
+    windower, warnings = Windower(model.stream, StreamSettings()), WarningLog()
     period = 1 / model.stream.rate_hz if model.stream.rate_hz else 0.0
     problems = []
     for entry in entries:
         try:
             capture = _open(entry, options, model.stream.rate_hz)
-            for group in windowing.windows(capture):
+            for group in windower.windows(capture):
                 for start in range(0, len(group), _GROUP_WINDOWS):
                     windows = group[start : start + _GROUP_WINDOWS]
                     for window, answer in zip(windows, model.classify(windows), strict=True):

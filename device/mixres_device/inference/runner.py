@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from mixres_device.control.releases import Release, Releases
-from mixres_device.inference.hooks import Outlets
+from mixres_device.inference.hooks import Hooks
 from mixres_device.spool.spool import Lane, Spool
 from mixres_shared.errors import MixresError
 from mixres_shared.stream import Stream, Window
@@ -36,10 +36,10 @@ def prediction_lane(stream: Stream, key: str, release: int) -> Lane:
     return Lane("predictions", stream, f"{key}/{release}")
 
 
-class Inference:
-    def __init__(self, spool: Spool, releases: Releases, outlets: Outlets, stop: threading.Event) -> None:
+class ModelRunner:
+    def __init__(self, spool: Spool, releases: Releases, hooks: Hooks, stop: threading.Event) -> None:
         self.predictions = 0
-        self._spool, self._releases, self._outlets, self._stop = spool, releases, outlets, stop
+        self._spool, self._releases, self._hooks, self._stop = spool, releases, hooks, stop
         self._jobs: queue.Queue[_Job] = queue.Queue()
         self._turns = threading.Semaphore(2)
         """Sources that can wait leave the rest of the queue to those that cannot."""
@@ -62,7 +62,7 @@ class Inference:
             if can_wait or self._jobs.qsize() < _MAX_WAITING:
                 self._jobs.put(job)
             else:
-                self._spool.tally.add({"unclassified": len(job.windows)})
+                self._spool.counters.add({"unclassified": len(job.windows)})
 
     def run(self, is_over: Callable[[], bool]) -> None:
         while not (is_over() and self.is_idle):
@@ -93,10 +93,10 @@ class Inference:
             except MixresError as error:
                 predictions = self._fall_back(release, job, error)
         if predictions:
-            self._outlets.give(job.stream, predictions, can_wait=job.can_wait)
+            self._hooks.give(job.stream, predictions, can_wait=job.can_wait)
             taken = self._spool.append(prediction_lane(job.stream, job.key, predictions[0].release), predictions)
         self.predictions += taken
-        self._spool.tally.add({"unclassified": len(job.windows) - taken})
+        self._spool.counters.add({"unclassified": len(job.windows) - taken})
 
     def _classify(self, release: Release, job: _Job) -> list[Prediction]:
         pace, count = release.pace, len(job.windows)

@@ -8,7 +8,7 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import PrivateAttr, ValidationInfo, field_validator
 
-from mixres_device.sources.source import ConfigPath, Surroundings, TableSource, from_config_folder
+from mixres_device.sources.source import ConfigPath, SourceContext, TableSource, from_config_folder
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings import ReadOptions
 from mixres_shared.recordings.collection import Entry, find_recordings
@@ -33,21 +33,21 @@ class FileSource(TableSource):
     def read_options(self, settings: StreamSettings) -> ReadOptions:
         return replace(super().read_options(settings), labels=self.labels)
 
-    def trial(self, surroundings: Surroundings) -> Iterator[Capture]:
+    def trial(self, context: SourceContext) -> Iterator[Capture]:
         entries = self._listing()
-        return self._open(entries[:: len(entries) // _TRIED_FILES + 1], surroundings)
+        return self._open(entries[:: len(entries) // _TRIED_FILES + 1], context)
 
     @abstractmethod
     def _listing(self) -> Sequence[Entry]:
         """The files that can be read now."""
 
-    def _open(self, entries: Iterable[Entry], surroundings: Surroundings) -> Iterator[Capture]:
+    def _open(self, entries: Iterable[Entry], context: SourceContext) -> Iterator[Capture]:
         for entry in entries:
             try:
-                capture = open_capture(entry, self.read_options(surroundings.settings))
+                capture = open_capture(entry, self.read_options(context.settings))
             except MixresError as error:
-                surroundings.count({"unreadable_files": 1})
-                surroundings.report(error)
+                context.count({"unreadable_files": 1})
+                context.report(error)
             else:
                 yield capture
 
@@ -55,7 +55,7 @@ class FileSource(TableSource):
 class Recordings(FileSource):
     type: Literal["recordings"] = "recordings"
     speed: Positive | None = None
-    senses_surroundings: ClassVar[bool] = False
+    is_sensor: ClassVar[bool] = False
 
     _entries: Sequence[Entry] | None = PrivateAttr(None)
     _stream: Stream | None = PrivateAttr(None)
@@ -74,12 +74,12 @@ class Recordings(FileSource):
     def pace(self) -> float | None:
         return self.speed
 
-    def stream(self, surroundings: Surroundings) -> Stream:
-        settings, name = surroundings.settings, surroundings.stream_name
+    def stream(self, context: SourceContext) -> Stream:
+        settings, name = context.settings, context.stream_name
         return self._stream or infer_stream(self._listing(), self.read_options(settings), settings, name)
 
-    def captures(self, surroundings: Surroundings) -> Iterator[Capture]:
-        return self._open(self._listing(), surroundings)
+    def captures(self, context: SourceContext) -> Iterator[Capture]:
+        return self._open(self._listing(), context)
 
     def _listing(self) -> Sequence[Entry]:
         if self._entries is None:

@@ -11,7 +11,7 @@ from typing import Literal
 from pydantic import field_validator
 
 from mixres_device.sources.files import FileSource
-from mixres_device.sources.source import Surroundings
+from mixres_device.sources.source import SourceContext
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings.collection import Entry, PathPattern, entry_for, list_files, without_label_files
 from mixres_shared.recordings.intervals import labels_path
@@ -40,25 +40,25 @@ class Folder(FileSource):
     def is_backlog(self) -> bool:
         return False
 
-    def stream(self, surroundings: Surroundings) -> Stream | None:
-        settings = surroundings.settings
+    def stream(self, context: SourceContext) -> Stream | None:
+        settings = context.settings
         with suppress(MixresError):  # each file's problem is reported when its turn comes
             if entries := self._listing():
-                return infer_stream(entries, self.read_options(settings), settings, surroundings.stream_name)
+                return infer_stream(entries, self.read_options(settings), settings, context.stream_name)
         return None
 
-    def captures(self, surroundings: Surroundings) -> Iterator[Capture]:
+    def captures(self, context: SourceContext) -> Iterator[Capture]:
         first_seen: dict[int, float] = {}
         failed: set[int] = set()  # tried again at the next start, when the config may have been mended
         is_missing = False
         while True:
             began = time.monotonic()
             if is_missing and self.path.is_dir():
-                surroundings.recovered()
+                context.recovered()
             is_missing = not self.path.is_dir()
-            found = {key: entry for entry in self._scan(surroundings.report) if (key := self._version(entry.path))}
+            found = {key: entry for entry in self._scan(context.report) if (key := self._version(entry.path))}
             failed &= found.keys()
-            new = [key for key in found if key not in failed and not surroundings.is_done(key)]
+            new = [key for key in found if key not in failed and not context.is_done(key)]
             first_seen = {key: first_seen.get(key, began) for key in new}
             settled = [key for key in new if began - first_seen[key] >= self.settle_seconds]
             being_written = _open_for_writing() if settled else set()
@@ -68,15 +68,15 @@ class Folder(FileSource):
                 path = found[key].path
                 if os.path.realpath(path) in being_written or self._version(path) != key:
                     continue
-                problems = surroundings.reports
-                yield from self._open([found[key]], surroundings)
-                if surroundings.stop.is_set():
+                problems = context.reports
+                yield from self._open([found[key]], context)
+                if context.stop.is_set():
                     return
-                if surroundings.reports > problems:
+                if context.reports > problems:
                     failed.add(key)
                 else:
-                    surroundings.mark_done(key)
-            if surroundings.stop.wait(pause):
+                    context.mark_done(key)
+            if context.stop.wait(pause):
                 return
 
     def _version(self, path: Path) -> int | None:

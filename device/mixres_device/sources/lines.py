@@ -16,8 +16,8 @@ from typing import ClassVar, Literal
 import serial
 from pydantic import Field, PrivateAttr
 
-from mixres_device.sources.live import LiveSource, Tap
-from mixres_device.sources.source import ConfigPath, Surroundings, TableSource
+from mixres_device.sources.live import LiveSource, ReaderThread
+from mixres_device.sources.source import ConfigPath, SourceContext, TableSource
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings import Recording
 from mixres_shared.recordings.decoding import COLOUR_CODE_OR_BOM, MAX_LINE_CHARS
@@ -52,7 +52,7 @@ class LineSource(LiveSource, TableSource):
     _early_lines: list[str] = PrivateAttr([])
     """What came before a stall and before any rows, as a header does before a sensor calibrates."""
 
-    def _recording(self, tap: Tap[bytes], surroundings: Surroundings) -> Recording | None:
+    def _recording(self, tap: ReaderThread[bytes], context: SourceContext) -> Recording | None:
         head, rows = _read_head(tap)
         if tap.is_stalled and rows < _FEWEST_ROWS:
             self._early_lines = [line for line in self._early_lines + head if not _NUMBER.search(line)][-_ENOUGH_ROWS:]
@@ -61,11 +61,11 @@ class LineSource(LiveSource, TableSource):
             return None
         early, self._early_lines = self._early_lines, []
         head = early + head
-        name, options = Path(self.description), self.read_options(surroundings.settings)
+        name, options = Path(self.description), self.read_options(context.settings)
         warnings: list[str] = []
         check_options(options)
         with blame(name):
-            layout, columns = table_columns(self._named(find_layout(head, options, warnings), surroundings), options)
+            layout, columns = table_columns(self._named(find_layout(head, options, warnings), context), options)
             table = Table(
                 columns,
                 lambda: RowParser(layout, warnings, is_live=True).parse(chain([early], map(_decode, tap))),
@@ -74,7 +74,7 @@ class LineSource(LiveSource, TableSource):
             )
             return blamed(open_table(name, table, options, warnings))
 
-    def _named(self, layout: Layout, surroundings: Surroundings) -> Layout:
+    def _named(self, layout: Layout, context: SourceContext) -> Layout:
         """A header is sent once, so it is remembered. `columns` outranks a line that only looks like one."""
         if self.columns and sorted(self.columns) != sorted(filter(None, layout.names or ())):
             filled = max(index for index, kind in enumerate(layout.kinds, start=1) if kind != "empty")
@@ -82,8 +82,8 @@ class LineSource(LiveSource, TableSource):
                 raise MixresError(f"its lines have {filled} cells, but `columns` has {len(self.columns)} names")
             return replace(layout, names=[*self.columns, *[""] * (len(layout.kinds) - len(self.columns))])
         if layout.names and layout.separator != KEYED:
-            surroundings.remember("header", [layout.names, layout.units])
-        elif not layout.names and (header := surroundings.recall("header")) and len(header[0]) == len(layout.kinds):
+            context.remember("header", [layout.names, layout.units])
+        elif not layout.names and (header := context.recall("header")) and len(header[0]) == len(layout.kinds):
             return replace(layout, names=header[0], units=header[1])
         return layout
 
@@ -110,7 +110,7 @@ def _decode(piece: bytes) -> list[str]:
     return COLOUR_CODE_OR_BOM.sub("", piece.decode(errors="replace")).splitlines()
 
 
-def _read_head(tap: Tap[bytes]) -> tuple[list[str], int]:
+def _read_head(tap: ReaderThread[bytes]) -> tuple[list[str], int]:
     """Lines until enough of them are alike, which a sensor's greeting is not, and how many are."""
     head: list[str] = []
     alike: Counter[int] = Counter()
@@ -135,7 +135,7 @@ class Serial(LineSource):
     def description(self) -> str:
         return str(self.port)
 
-    def _read(self, surroundings: Surroundings, closed: threading.Event) -> Generator[bytes, None, None]:
+    def _read(self, context: SourceContext, closed: threading.Event) -> Generator[bytes, None, None]:
         try:
             port = serial.Serial(os.fspath(self.port), self.baud, timeout=0, exclusive=True)
         except serial.SerialException as error:
@@ -166,7 +166,7 @@ class Stdin(LineSource):
     def description(self) -> str:
         return "standard input"
 
-    def _read(self, surroundings: Surroundings, closed: threading.Event) -> Generator[bytes, None, None]:
+    def _read(self, context: SourceContext, closed: threading.Event) -> Generator[bytes, None, None]:
         return whole_lines(read_stdin(closed))
 
 

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from mixres_device.sources.source import Source, Stalled, Surroundings, random_identity
+from mixres_device.sources.source import Source, SourceContext, Stalled, random_identity
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings import Block, Recording
 from mixres_shared.windowing.capture import Capture
@@ -41,21 +41,21 @@ class Arrival:
     label: tuple[str, float] | None
 
 
-class Tap(Generic[Piece]):
+class ReaderThread(Generic[Piece]):
     """Iterating gives pieces until the source ends, fails or stalls, or the agent stops."""
 
     def __init__(
         self,
         read: Callable[[threading.Event], Generator[Piece, None, None]],
         size_of: Callable[[Piece], int],
-        surroundings: Surroundings,
+        context: SourceContext,
         stall_seconds: float,
     ) -> None:
         self.arrival = Arrival(time.monotonic(), time.time(), None)
         """Of the piece that was given last."""
         self.failure: BaseException | None = None
         self.is_stalled = False
-        self._surroundings = surroundings
+        self._context = context
         self.stall_seconds = stall_seconds
         self._changed = threading.Condition()
         self._waiting: deque[tuple[Piece, Arrival, int]] = deque()
@@ -93,7 +93,7 @@ class Tap(Generic[Piece]):
         deadline = time.monotonic() + self.stall_seconds
         with self._changed:
             while not self._waiting or self.is_stalled:
-                if self.is_stalled or self._has_ended or self._surroundings.stop.is_set():
+                if self.is_stalled or self._has_ended or self._context.stop.is_set():
                     return None
                 self.is_stalled = time.monotonic() > deadline
                 self._changed.wait(0.1)
@@ -106,12 +106,12 @@ class Tap(Generic[Piece]):
         self, read: Callable[[threading.Event], Generator[Piece, None, None]], size_of: Callable[[Piece], int]
     ) -> None:
         def is_over() -> bool:
-            return self._closed.is_set() or self._surroundings.stop.is_set()
+            return self._closed.is_set() or self._context.stop.is_set()
 
         try:
             with closing(read(self._closed)) as pieces:
                 for piece in pieces:
-                    arrival = Arrival(time.monotonic(), time.time(), self._surroundings.label())
+                    arrival = Arrival(time.monotonic(), time.time(), self._context.label())
                     with self._changed:
                         while self._held_bytes > MAX_HELD_BYTES and not is_over():
                             self._changed.wait(0.1)
@@ -129,13 +129,13 @@ class Tap(Generic[Piece]):
                 self._changed.notify()
 
 
-class Timing:
+class ArrivalClock:
     """Of one capture."""
 
-    def __init__(self, tap: Tap[Any], surroundings: Surroundings, *, is_piped: bool) -> None:
+    def __init__(self, tap: ReaderThread[Any], context: SourceContext, *, is_piped: bool) -> None:
         self.last_heard: float | None = None
         self._tap = tap
-        self._surroundings = surroundings
+        self._context = context
         # What runs this far ahead of the clock is a file and no sensor, and loses nothing by pausing.
         self._ahead = 1.1 if is_piped else _FAR_AHEAD
         self._opened = self._began = time.monotonic()
@@ -156,10 +156,10 @@ class Timing:
             arrival, duration = self._tap.arrival, block.samples.shape[1] / rate_hz
             if self.last_heard is None:
                 self._began = arrival.monotonic - duration
-                self._surroundings.recovered()
+                self._context.recovered()
                 if heard_before is not None:
-                    self._surroundings.count({"gaps": 1})
-                    self._surroundings.gap(max(0.0, self._began - heard_before))
+                    self._context.count({"gaps": 1})
+                    self._context.gap(max(0.0, self._began - heard_before))
             if block.times is None:
                 self._seconds += duration
                 block = replace(block, skipped=round(self._lost_seconds(arrival) * rate_hz))
@@ -185,7 +185,7 @@ class Timing:
         if lost <= _LATE_SECONDS or self._seconds > self._ahead * (arrival.monotonic - self._began):
             lost = 0.0
         else:
-            self._surroundings.gap(lost)
+            self._context.gap(lost)
             self._seconds += lost
         self._lags.append((arrival.monotonic, lag - lost))
         while self._lags[0][0] < arrival.monotonic - _BURST_SECONDS or len(self._lags) > 100:
@@ -216,42 +216,42 @@ class LiveSource(Source):
         """What messages call it."""
 
     @abstractmethod
-    def _read(self, surroundings: Surroundings, closed: threading.Event) -> Generator[Any, None, None]:
+    def _read(self, context: SourceContext, closed: threading.Event) -> Generator[Any, None, None]:
         """Open the source and give pieces as they come, on a thread of its own. Raises if it is unplugged."""
 
     @abstractmethod
-    def _recording(self, tap: Tap[Any], surroundings: Surroundings) -> Recording | None:
+    def _recording(self, tap: ReaderThread[Any], context: SourceContext) -> Recording | None:
         """Peek at enough pieces to describe them. None if none came."""
 
     def _size_of(self, piece: Any) -> int:
         return len(piece)
 
-    def captures(self, surroundings: Surroundings) -> Iterator[Capture]:
-        tap, stuck = self._tap(surroundings), list[threading.Thread]()
+    def captures(self, context: SourceContext) -> Iterator[Capture]:
+        tap, stuck = self._tap(context), list[threading.Thread]()
         last_heard: float | None = None
         pause = 0.1
         try:
             while True:
                 timing, reports, began = (
-                    Timing(tap, surroundings, is_piped=self.reads_stdin),
-                    surroundings.reports,
+                    ArrivalClock(tap, context, is_piped=self.reads_stdin),
+                    context.reports,
                     time.monotonic(),
                 )
                 try:
-                    recording = self._recording(tap, surroundings)
+                    recording = self._recording(tap, context)
                 except MixresError as error:
                     recording = None
-                    if not surroundings.stop.is_set():
-                        surroundings.report(error)
+                    if not context.stop.is_set():
+                        context.report(error)
                 if recording:
                     yield timing.capture(recording, last_heard)
                 if timing.last_heard is not None:
                     last_heard = timing.last_heard
                     pause = 0.1 if last_heard - began > _STEADY_SECONDS else pause
-                if surroundings.stop.is_set():
+                if context.stop.is_set():
                     return
-                if surroundings.reports == reports or timing.last_heard is not None:
-                    self._report(tap, surroundings, has_worked=last_heard is not None)
+                if context.reports == reports or timing.last_heard is not None:
+                    self._report(tap, context, has_worked=last_heard is not None)
                 if tap.has_ended and (tap.failure is None or self.reads_stdin):
                     return
                 # Standard input cannot be reopened. Nor need a source whose samples have only changed their form,
@@ -261,30 +261,30 @@ class LiveSource(Source):
                     continue
                 tap.close()
                 stuck.append(tap.thread)
-                while not surroundings.stop.wait(pause):
+                while not context.stop.wait(pause):
                     if len(stuck := [thread for thread in stuck if thread.is_alive()]) < _MAX_STUCK_READERS:
                         break
                 else:
                     return
-                tap, pause = self._tap(surroundings), min(2 * pause, _LONGEST_PAUSE_SECONDS)
+                tap, pause = self._tap(context), min(2 * pause, _LONGEST_PAUSE_SECONDS)
         finally:
             tap.close()
             tap.thread.join(0.5)
 
-    def _tap(self, surroundings: Surroundings) -> Tap[Any]:
-        rate_hz = self.rate_hz or surroundings.settings.rate_hz or 1
+    def _tap(self, context: SourceContext) -> ReaderThread[Any]:
+        rate_hz = self.rate_hz or context.settings.rate_hz or 1
         stall_seconds = self.stall_seconds or max(_USUAL_STALL_SECONDS, 3 / rate_hz)
-        return Tap(lambda closed: self._read(surroundings, closed), self._size_of, surroundings, stall_seconds)
+        return ReaderThread(lambda closed: self._read(context, closed), self._size_of, context, stall_seconds)
 
-    def _report(self, tap: Tap[Any], surroundings: Surroundings, *, has_worked: bool) -> None:
+    def _report(self, tap: ReaderThread[Any], context: SourceContext, *, has_worked: bool) -> None:
         if tap.failure is not None:
             reason = getattr(tap.failure, "strerror", None) or str(tap.failure) or type(tap.failure).__name__
-            surroundings.report(MixresError(f"{self.description}: {reason.rstrip('.')}."))
+            context.report(MixresError(f"{self.description}: {reason.rstrip('.')}."))
         elif tap.is_stalled:
-            surroundings.report(
+            context.report(
                 Stalled(f"{self.description}: no samples came for {tap.stall_seconds:g} s (its `stall_seconds`).")
             )
         elif tap.has_ended and not has_worked:
-            surroundings.report(MixresError(f"{self.description}: it ended before any samples came."))
+            context.report(MixresError(f"{self.description}: it ended before any samples came."))
         elif tap.has_ended:
-            surroundings.recovered()
+            context.recovered()

@@ -14,8 +14,8 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field, ValidationInfo, field_validator
 
-from mixres_device.sources.live import LiveSource, Tap
-from mixres_device.sources.source import Surroundings, from_config_folder
+from mixres_device.sources.live import LiveSource, ReaderThread
+from mixres_device.sources.source import SourceContext, from_config_folder
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings import Block, Recording
 from mixres_shared.recordings.table.time_units import is_epoch
@@ -50,15 +50,15 @@ class Python(LiveSource):
     def description(self) -> str:
         return self.function
 
-    def stream(self, surroundings: Surroundings) -> None:
-        if not (self.rate_hz or surroundings.settings.rate_hz):
+    def stream(self, context: SourceContext) -> None:
+        if not (self.rate_hz or context.settings.rate_hz):
             raise MixresError(f"{self.function} needs a `rate_hz`: how many samples it gives a second.")
         _load(self.function)
 
     def _size_of(self, piece: _Piece) -> int:
         return piece.block.samples.nbytes
 
-    def _read(self, surroundings: Surroundings, closed: threading.Event) -> Generator[_Piece, None, None]:
+    def _read(self, context: SourceContext, closed: threading.Event) -> Generator[_Piece, None, None]:
         items = None
         try:
             items = _load(self.function)(**self.arguments)
@@ -90,10 +90,10 @@ class Python(LiveSource):
                 raise MixresError(f"it gave the shape {np.shape(item)}, not [samples, {len(names)}]")
         return _Piece(names, Block(samples, times, labels))
 
-    def _recording(self, tap: Tap[_Piece], surroundings: Surroundings) -> Recording | None:
+    def _recording(self, tap: ReaderThread[_Piece], context: SourceContext) -> Recording | None:
         if (first := next(tap.peek(), None)) is None:
             return None
-        rate_hz = self.rate_hz or surroundings.settings.rate_hz
+        rate_hz = self.rate_hz or context.settings.rate_hz
         assert rate_hz is not None
         stamps = first.block.times
 

@@ -12,8 +12,8 @@ import numpy as np
 from pydantic import Field
 
 from mixres_device.sources.lines import read_stdin
-from mixres_device.sources.live import LiveSource, Tap
-from mixres_device.sources.source import Surroundings
+from mixres_device.sources.live import LiveSource, ReaderThread
+from mixres_device.sources.source import SourceContext
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings import Block, Recording
 from mixres_shared.stream import MAX_CHANNELS, Samples, Stream
@@ -62,7 +62,7 @@ class SoundSource(LiveSource):
 
     channel_count: int = Field(default=1, ge=1, le=MAX_CHANNELS)
 
-    def _recording(self, tap: Tap[Sound], surroundings: Surroundings) -> Recording | None:
+    def _recording(self, tap: ReaderThread[Sound], context: SourceContext) -> Recording | None:
         first = next(tap.peek(), None)
         return None if first is None else self._describe(first, (Block(sound.samples()) for sound in tap))
 
@@ -80,16 +80,16 @@ class Microphone(SoundSource):
     def description(self) -> str:
         return "the microphone" if self.device is None else f"the microphone '{self.device}'"
 
-    def stream(self, surroundings: Surroundings) -> Stream:
+    def stream(self, context: SourceContext) -> Stream:
         _sounddevice()
-        wanted = Sound("S16_LE", self.channel_count, self._rate_hz(surroundings))
-        return surroundings.settings.stream_like(self._describe(wanted, iter(())), surroundings.stream_name)
+        wanted = Sound("S16_LE", self.channel_count, self._rate_hz(context))
+        return context.settings.stream_like(self._describe(wanted, iter(())), context.stream_name)
 
-    def _rate_hz(self, surroundings: Surroundings) -> float:
-        return self.rate_hz or surroundings.settings.rate_hz or _DEFAULT_RATE_HZ
+    def _rate_hz(self, context: SourceContext) -> float:
+        return self.rate_hz or context.settings.rate_hz or _DEFAULT_RATE_HZ
 
-    def _read(self, surroundings: Surroundings, closed: threading.Event) -> Generator[Sound, None, None]:
-        stream = self._open(self._rate_hz(surroundings))
+    def _read(self, context: SourceContext, closed: threading.Event) -> Generator[Sound, None, None]:
+        stream = self._open(self._rate_hz(context))
         try:
             stream.start()
             frames = max(1, round(_PIECE_SECONDS * stream.samplerate))
@@ -147,12 +147,12 @@ class Pcm(SoundSource):
     def description(self) -> str:
         return "standard input"
 
-    def _read(self, surroundings: Surroundings, closed: threading.Event) -> Generator[Sound, None, None]:
+    def _read(self, context: SourceContext, closed: threading.Event) -> Generator[Sound, None, None]:
         pieces = read_stdin(closed)
         start = _fill(b"", 12, pieces)
         if start.startswith(b"RIFF") and start[8:12] == b"WAVE":
             first = _read_wav_header(start, pieces)
-        elif rate_hz := self.rate_hz or surroundings.settings.rate_hz:
+        elif rate_hz := self.rate_hz or context.settings.rate_hz:
             first = Sound(self.format, self.channel_count, rate_hz, start)
         else:
             raise MixresError("raw samples do not say their rate; give the source a `rate_hz`")

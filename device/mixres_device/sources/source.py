@@ -29,7 +29,7 @@ class Stalled(MixresError):
     """A source has gone quiet, which may be nobody's fault."""
 
 
-class Surroundings:
+class SourceContext:
     """What a source is lent. These are for a trial, which stores nothing and ends at the first problem."""
 
     def __init__(self, device: str, stream_name: str, settings: StreamSettings, stop: threading.Event) -> None:
@@ -79,7 +79,7 @@ class Source(BaseModel, ABC):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     reads_stdin: ClassVar[bool] = False
-    senses_surroundings: ClassVar[bool] = True
+    is_sensor: ClassVar[bool] = True
     """False for a replay or a made-up signal, whose content the user has chosen."""
 
     @property
@@ -97,16 +97,16 @@ class Source(BaseModel, ABC):
         """How many times faster than real time the agent should play it, if it has no pace of its own."""
         return None
 
-    def stream(self, surroundings: Surroundings) -> Stream | None:
+    def stream(self, context: SourceContext) -> Stream | None:
         """The stream, if it is known before the first capture. Raises MixresError if the source cannot work."""
         return None
 
     @abstractmethod
-    def captures(self, surroundings: Surroundings) -> Iterator[Capture]: ...
+    def captures(self, context: SourceContext) -> Iterator[Capture]: ...
 
-    def trial(self, surroundings: Surroundings) -> Iterator[Capture]:
+    def trial(self, context: SourceContext) -> Iterator[Capture]:
         """What `device run --check` reads."""
-        return self.captures(surroundings)
+        return self.captures(context)
 
 
 class TableSource(Source):

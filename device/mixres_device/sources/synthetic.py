@@ -9,7 +9,7 @@ from typing import ClassVar, Literal
 import numpy as np
 from pydantic import Field
 
-from mixres_device.sources.source import Source, Surroundings, random_identity
+from mixres_device.sources.source import Source, SourceContext, random_identity
 from mixres_shared import synthetic
 from mixres_shared.recordings import Block, Recording
 from mixres_shared.stream import Stream
@@ -23,7 +23,7 @@ class Synthetic(Source):
     """By default it never ends, and so runs in real time."""
     speed: Positive | None = None
     seed: int = Field(default=0, ge=0)
-    senses_surroundings: ClassVar[bool] = False
+    is_sensor: ClassVar[bool] = False
 
     @property
     def can_wait(self) -> bool:
@@ -33,11 +33,11 @@ class Synthetic(Source):
     def pace(self) -> float | None:
         return self.speed or (None if self.seconds else 1.0)
 
-    def stream(self, surroundings: Surroundings) -> Stream:
-        return surroundings.settings.stream_like(self._recording(surroundings.device), surroundings.stream_name)
+    def stream(self, context: SourceContext) -> Stream:
+        return context.settings.stream_like(self._recording(context.device), context.stream_name)
 
-    def captures(self, surroundings: Surroundings) -> Iterator[Capture]:
-        yield Capture(self._recording(surroundings.device), random_identity())
+    def captures(self, context: SourceContext) -> Iterator[Capture]:
+        yield Capture(self._recording(context.device), random_identity())
 
     def _recording(self, wearer: str) -> Recording:
         def blocks() -> Iterator[Block]:

@@ -39,7 +39,7 @@ class Saved(Message):
     """Rises with each save."""
 
 
-class Tally:
+class Counters:
     """Counts that survive a restart, a power cut and a full disk. Safe to use from several threads.
 
     They are written in turn over two files of a fixed size. Saving thus needs no free space, and a write that a
@@ -109,15 +109,15 @@ def _read(path: Path) -> Saved | None:
 
 
 class Alarms:
-    def __init__(self, device: str, tally: Tally) -> None:
+    def __init__(self, device: str, counters: Counters) -> None:
         self._device = device
-        self._tally = tally
-        self._said = tally.counts()
+        self._counters = counters
+        self._said = counters.counts()
         self._quiet_until: dict[str, float] = {}
         self._clock_offset = time.time() - time.monotonic()
 
     def check(self) -> None:
-        now, counts = time.monotonic(), self._tally.counts()
+        now, counts = time.monotonic(), self._counters.counts()
         for name, meaning in _MEANINGS.items():
             if counts.get(name, 0) > self._said.get(name, 0) and now >= self._quiet_until.get(name, now):
                 _log.warning("%s: %s (%s so far)", self._device, meaning, f"{counts[name]:,}")
@@ -126,5 +126,5 @@ class Alarms:
         offset = time.time() - time.monotonic()
         jump, self._clock_offset = offset - self._clock_offset, offset
         if abs(jump) > _JUMP_SECONDS:
-            self._tally.add({"clock_jumps": 1})
+            self._counters.add({"clock_jumps": 1})
             _log.warning("%s: the clock jumped by %+.0f s; windows' times follow it from here on", self._device, jump)

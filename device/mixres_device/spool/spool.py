@@ -14,7 +14,7 @@ from typing import Self
 
 import pyarrow as pa
 
-from mixres_device.spool.counters import Tally
+from mixres_device.spool.counters import Counters
 from mixres_device.spool.journal import Journal, JournalHeader, last_starts, read_journal
 from mixres_device.spool.progress import Progress
 from mixres_shared.disk import PARTIAL_SUFFIX, write_atomically
@@ -79,7 +79,7 @@ class Spool:
     def __init__(self, folder: Path, *, max_bytes: int, batch_delay_seconds: float) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
-        self.tally = Tally(folder)
+        self.counters = Counters(folder)
         self._max_bytes = max_bytes
         self.batch_delay_seconds = batch_delay_seconds
         self.batch_target_bytes: float = BATCH_TARGET_BYTES
@@ -176,7 +176,7 @@ class Spool:
         with self._lock, suppress(OSError):
             for journal in self._journals.values():
                 journal.sync()
-        self.tally.save()
+        self.counters.save()
 
     def payload(self, batch: Batch) -> bytes | None:
         """The batch as it is sent. None if it was evicted meanwhile, or is corrupt and has been set aside."""
@@ -203,11 +203,11 @@ class Spool:
             if batch in self._batches:
                 del self._batches[batch]
                 self._count(batch, -batch.size)
-                self.tally.remove(batch.path, {_count_name(batch.table, batch.is_detail, reason): batch.rows})
+                self.counters.remove(batch.path, {_count_name(batch.table, batch.is_detail, reason): batch.rows})
 
     def close(self) -> None:
         self.tend(seal_all=True)
-        self.tally.save()
+        self.counters.save()
         self._progress.close()
 
     def _open_journal(self, lane: Lane) -> Journal:
@@ -234,11 +234,13 @@ class Spool:
             raise MixresError(f"Cannot open the spool's {path}: {error}.") from None
         except (OSError, Damaged, Invalid, pa.ArrowException) as error:
             self._set_aside(path, error)
-            self.tally.remove(path, {"corrupt_journals": 1})
+            self.counters.remove(path, {"corrupt_journals": 1})
             return
         if content and content.lost:
             _log.warning("%d rows of %s were corrupt; the others are kept", content.lost, path)
-            self.tally.add({_count_name(content.header.batch.table, content.header.is_detail, "corrupt"): content.lost})
+            self.counters.add(
+                {_count_name(content.header.batch.table, content.header.is_detail, "corrupt"): content.lost}
+            )
         if not content or not len(content.rows):
             path.unlink()
             return
@@ -280,7 +282,7 @@ class Spool:
     def _recover(self) -> int:
         """Take over what earlier runs left. Returns the next batch's number."""
         for path in self.folder.iterdir():
-            if path.suffix == PARTIAL_SUFFIX or path.name in self.tally.left_behind:
+            if path.suffix == PARTIAL_SUFFIX or path.name in self.counters.left_behind:
                 path.unlink()
         for path in sorted(self.folder.glob("*.journal")):
             self._seal_file(path, maybe_sent=True)

@@ -26,7 +26,7 @@ class _Saved(Message):
     bookmark: tuple[str, int] = ("", 0)
 
 
-class Allowance:
+class BudgetMeter:
     def __init__(self, path: Path, budget: Budget | None, now: float) -> None:
         self._path, self._budget, self._at = path, budget, now
         self._credit, self._traffic = 0.0, 0

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from mixres_device.config import DeviceConfig
-from mixres_device.control.controller import Control
+from mixres_device.control.controller import Controller
 from mixres_device.spool.spool import Batch, Spool
-from mixres_device.uplink.budget import Allowance
+from mixres_device.uplink.budget import BudgetMeter
 from mixres_device.uplink.delivery import Delivery
 from mixres_shared.errors import MixresError
 from mixres_shared.mqtt import Connection, packet_bytes
@@ -39,7 +39,7 @@ class Uplink:
         config: DeviceConfig,
         connection: Connection,
         spool: Spool,
-        control: Control,
+        control: Controller,
         describe: Callable[[], tuple[Heartbeat, object]],
     ) -> None:
         self.sent_bytes: Counter[str] = Counter()
@@ -52,7 +52,7 @@ class Uplink:
         self._config, self._connection, self._spool, self._control = config, connection, spool, control
         self._describe = describe
         self._delivery = Delivery()
-        self._allowance = Allowance(config.state / "budget.json", control.policies.current.budget, time.monotonic())
+        self._meter = BudgetMeter(config.state / "budget.json", control.policies.current.budget, time.monotonic())
         self._assembler = Assembler(max_bytes=4_000_000)
         self._session = 0
         self._is_pending = self._must_probe = self._has_changed = self._is_first_probe = False
@@ -87,7 +87,7 @@ class Uplink:
         self._count()
         if not self._connection.ready.is_set():
             return
-        self._connection.wait_after_a_cut(self._allowance.debt_seconds)
+        self._connection.wait_after_a_cut(self._meter.debt_seconds)
         if self._session != self._connection.sessions:
             self._session, self._outgoing, self._is_first_probe = self._connection.sessions, None, True
             self._delivery.on_connected(now)
@@ -100,7 +100,7 @@ class Uplink:
             self._send_bulk(now)
 
     def send_heartbeat(self, *, stopping: bool = False) -> None:
-        is_lent = self._is_first_probe and self._allowance.lends_a_probe and not stopping
+        is_lent = self._is_first_probe and self._meter.lends_a_probe and not stopping
         if not is_lent and not self._affords(self._heartbeat_bytes + _ANSWER_BYTES):
             return
         self._is_first_probe = False
@@ -113,7 +113,7 @@ class Uplink:
         self._send("heartbeat", payload, "control")
 
     def _heartbeat_seconds(self) -> float:
-        return self._allowance.heartbeat_seconds(self._config.heartbeat_seconds, self._heartbeat_bytes)
+        return self._meter.heartbeat_seconds(self._config.heartbeat_seconds, self._heartbeat_bytes)
 
     def _has_news(self, now: float) -> bool:
         if now >= self._last_heartbeat + self._heartbeat_seconds():
@@ -124,12 +124,12 @@ class Uplink:
 
     def _send_bulk(self, now: float) -> None:
         downloads = self._control.releases.downloads.values() if self._delivery.is_heard else ()
-        asks = [(each, fetch) for each in downloads if (fetch := each.due(now, self._allowance.piece_bytes))][:1]
+        asks = [(each, fetch) for each in downloads if (fetch := each.due(now, self._meter.piece_bytes))][:1]
         while (outgoing := self._next_outgoing(now)) and not (asks and self._fetching_lead <= 0):
             index, (kind, part) = outgoing.parts[0]
             if not self._affords(len(part) + _ANSWER_BYTES):
                 return
-            outgoing.batch.maybe_sent, self._allowance.bookmark = True, (outgoing.digest, index + 1)
+            outgoing.batch.maybe_sent, self._meter.bookmark = True, (outgoing.digest, index + 1)
             is_sent = self._send(kind, part, outgoing.batch.table)
             outgoing.parts.popleft()
             self._fetching_lead = max(0, self._fetching_lead - len(part))
@@ -147,22 +147,22 @@ class Uplink:
             if self._outgoing is None and (payload := self._spool.payload(batch)):
                 digest, parts = (
                     check_digest(payload),
-                    deque(enumerate(split("batch", payload, self._allowance.piece_bytes))),
+                    deque(enumerate(split("batch", payload, self._meter.piece_bytes))),
                 )
-                if self._allowance.bookmark[0] == digest:  # ingest has probably kept the earlier parts, so they go last
-                    parts.rotate(-self._allowance.bookmark[1])
+                if self._meter.bookmark[0] == digest:  # ingest has probably kept the earlier parts, so they go last
+                    parts.rotate(-self._meter.bookmark[1])
                 self._outgoing = _Outgoing(batch, digest, parts)
                 self._delivery.on_begun(batch, digest)
         return self._outgoing if self._delivery.is_heard else None
 
     def _affords(self, size: int) -> bool:
-        if not self._allowance.affords(size):
+        if not self._meter.affords(size):
             self.is_rationed, self.last_progress = True, max(self.last_progress, time.monotonic())
             return False
         return True
 
     def _count(self) -> None:
-        self._allowance.update(self._control.policies.current.budget, self._connection.traffic, time.monotonic())
+        self._meter.update(self._control.policies.current.budget, self._connection.traffic, time.monotonic())
 
     def _handle(self, kind: str, payload: bytes) -> None:
         match self._assembler.add("ingest", kind, payload):

@@ -18,7 +18,7 @@ from mixres_shared.recordings.collection import Entry, find_recordings, split_re
 from mixres_shared.signal.resolution import Resolution, Summary, parse_resolution
 from mixres_shared.stream import Stream
 from mixres_shared.terminal import track
-from mixres_shared.windowing.capture import WarningLog, Windowing, infer_stream, open_capture
+from mixres_shared.windowing.capture import WarningLog, Windower, infer_stream, open_capture
 from mixres_shared.windowing.settings import StreamSettings
 from mixres_shared.wire.batch import summary_rows
 
@@ -71,7 +71,7 @@ def import_recordings(
     definition = _continue_stream(store, suggested, window_given=window_seconds is not None)
     reduce_to.shape(definition)
     with locked(fleet.folder / "import.lock"):
-        importer = _Importer(store, Windowing(definition, settings), options, reduce_to)
+        importer = _Importer(store, Windower(definition, settings), options, reduce_to)
         importer.add(split.test, held_out=True)  # first, so that a file that is on both sides is held out
         importer.add(split.full if full else split.rest, held_out=False)
     return importer.result
@@ -91,13 +91,13 @@ def _continue_stream(store: Store, suggested: Stream, *, window_given: bool) -> 
 
 
 class _Importer:
-    def __init__(self, store: Store, windowing: Windowing, options: ReadOptions, resolution: Resolution) -> None:
+    def __init__(self, store: Store, windower: Windower, options: ReadOptions, resolution: Resolution) -> None:
         self._store = store
-        self._windowing = windowing
+        self._windowing = windower
         self._options = options
         self._warnings = WarningLog()
         self._resolution = resolution
-        self._stream = windowing.stream
+        self._stream = windower.stream
         self.result = ImportResult(self._stream.name)
         self._erasures = Erasures(store)
         ours = {"device": [IMPORTED], "definition": [self._stream.model_dump_json()]}

@@ -17,7 +17,7 @@ Messages = Iterator[tuple[str, str, bytes]]
 """Each is a device, a kind and a payload."""
 
 
-class Answering:
+class Responder:
     def __init__(self, ledger: Ledger, roster: Roster) -> None:
         self._ledger = ledger
         self._roster = roster

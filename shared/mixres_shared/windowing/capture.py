@@ -53,7 +53,7 @@ class Capture:
 
 
 @dataclass(frozen=True)
-class Windowing:
+class Windower:
     stream: Stream
     settings: StreamSettings
 

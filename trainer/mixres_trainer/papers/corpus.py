@@ -15,7 +15,7 @@ from mixres_shared.picks import natural_order
 from mixres_shared.recordings import ReadOptions
 from mixres_shared.recordings.collection import TENTH, Entry, find_recordings, split_recordings
 from mixres_shared.terminal import track
-from mixres_shared.windowing.capture import WarningLog, Windowing, infer_stream, open_capture
+from mixres_shared.windowing.capture import WarningLog, Windower, infer_stream, open_capture
 from mixres_shared.windowing.settings import StreamSettings
 from mixres_trainer.data.arrays import Arrays
 from mixres_trainer.papers.published import Picture, Published, find_published
@@ -64,17 +64,17 @@ class Corpus:
         is_audiomnist = found.name == "audiomnist"
         counts = (reading.most_windows or (_AUDIOMNIST_WINDOWS if is_audiomnist else None), reading.most_windows)
         described: dict[str, Any] = {}
-        windowing = None
+        windower = None
         if entries := [each for each in found.train if isinstance(each, Entry)]:
             settings = StreamSettings.from_flags(window_seconds=reading.window_seconds)
             rate_hz = reading.full_rate_hz or (_AUDIOMNIST_HZ if is_audiomnist else None)
             stream = infer_stream(entries, reading.options, settings.model_copy(update={"rate_hz": rate_hz}), None)
-            windowing, described = (
-                Windowing(stream, settings),
+            windower, described = (
+                Windower(stream, settings),
                 stream.model_dump(include={"kind", "rate_hz", "channels"}),
             )
         train, test = (
-            _windows(items, most, windowing, reading.options)
+            _windows(items, most, windower, reading.options)
             for items, most in zip((found.train, found.test), counts, strict=True)
         )
         tested = {each.recording for each in test} - {None}
@@ -121,7 +121,7 @@ def _split(folder: Path, reading: Reading) -> tuple[Published, str]:
 
 
 def _windows(
-    items: Sequence[Picture | Entry], most: int | None, windowing: Windowing | None, options: ReadOptions
+    items: Sequence[Picture | Entry], most: int | None, windower: Windower | None, options: ReadOptions
 ) -> list[_Labelled]:
     """Files past `most` are not even read."""
     labels = [each.label if isinstance(each, Picture) else each.fields.get("label") for each in items]
@@ -130,9 +130,9 @@ def _windows(
         if isinstance(item, Picture):
             found.append(_Labelled(item.label, item.read()))
         else:
-            assert windowing
+            assert windower
             capture = open_capture(item, options)
-            for window in (each for group in windowing.windows(capture) for each in group):
+            for window in (each for group in windower.windows(capture) for each in group):
                 if window.origin.label:
                     found.append(_Labelled(window.origin.label, window.samples.astype(np.float32), capture.identity))
             warnings.log(capture.recording)

@@ -18,7 +18,7 @@ from mixres_shared.recordings import ReadOptions
 from mixres_shared.recordings.collection import find_recordings, split_recordings
 from mixres_shared.signal.methods.wavelet import Wavelet
 from mixres_shared.stream import Stream
-from mixres_shared.windowing.capture import Windowing, infer_stream, open_capture
+from mixres_shared.windowing.capture import Windower, infer_stream, open_capture
 from mixres_shared.windowing.settings import StreamSettings
 from mixres_trainer.theory.influence import Influence, expand, joined
 
@@ -70,8 +70,8 @@ class Images:
             raise MixresError(
                 f"The simulations take images of {2**LEVELS} to {_LARGEST_SIDE} pixels a side, not {stream}."
             )
-        windowing = Windowing(stream, settings)
-        pixels = [next(windowing.windows(open_capture(each, options)))[0].samples for each in chain(*chosen)]
+        windower = Windower(stream, settings)
+        pixels = [next(windower.windows(open_capture(each, options)))[0].samples for each in chain(*chosen)]
         if not np.ptp(pixels, axis=0).any():
             raise MixresError(f"The images of {folder} are all the same.")
         return cls(stream, labels, np.stack(pixels))

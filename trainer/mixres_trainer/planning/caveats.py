@@ -7,19 +7,19 @@ import numpy as np
 from mixres_shared.signal.resolution import FULL
 from mixres_trainer.data.windows import NO_SUBJECT
 from mixres_trainer.planning.plan import Candidate
-from mixres_trainer.planning.search import WHOLE, Rehearsal
+from mixres_trainer.planning.search import WHOLE, PlanSimulation
 
 _VAGUE_POINTS = 2.0
 
 
-def is_guessing(rehearsal: Rehearsal) -> bool:
+def is_guessing(rehearsal: PlanSimulation) -> bool:
     """Whether even full resolution did not clearly beat always naming the commonest label."""
     whole = rehearsal.accuracy(WHOLE)
     return whole.mean - (whole.margin or 0) <= _commonest_share(rehearsal)
 
 
 def doubt(
-    rehearsal: Rehearsal, chosen: Candidate, candidates: Sequence[Candidate], within: float | None, *, at_hand: int
+    rehearsal: PlanSimulation, chosen: Candidate, candidates: Sequence[Candidate], within: float | None, *, at_hand: int
 ) -> str | None:
     """Why there is too little data to tell, if there is. `at_hand` counts the windows before thinning."""
     labels, (whole,) = rehearsal.windows.label.codes, (each for each in candidates if _is_whole(each))
@@ -53,7 +53,7 @@ def doubt(
 
 
 def caveats(
-    rehearsal: Rehearsal, chosen: Candidate, candidates: Sequence[Candidate], within: float | None
+    rehearsal: PlanSimulation, chosen: Candidate, candidates: Sequence[Candidate], within: float | None
 ) -> list[str]:
     found = []
     if within is not None and chosen.points_lost > within:
@@ -68,7 +68,7 @@ def caveats(
     return found
 
 
-def _commonest_share(rehearsal: Rehearsal) -> float:
+def _commonest_share(rehearsal: PlanSimulation) -> float:
     return float(np.bincount(rehearsal.windows.label.codes).max() / len(rehearsal.windows))
 
 

@@ -17,10 +17,10 @@ from mixres_shared.wire.batch import BATCH_DELAY_SECONDS
 from mixres_shared.wire.documents import Budget, Policy
 from mixres_trainer.planning.caveats import caveats, doubt, is_guessing
 from mixres_trainer.planning.plan import Candidate, Plan, plot, policy_file
-from mixres_trainer.planning.search import Option, Rehearsal, Search, as_options, families
+from mixres_trainer.planning.search import Option, PlanSimulation, Search, as_options, families
 from mixres_trainer.runs.origin import Data, check_seed, parse_resolutions
 from mixres_trainer.runs.run import free_file
-from mixres_trainer.trials.planning_data import AtHand
+from mixres_trainer.trials.planning_data import PlanningData
 from mixres_trainer.trials.sample import Sample
 from mixres_trainer.trials.traffic import DAY, Traffic
 from mixres_trainer.trials.trial import trial_recipe
@@ -94,7 +94,7 @@ def plan(
     asked, rate = _as_policy(budget, full_share, batch_delay), None if windows is None else _parse_rate(windows)
     recipe = trial_recipe(model, steps)
     path = free_file(out, "plan.toml", ".svg")
-    at_hand = AtHand.open(data, stream, version, selection, test)
+    at_hand = PlanningData.open(data, stream, version, selection, test)
     stored = at_hand.windows
     given, known = parse_resolutions(resolutions, stored.stream), families(stored.stream)
     sample = Sample.of(stored, at_hand.thinned(at_hand.full, _MOST_WINDOWS, seed))
@@ -106,7 +106,7 @@ def plan(
     def cost(option: Option) -> float:
         return traffic.total(*option)
 
-    rehearsal, allowed = Rehearsal(sample, recipe, seed), _USED_SHARE * traffic.allowed
+    rehearsal, allowed = PlanSimulation(sample, recipe, seed), _USED_SHARE * traffic.allowed
     search = Search(rehearsal, cost, allowed, within, asked.full_share)
     chosen = search.run(known, given)
     if is_guessing(rehearsal):  # a model that learns nothing loses nothing at any resolution, however coarse

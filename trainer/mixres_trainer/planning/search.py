@@ -85,7 +85,7 @@ def _family(methods: Iterable[Method], quantisers: Sequence[Quantiser]) -> Famil
     return [[Resolution(method, quantiser) for method in sizes] for quantiser in quantisers]
 
 
-class Rehearsal:
+class PlanSimulation:
     """A repeat cross-validates an option once. All options get the same folds, seeds and whole windows."""
 
     def __init__(self, sample: Sample, recipe: Recipe, seed: int) -> None:
@@ -151,7 +151,7 @@ class Search:
 
     def __init__(
         self,
-        rehearsal: Rehearsal,
+        rehearsal: PlanSimulation,
         cost: Callable[[Option], float],
         allowed: float,
         within: float | None,

@@ -24,7 +24,7 @@ from mixres_trainer.runs.origin import Data, check_seed, open_windows, pack_spli
 from mixres_trainer.runs.run import SPLIT, UNFINISHED, WEIGHTS, Run, RunGiven, note_if_elsewhere, open_run, save_run
 from mixres_trainer.runs.workspace import find_folder, working_in
 from mixres_trainer.training.checkpoint import pack
-from mixres_trainer.training.job import Job, Order
+from mixres_trainer.training.job import Job, JobSpec
 from mixres_trainer.training.process_group import joined
 from mixres_trainer.training.recipe import Recipe, RecipeGiven, load_recipe
 
@@ -84,7 +84,7 @@ def fit(
         before = recorded_split(earlier, windows) if earlier else None
         split = split_windows(windows, test=test, seed=seed, earlier=before)
         splits = fold_windows(windows, held_out(windows, test).train, folds, seed, before) if folds else []
-        order = Order(
+        order = JobSpec(
             windows=windows,
             recipe=settings,
             seed=seed,
@@ -121,7 +121,7 @@ def _settle_recipe(
     return settings
 
 
-def _fold(order: Order, split: Split, folder: Path, number: int) -> Fold:
+def _fold(order: JobSpec, split: Split, folder: Path, number: int) -> Fold:
     """Its last checkpoint stays until the run is finished, so a resumed fit only tests it again."""
     job = Job(order, split, tests_reduced=False)
     with job.loaded(folder if folder.is_dir() else None):
@@ -137,7 +137,7 @@ def _export(job: Job) -> tuple[bytes, float, ModelCard]:
 
 
 def _finish(
-    job: Job, order: Order, split: Split, folder: Path, config: dict[str, Any], curve: list[Point], folds: list[Fold]
+    job: Job, order: JobSpec, split: Split, folder: Path, config: dict[str, Any], curve: list[Point], folds: list[Fold]
 ) -> Run:
     classifier, windows = job.classifier, order.windows
     content, error, card = _export(job)

@@ -19,7 +19,7 @@ from mixres_trainer.runs.origin import Data, check_seed, parse_resolutions
 from mixres_trainer.theory import DRAWS
 from mixres_trainer.theory.findings import Comparison, Group, Study
 from mixres_trainer.theory.influence import Influence, expand_model, joined, quotient
-from mixres_trainer.trials.planning_data import AtHand, cross_folds
+from mixres_trainer.trials.planning_data import PlanningData, cross_folds
 from mixres_trainer.trials.sample import Sample
 from mixres_trainer.trials.traffic import window_bytes
 from mixres_trainer.trials.trial import Trained, Trial, Trials, trial_recipe
@@ -59,7 +59,7 @@ def influence(
     if not 2 <= draws <= _MOST_DRAWS:
         raise MixresError(f"An ensemble has 2 to {_MOST_DRAWS:,} draws, not {draws}.")
     recipe = trial_recipe(model, steps)
-    at_hand = AtHand.open(data, stream, version, selection, test)
+    at_hand = PlanningData.open(data, stream, version, selection, test)
     stored, train, caveats = at_hand.windows, at_hand.train, at_hand.caveats
     compared = parse_resolutions(resolutions, stored.stream) or _usual(stored, train)
     recipe = recipe.model_copy(update={"view": (view := _common_view(compared, stored.stream))})

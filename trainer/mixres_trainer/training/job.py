@@ -24,13 +24,13 @@ from mixres_trainer.training.augment import choose_augmentations
 from mixres_trainer.training.batches import Batches
 from mixres_trainer.training.initialisation import inherit, new_classifier
 from mixres_trainer.training.loop import Loop
-from mixres_trainer.training.process_group import Team
+from mixres_trainer.training.process_group import ProcessGroup
 from mixres_trainer.training.recipe import Recipe
 from mixres_trainer.training.sampler import Mix
 
 
 @dataclass(frozen=True, kw_only=True)
-class Order:
+class JobSpec:
     """What a fit's folds and its final model have in common."""
 
     windows: Windows
@@ -39,13 +39,13 @@ class Order:
     full_only: bool = False
     network: nn.Module | None = None
     start_from: Run | None = None
-    team: Team = field(default_factory=Team)
+    team: ProcessGroup = field(default_factory=ProcessGroup)
 
 
 class Job:
     """Making one refuses what cannot work, before anything is loaded or written. It seeds torch."""
 
-    def __init__(self, order: Order, split: Split, *, tests_reduced: bool = True) -> None:
+    def __init__(self, order: JobSpec, split: Split, *, tests_reduced: bool = True) -> None:
         self._order, windows, recipe, earlier = order, order.windows, order.recipe, order.start_from
         if earlier and recipe.view not in (None, earlier.front_end.view):
             raise MixresError(f"{earlier.folder} reads the {earlier.front_end.view} view, and the recipe another.")

@@ -20,7 +20,7 @@ from mixres_trainer.models.statistics import running_statistics, with_momentum
 from mixres_trainer.training.batches import Batch, Batches
 from mixres_trainer.training.checkpoint import Checkpoint
 from mixres_trainer.training.objective import Objective
-from mixres_trainer.training.process_group import Team
+from mixres_trainer.training.process_group import ProcessGroup
 from mixres_trainer.training.recipe import Recipe
 from mixres_trainer.training.sampler import Mix
 
@@ -39,7 +39,14 @@ class Diverged(MixresError):
 
 class Loop:
     def __init__(
-        self, classifier: Classifier, source: Mix, batches: Batches, recipe: Recipe, team: Team, *, fine_tunes: bool
+        self,
+        classifier: Classifier,
+        source: Mix,
+        batches: Batches,
+        recipe: Recipe,
+        team: ProcessGroup,
+        *,
+        fine_tunes: bool,
     ) -> None:
         self._classifier, self._mix, self._batches, self._recipe, self._team = classifier, source, batches, recipe, team
         self._rate_factor = recipe.optimiser.fine_tune_factor if fine_tunes else 1.0

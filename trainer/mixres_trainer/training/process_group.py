@@ -18,7 +18,7 @@ _PATIENCE = timedelta(hours=6)
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     rank: int = 0
     size: int = 1
     device: str = "cpu"
@@ -53,7 +53,7 @@ class Team:
 
 
 @contextmanager
-def joined() -> Iterator[Team]:
+def joined() -> Iterator[ProcessGroup]:
     """Uses the program's own process group, if it has made one."""
     device = "cpu"
     if torch.cuda.is_available():
@@ -66,9 +66,9 @@ def joined() -> Iterator[Team]:
         distributed.init_process_group("gloo" if device == "cpu" else "cpu:gloo,cuda:nccl", timeout=_PATIENCE)
     try:
         if distributed.is_initialized():
-            yield Team(distributed.get_rank(), distributed.get_world_size(), device)
+            yield ProcessGroup(distributed.get_rank(), distributed.get_world_size(), device)
         else:
-            yield Team(device=device)
+            yield ProcessGroup(device=device)
     finally:
         if is_ours:
             distributed.destroy_process_group()

@@ -12,7 +12,7 @@ from mixres_shared.signal.resolution import FULL
 from mixres_trainer.data.examples import Examples
 from mixres_trainer.data.windows import Integers, Mask, Windows
 from mixres_trainer.models.base import Size
-from mixres_trainer.training.process_group import Team
+from mixres_trainer.training.process_group import ProcessGroup
 from mixres_trainer.training.recipe import Recipe
 
 _MOST_CLASS_REPEATS = 50
@@ -33,7 +33,7 @@ class Pool:
 class Mix:
     """Pools of windows, drawn in proportion. Every process finds the same shares, whatever its own part holds."""
 
-    def __init__(self, windows: Windows, train: Mask, front_end: FrontEnd, recipe: Recipe, team: Team) -> None:
+    def __init__(self, windows: Windows, train: Mask, front_end: FrontEnd, recipe: Recipe, team: ProcessGroup) -> None:
         self._recipe, self._team, self._labels = recipe, team, windows.label.codes
         stored = {each: np.flatnonzero(train & windows.at(each)) for each in windows.resolutions(train)}
         self.counts = {resolution: len(rows) for resolution, rows in stored.items()}

@@ -22,7 +22,7 @@ _STRETCHES = 3 * FOLDS
 
 
 @dataclass(frozen=True)
-class AtHand:
+class PlanningData:
     windows: Windows
     train: Mask
     """Those that a fit would train on."""

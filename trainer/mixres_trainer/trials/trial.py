@@ -16,8 +16,8 @@ from mixres_shared.signal.resolution import FULL, Resolution
 from mixres_trainer.data.examples import choose_view
 from mixres_trainer.data.split import Split
 from mixres_trainer.data.windows import Integers, Mask, Windows
-from mixres_trainer.training.job import Job, Order
-from mixres_trainer.training.process_group import Team
+from mixres_trainer.training.job import Job, JobSpec
+from mixres_trainer.training.process_group import ProcessGroup
 from mixres_trainer.training.recipe import Recipe, load_recipe
 from mixres_trainer.trials import TRIAL_STEPS
 from mixres_trainer.trials.sample import Inputs, Sample
@@ -100,8 +100,8 @@ def _train(
     inputs: Mapping[Resolution, Inputs],
     measure: Callable[[Trained], _Result],
 ) -> _Result:
-    team = Team(device="cuda:0" if torch.cuda.is_available() else "cpu")
-    job = Job(Order(windows=windows, recipe=trial.recipe, seed=trial.seed, team=team), split, tests_reduced=False)
+    team = ProcessGroup(device="cuda:0" if torch.cuda.is_available() else "cpu")
+    job = Job(JobSpec(windows=windows, recipe=trial.recipe, seed=trial.seed, team=team), split, tests_reduced=False)
     for pool in job.mix.pools:
         pool.examples.hold(inputs[pool.examples.resolution].take(pool.examples.rows))
     job.train(None)
