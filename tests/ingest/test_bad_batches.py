@@ -13,7 +13,7 @@ from mixres_ingest.receive.decode import open_batch, read_rows
 from mixres_ingest.receive.validation import check_rows
 from mixres_ingest.store import quarantine
 from mixres_ingest.store.store import Sender, stored_rows
-from mixres_shared.signal.quantisers.uniform import Quantised
+from mixres_shared.signal.quantisers.quantiser import Quantised
 from mixres_shared.signal.resolution import parse_resolution
 from mixres_shared.stream import Origin, Window
 from mixres_shared.wire.batch import summary_rows

@@ -82,8 +82,8 @@ def test_the_search_finds_the_best_method_size_and_quantiser_within_a_budget():
 
 
 def test_the_search_keeps_the_default_method_when_no_other_leads_beyond_its_interval():
-    assert not Known(0.2).search(allowed=300).resolution.is_sparse
-    assert Known(5).search(allowed=300).resolution.is_sparse
+    assert "@dct" not in str(Known(0.2).search(allowed=300).resolution)
+    assert "@dct" in str(Known(5).search(allowed=300).resolution)
 
 
 def test_the_search_finds_few_bytes_for_a_tolerated_loss_and_takes_more_when_unsure():

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from mixres_device.spool.journal import Journal, JournalHeader, read_journal
 from mixres_shared.errors import MixresError
-from mixres_shared.signal.quantisers.uniform import Quantised
+from mixres_shared.signal.quantisers.quantiser import Quantised
 from mixres_shared.signal.resolution import FULL, Summary, parse_resolution
 from mixres_shared.stream import Origin, Stream, Window
 from mixres_shared.wire.batch import BatchHeader, summary_rows

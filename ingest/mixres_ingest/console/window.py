@@ -15,7 +15,7 @@ from mixres_ingest.datasets.selection import parse_moment
 from mixres_ingest.store.store import Store
 from mixres_ingest.store.timelines import Timelines
 from mixres_shared.errors import MixresError
-from mixres_shared.signal.quantisers.uniform import Quantised
+from mixres_shared.signal.quantisers.quantiser import Quantised
 from mixres_shared.signal.resolution import parse_resolution
 from mixres_shared.stream import Samples, Stream
 

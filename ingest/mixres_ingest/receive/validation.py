@@ -3,14 +3,13 @@
 import json
 import math
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from mixres_ingest.store.erasures import ERASED
 from mixres_ingest.store.store import IMPORTED
 from mixres_shared.errors import MixresError
-from mixres_shared.signal import sparse
+from mixres_shared.signal.quantisers.quantiser import LARGEST_VALUE, Quantised
 from mixres_shared.signal.resolution import Resolution, parse_resolution
 from mixres_shared.stream import MAX_TEXT_LENGTH, Stream
 from mixres_shared.wire.batch import SCHEMAS, TableName
@@ -19,7 +18,6 @@ from mixres_shared.wire.message import Invalid
 _MAX_FIELDS_LENGTH = 16_384
 _MAX_RESOLUTIONS = 64
 _LISTS = ["steps", "offsets", "codes"]
-_LARGEST_VALUE = float(np.finfo(np.float32).max)
 _LATEST_TIME_US = 253_402_300_800 * 10**6 - 1
 
 
@@ -96,24 +94,12 @@ def _resolutions(column: pa.ChunkedArray, stream: Stream) -> list[Resolution]:
 
 
 def _check_summaries(rows: pa.Table, resolution: Resolution, stream: Stream) -> None:
-    channels, shape = len(stream.channels), resolution.shape(stream)
     counts = {name: pc.list_value_length(rows[name]).to_numpy() for name in _LISTS}
-    steps, offsets, codes = (pc.list_flatten(rows[name]).to_numpy() for name in _LISTS)
-    for name, is_right in (
-        ("steps", (counts["steps"] == channels).all()),
-        ("offsets", (counts["offsets"] == channels).all()),
-        (
-            "codes",
-            sparse.is_sound(codes, counts["codes"], channels, resolution.method, shape)
-            if resolution.is_sparse
-            else (counts["codes"] == channels * math.prod(shape)).all(),
-        ),
-    ):
+    for name in ("steps", "offsets"):
+        is_right = (counts[name] == len(stream.channels)).all()
         require(is_right, f"the number of {name} does not fit the stream and the resolution")
-    require(((steps > 0) & (steps < _LARGEST_VALUE)).all(), "a step is not a positive number")
-    if resolution.is_sparse:
-        require(offsets.min() >= 0, "an offset is negative, which its quantiser does not allow")
-    elif (np.abs(offsets.astype(np.float64)).max() + 2.0**31) * max(1.0, steps.max() * 2.0**-64) >= 2.0**62:
-        for extreme in (np.min, np.max):  # only then could a code take a value out of range
-            levels = np.abs(offsets.astype(np.float64) + extreme(codes.reshape(len(steps), -1), axis=1))
-            require(((levels < 2.0**63) & (levels * steps < _LARGEST_VALUE)).all(), "a value is out of range")
+    windows = Quantised(*(pc.list_flatten(rows[name]).to_numpy() for name in _LISTS))
+    require(((windows.steps > 0) & (windows.steps < LARGEST_VALUE)).all(), "a step is not a positive number")
+    shape, floor = resolution.shape(stream), resolution.method.floor
+    if fault := resolution.quantiser.find_fault(windows, counts["codes"], shape, floor):
+        raise Invalid(fault)

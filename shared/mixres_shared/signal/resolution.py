@@ -11,25 +11,16 @@ import numpy as np
 from pydantic import AfterValidator
 
 from mixres_shared.errors import MixresError
-from mixres_shared.signal import sparse
+from mixres_shared.signal.methods import METHODS
 from mixres_shared.signal.methods.bands import Bands
 from mixres_shared.signal.methods.lowpass import Lowpass
 from mixres_shared.signal.methods.method import Full, Method
-from mixres_shared.signal.methods.pool import Pool
 from mixres_shared.signal.methods.wavelet import Wavelet
+from mixres_shared.signal.quantisers import parse_quantiser
 from mixres_shared.signal.quantisers.cosine import Cosine
-from mixres_shared.signal.quantisers.uniform import (
-    Bits,
-    Exact,
-    Quantised,
-    Quantiser,
-    dequantise,
-    parse_quantiser,
-    quantise,
-)
+from mixres_shared.signal.quantisers.quantiser import Quantised, Quantiser
+from mixres_shared.signal.quantisers.uniform import Bits, Exact
 from mixres_shared.stream import MAX_WINDOW_VALUES, Origin, Samples, Stream, Window
-
-METHODS: tuple[type[Method], ...] = (Full, Wavelet, Pool, Lowpass, Bands)
 
 _GROUP_VALUES = 2**15
 """Enough to spread the cost of a call, and few enough to stay in the processor's cache."""
@@ -76,22 +67,13 @@ class Resolution:
                 summaries += [Summary(each.origin, resolution, own) for each, own in zip(group, coded, strict=True)]
         return summaries
 
-    @property
-    def is_sparse(self) -> bool:
-        """Whether the number of codes depends on the signal. Otherwise there is one for each value."""
-        return isinstance(self.quantiser, Cosine)
-
     def encode(self, values: Samples, channels: int) -> list[Quantised]:
-        """Quantise some windows that the method has reduced, [windows × channels, ...]."""
-        if isinstance(self.quantiser, Cosine):
-            return sparse.encode(values, channels, self.method, self.quantiser)
-        return quantise(values, channels, self.quantiser)
+        """Quantise some windows that the method has reduced, [windows × channels, *shape], into one result each."""
+        return self.quantiser.encode(values, channels, self.method.floor)
 
     def decode(self, quantised: Quantised, shape: Sequence[int]) -> Samples:
-        """[channels, *shape], where `shape` is one channel's at this resolution."""
-        if self.is_sparse:
-            return sparse.decode(quantised, self.method, tuple(shape))
-        return dequantise(quantised).reshape(-1, *shape)
+        """Return a window's values, [channels, *shape], where `shape` is one channel's at this resolution."""
+        return self.quantiser.decode(quantised, tuple(shape), self.method.floor)
 
     def coarser(self, stream: Stream) -> "Resolution":
         """One with half the values or fewer, or this one if there is none."""

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 from pydantic import Field
 
-from mixres_shared.signal.resolution import Resolution, Summary
+from mixres_shared.signal.resolution import Resolution, Summary, parse_resolution
 from mixres_shared.stream import Origin, Stream
 from mixres_shared.wire.message import Message, add_digest
 
@@ -135,13 +135,7 @@ def encode_batch(header: BatchHeader, rows: pa.Table) -> bytes:
     encodings["length"], level = "BYTE_STREAM_SPLIT", 19
     if header.table == "summaries":
         encodings |= {f"{name}.list.element": "BYTE_STREAM_SPLIT" for name in _LISTS}
-        # Small codes leave three bytes in four empty, and zstd packs the fourth near its entropy. Large ones
-        # come from finely sampled signals, where neighbours are alike and hard searching gains little; but
-        # neighbouring cosine coefficients are not alike.
-        codes = rows["codes"].chunk(0)  # not flattened, as that would load pyarrow.compute, which takes 9 MB
-        largest = np.asarray(codes.values)[codes.offsets[0].as_py() : codes.offsets[-1].as_py()].max(initial=0)
-        if largest >= 64 and "@dct" not in rows["resolution"][0].as_py():
-            encodings["codes.list.element"], level = "DELTA_BINARY_PACKED", 3
+        encodings["codes.list.element"], level = _entropy_coding(rows)
     file = io.BytesIO()
     with pq.ParquetWriter(
         file,
@@ -157,3 +151,16 @@ def encode_batch(header: BatchHeader, rows: pa.Table) -> bytes:
         writer.write_table(rows)
         writer.add_key_value_metadata({HEADER_KEY: header.header()})
     return add_digest(file.getvalue())
+
+
+def _entropy_coding(summaries: pa.Table) -> tuple[str, int]:
+    """Choose Parquet's encoding for a batch's codes, and zstd's level.
+
+    Small codes leave three bytes in four empty, and zstd packs the fourth near its entropy. Large ones come from
+    finely sampled signals, where differences pack better if neighbours are alike, and hard searching gains little.
+    """
+    codes = summaries["codes"].chunk(0)  # not flattened, as that would load pyarrow.compute, which takes 9 MB
+    largest = np.asarray(codes.values)[codes.offsets[0].as_py() : codes.offsets[-1].as_py()].max(initial=0)
+    if largest >= 64 and parse_resolution(summaries["resolution"][0].as_py()).quantiser.has_smooth_codes:
+        return "DELTA_BINARY_PACKED", 3
+    return "BYTE_STREAM_SPLIT", 19

@@ -4,8 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.fft import idctn
 
-from mixres_shared.signal import sparse
-from mixres_shared.signal.quantisers.uniform import Quantised
+from mixres_shared.signal.quantisers.quantiser import Quantised
 from mixres_shared.signal.resolution import default_resolution, parse_resolution
 from mixres_shared.stream import Origin, Stream, Window
 
@@ -36,7 +35,7 @@ def test_no_value_moves_by_a_step_and_ingest_takes_the_codes(seed, shape, level,
         errors, flat = np.abs(resolution.decode(coded, shape) - own).reshape(3, -1).max(1), own.reshape(3, -1)
         assert (errors <= 0.851 * coded.steps).all()
         assert (coded.steps <= np.maximum(deviations * flat.std(1), 1e-5 * np.abs(flat).max(1)) + 1e-40).all()
-        assert sparse.is_sound(coded.codes, np.array([len(coded.codes)]), 3, resolution.method, shape)
+        assert resolution.quantiser.find_fault(coded, np.array([len(coded.codes)]), shape, None) is None
 
 
 def test_codes_mean_what_the_protocol_says():
@@ -96,7 +95,8 @@ def test_codes_that_pass_the_check_decode_and_one_bad_window_fails_all(case, win
 
     def is_sound(*some):
         codes, lengths = np.array([code for each in some for code in each], np.int32), np.array(list(map(len, some)))
-        return sparse.is_sound(codes, lengths, 2, resolution.method, shape)
+        windows = Quantised(np.ones(2 * len(some)), np.zeros(2 * len(some), np.int64), codes)
+        return resolution.quantiser.find_fault(windows, lengths, shape, resolution.method.floor) is None
 
     assert is_sound(*windows) == all(map(is_sound, windows))
     for codes in filter(is_sound, windows):
@@ -106,7 +106,8 @@ def test_codes_that_pass_the_check_decode_and_one_bad_window_fails_all(case, win
 
 @pytest.mark.parametrize("codes", [[], [0, 0], [15, 19, 0], [1, 1, 0], [0, 1, 15, 20], [-1, 0]])
 def test_codes_that_do_not_fit_their_channels_are_refused(codes):
-    assert not sparse.is_sound(np.array(codes, np.int32), np.array([len(codes)]), 2, DENSE.method, (20,))
+    window = Quantised(np.ones(2), np.zeros(2, np.int64), np.array(codes, np.int32))
+    assert "does not fit" in DENSE.quantiser.find_fault(window, np.array([len(codes)]), (20,), None)
 
 
 def test_a_short_window_gets_a_finer_default_step():

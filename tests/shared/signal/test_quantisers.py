@@ -3,8 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mixres_shared.signal.quantisers.uniform import Bits, Exact, Step, dequantise
-from mixres_shared.signal.quantisers.uniform import quantise as quantise_windows
+from mixres_shared.signal.quantisers.uniform import Bits, Exact, Step
 
 seeds = st.integers(0, 2**32)
 levels = st.sampled_from([1e-6, 1e-3, 1.0, 3e4])
@@ -12,8 +11,12 @@ offsets = st.sampled_from([0.0, 9.81, -101_325.0])
 
 
 def quantise(values, quantiser):
-    (only,) = quantise_windows(values, len(values), quantiser)
+    (only,) = quantiser.encode(values, len(values), None)
     return only
+
+
+def dequantise(window):
+    return Exact().decode(window, (len(window.codes) // len(window.steps),), None)
 
 
 def noise(seed, level=1.0, offset=0.0):

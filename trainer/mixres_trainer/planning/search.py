@@ -15,7 +15,8 @@ from mixres_shared.signal.methods.method import Method
 from mixres_shared.signal.methods.pool import Pool
 from mixres_shared.signal.methods.wavelet import Wavelet
 from mixres_shared.signal.quantisers.cosine import Cosine
-from mixres_shared.signal.quantisers.uniform import Bits, Quantiser, Step
+from mixres_shared.signal.quantisers.quantiser import Quantiser
+from mixres_shared.signal.quantisers.uniform import Bits, Step
 from mixres_shared.signal.resolution import FULL, Resolution, default_resolution
 from mixres_shared.stream import Stream
 from mixres_trainer.evaluation.confidence import Estimate, estimate

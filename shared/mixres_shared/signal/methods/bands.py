@@ -12,7 +12,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.interpolation import mirrored, overlaps
 from mixres_shared.signal.methods.method import Method
-from mixres_shared.signal.quantisers.uniform import Quantiser, Step
+from mixres_shared.signal.quantisers.quantiser import Floor, Quantiser
+from mixres_shared.signal.quantisers.uniform import Step
 from mixres_shared.stream import Samples, Stream, View
 
 # These define what a stored `bands` summary means, and so never change.
@@ -36,7 +37,6 @@ class Bands(Method):
 
     name = "bands"
     example = "bands:16x8"
-    has_floor = True
 
     @classmethod
     def parse(cls, size: str) -> Self | None:
@@ -81,10 +81,15 @@ class Bands(Method):
         decibels: Samples = 10 * np.log10(np.maximum(power, floor))
         return decibels
 
-    def floor(self, values: Samples) -> Samples:
-        peak = values.max(axis=(1, 2), keepdims=True)
-        mean = peak + 10 * np.log10((10 ** ((values - peak) / 10)).mean(axis=(1, 2), keepdims=True))
-        return np.asarray(np.maximum(mean - FLOOR_DB, SILENCE_DB))
+    @property
+    def floor(self) -> Floor:
+        return _floor
+
+
+def _floor(values: Samples) -> Samples:
+    peak = values.max(axis=(1, 2), keepdims=True)
+    mean = peak + 10 * np.log10((10 ** ((values - peak) / 10)).mean(axis=(1, 2), keepdims=True))
+    return np.asarray(np.maximum(mean - FLOOR_DB, SILENCE_DB))
 
 
 def fft_size(stream: Stream) -> int:

@@ -4,14 +4,14 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
-from mixres_shared.signal.quantisers.uniform import Exact, Quantiser
+from mixres_shared.signal.quantisers.quantiser import Floor, Quantiser
+from mixres_shared.signal.quantisers.uniform import Exact
 from mixres_shared.stream import Samples, Stream, View
 
 
 class Method(ABC):
     name: ClassVar[str]
     example: ClassVar[str]
-    has_floor: ClassVar[bool] = False
 
     @classmethod
     @abstractmethod
@@ -47,9 +47,10 @@ class Method(ABC):
         """The views that this method's values can feed, the one that they are already in first."""
         return ("waveform",) if stream.kind == "image" else ("waveform", "spectrum")
 
-    def floor(self, values: Samples) -> Samples:
-        """With `has_floor`, each channel's value for silence, below which none lies. It broadcasts to `values`."""
-        raise NotImplementedError
+    @property
+    def floor(self) -> Floor | None:
+        """A function that finds the value for silence among this method's values, if they have one."""
+        return None
 
     def spread(self, values: Samples, stream: Stream) -> Samples:
         """The values at the centres of equal cells that span the window exactly, as models expect them."""

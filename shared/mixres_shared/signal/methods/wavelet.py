@@ -11,7 +11,8 @@ import pywt
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.interpolation import cell_counts, mirrored, spread_cells
 from mixres_shared.signal.methods.method import Method
-from mixres_shared.signal.quantisers.uniform import Bits, Quantiser
+from mixres_shared.signal.quantisers.quantiser import Quantiser
+from mixres_shared.signal.quantisers.uniform import Bits
 from mixres_shared.stream import Samples, Stream
 
 _FAMILY = frozenset(pywt.wavelist(kind="discrete"))

@@ -1,36 +1,74 @@
-"""Quantisers turn a window's values into integers. Those here round each value, and differ only in their steps."""
+"""The uniform quantisers `stepS`, `bitsN` and `exact`. They round each value, and differ only in their steps."""
 
+import math
 import re
+from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mixres_shared.errors import MixresError
-from mixres_shared.signal.quantisers.cosine import Cosine
+from mixres_shared.signal.quantisers.quantiser import LARGEST_VALUE, Floor, Quantised, Quantiser
 from mixres_shared.stream import Samples
 
 _CODE_RANGE = 2.0**32 - 1
 _SMALLEST_STEP = 2.0**-120
 _DECIMAL_SCALES = np.sort([*10.0 ** np.arange(1, 10), 255, 65_535])
-"""And those of pixels."""
+"""What a source's values may have been divided by: a power of ten, or the range of a pixel."""
 
 
-class Quantised(NamedTuple):
-    """One step and one offset a channel. `Resolution.decode` gives the values."""
+class Uniform(Quantiser):
+    """Rounds each value to a multiple of its channel's step: value = (offset + code) × step."""
 
-    steps: NDArray[np.float64]
-    offsets: NDArray[np.int64]
-    codes: NDArray[np.int32]
-    """All of the first channel's, then the next's."""
+    has_smooth_codes = True
+
+    @abstractmethod
+    def steps(self, values: Samples, span: Samples, peak: Samples) -> Samples:
+        """Choose a step for each row of `values`, given each row's range and its largest magnitude."""
+
+    def encode(self, values: Samples, channels: int, floor: Floor | None) -> list[Quantised]:
+        values = values.reshape(len(values), -1)
+        low, high = values.min(axis=1), values.max(axis=1)
+        steps = self.steps(values, high - low, np.maximum(high, -low))
+        # Codes count up from zero, which compresses best, unless they need all 32 bits.
+        offsets = np.maximum(np.rint(low / steps), np.rint(high / steps) - (2**31 - 1))
+        levels = values / steps[:, None]
+        np.rint(levels, out=levels)
+        levels -= offsets[:, None]
+        parts = (steps, offsets.astype(np.int64), levels.astype(np.int32))
+        return list(map(Quantised, *(each.reshape(len(values) // channels, -1) for each in parts)))
+
+    def decode(self, window: Quantised, shape: tuple[int, ...], floor: Floor | None) -> Samples:
+        steps, offsets, codes = window
+        return ((offsets[:, None] + codes.reshape(len(steps), -1)) * steps[:, None]).reshape(-1, *shape)
+
+    def find_fault(
+        self, windows: Quantised, code_counts: NDArray[np.int64], shape: tuple[int, ...], floor: Floor | None
+    ) -> str | None:
+        steps, offsets, codes = windows
+        if (code_counts != len(steps) // len(code_counts) * math.prod(shape)).any():
+            return "the number of codes does not fit the stream and the resolution"
+        if (np.abs(offsets.astype(np.float64)).max() + 2.0**31) * max(1.0, steps.max() * 2.0**-64) >= 2.0**62:
+            for extreme in (np.min, np.max):  # only then could a code take a value out of range
+                levels = np.abs(offsets.astype(np.float64) + extreme(codes.reshape(len(steps), -1), axis=1))
+                if not ((levels < 2.0**63) & (levels * steps < LARGEST_VALUE)).all():
+                    return "a value is out of range"
+        return None
 
 
 @dataclass(frozen=True)
-class Step:
+class Step(Uniform):
     """One fixed step in the signal's units, widened only where the codes would overflow 32 bits."""
 
     size: float
+
+    syntax = "a step such as step0.1"
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        match = re.fullmatch(r"step([0-9]*\.?[0-9]+(?:e[-+]?[0-9]{1,2})?)", text)
+        return cls(float(match[1])) if match and 1e-15 <= float(match[1]) <= 1e15 else None
 
     def steps(self, values: Samples, span: Samples, peak: Samples) -> Samples:
         return np.maximum(self.size, np.maximum(span * 2.0**-31, peak * 2.0**-52))
@@ -40,13 +78,20 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Bits:
+class Bits(Uniform):
     """The smallest power of two that covers the channel's range in this window in 2**count − 1 steps.
 
     That needs no knowledge of units or levels, and an offset such as gravity costs no precision.
     """
 
     count: int
+
+    syntax = "bits1 to bits24"
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        match = re.fullmatch(r"bits([0-9]{1,2})", text)
+        return cls(int(match[1])) if match and 1 <= int(match[1]) <= 24 else None
 
     def steps(self, values: Samples, span: Samples, peak: Samples) -> Samples:
         wanted = np.maximum(span / (2**self.count - 1), np.maximum(peak * 2.0**-32, _SMALLEST_STEP))
@@ -58,8 +103,14 @@ class Bits:
 
 
 @dataclass(frozen=True)
-class Exact:
+class Exact(Uniform):
     """The step that the source itself used, if that was a power of two or of ten, or a pixel's; otherwise 24 bits."""
+
+    syntax = "exact"
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        return cls() if text == "exact" else None
 
     def steps(self, values: Samples, span: Samples, peak: Samples) -> Samples:
         # In units of 2**-62 of the peak, the lowest bit that any value sets is the source's binary step.
@@ -88,42 +139,3 @@ class Exact:
 
     def __str__(self) -> str:
         return "exact"
-
-
-Rounding = Step | Bits | Exact
-Quantiser = Rounding | Cosine
-
-
-def parse_quantiser(text: str) -> Quantiser:
-    if text == "exact":
-        return Exact()
-    if (bits := re.fullmatch(r"bits([0-9]{1,2})", text)) and 1 <= int(bits[1]) <= 24:
-        return Bits(int(bits[1]))
-    step = re.fullmatch(r"step([0-9]*\.?[0-9]+(?:e[-+]?[0-9]{1,2})?)", text)
-    if step and 1e-15 <= float(step[1]) <= 1e15:
-        return Step(float(step[1]))
-    if (spreads := re.fullmatch(r"dct([0-9]*\.?[0-9]+)", text)) and 0.001 <= float(spreads[1]) <= 100:
-        return Cosine(float(spreads[1]))
-    raise MixresError(
-        f"unknown quantiser {text!r}: use bits1 to bits24, dct0.001 to dct100, a step such as step0.1, or exact"
-    )
-
-
-def quantise(values: Samples, channels: int, quantiser: Rounding) -> list[Quantised]:
-    """Round some windows' finite values, [windows × channels, ...]. None moves by over half its channel's step."""
-    values = values.reshape(len(values), -1)
-    low, high = values.min(axis=1), values.max(axis=1)
-    steps = quantiser.steps(values, high - low, np.maximum(high, -low))
-    # Codes count up from zero, which compresses best, unless they need all 32 bits.
-    offsets = np.maximum(np.rint(low / steps), np.rint(high / steps) - (2**31 - 1))
-    levels = values / steps[:, None]
-    np.rint(levels, out=levels)
-    levels -= offsets[:, None]
-    parts = (steps, offsets.astype(np.int64), levels.astype(np.int32))
-    return list(map(Quantised, *(each.reshape(len(values) // channels, -1) for each in parts)))
-
-
-def dequantise(quantised: Quantised) -> Samples:
-    """[channels, values]"""
-    steps, offsets, codes = quantised
-    return (offsets[:, None] + codes.reshape(len(steps), -1)) * steps[:, None]
