@@ -24,12 +24,12 @@ from mixres_ingest.store.roster import Roster, last_sightings
 from mixres_ingest.store.storage import Storage, open_storage
 from mixres_ingest.store.store import Store
 from mixres_ingest.store.upkeep import Upkeep
-from mixres_shared.command_line import printable
 from mixres_shared.disk import locked
 from mixres_shared.errors import MixresError
 from mixres_shared.mqtt import DEFAULT_PORT, Broker, Connection
 from mixres_shared.names import name_from
 from mixres_shared.security import Credentials
+from mixres_shared.terminal import printable
 from mixres_shared.wire.control import Fetch, Heartbeat, Receipt
 from mixres_shared.wire.transport import Assembler, Topic, split
 

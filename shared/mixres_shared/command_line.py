@@ -1,24 +1,24 @@
-"""What the three commands have in common: how they start, stop, fail and print."""
+"""What the three commands have in common: how they are declared, start, stop and fail."""
 
 import importlib
+import inspect
 import io
-import json
 import logging
 import os
 import signal
 import sys
+import textwrap
 import threading
 import time
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable
+from typing import Any, ClassVar, NoReturn
 
 import typer
 from pydantic import ValidationError
+from typer.core import TyperCommand
 
 from mixres_shared.errors import MixresError, explain
-
-if TYPE_CHECKING:  # rich is imported when it is needed, as an agent that prints nothing for a month is 3 MB smaller
-    from rich.console import Console
+from mixres_shared.terminal import printable
 
 PARENT_VARIABLE = "MIXRES_PARENT_PID"
 """A command that finds this in its environment stops when that process, its parent, is gone."""
@@ -27,14 +27,60 @@ _INGEST_EXTRA = ("amqtt", "deltalake", "jinja2", "openpyxl", "prometheus_client"
 _EXTRAS = {"ingest": _INGEST_EXTRA, "trainer": (*_INGEST_EXTRA, "joblib", "onnx", "onnxscript", "scipy", "torch")}
 
 
-def new_app(description: str) -> typer.Typer:
-    return typer.Typer(
-        help=description,
-        no_args_is_help=True,
-        add_completion=False,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-    )
+class FlagGroup:
+    """The base of a dataclass whose fields are flags that belong together.
+
+    A command takes the group as one parameter, and `--help` lists its flags under `title`.
+    """
+
+    title: ClassVar[str]
+
+
+class App(typer.Typer):
+    """A program or a group of subcommands, with plain help and errors."""
+
+    def __init__(self, description: str) -> None:
+        super().__init__(
+            help=description,
+            no_args_is_help=True,
+            add_completion=False,
+            pretty_exceptions_enable=False,
+            rich_markup_mode=None,
+        )
+
+    def add(self, function: Callable[..., None], *, example: str, name: str | None = None) -> None:
+        """Make the function a command. Each of its parameters that is a FlagGroup becomes that group's flags."""
+        parameters, groups, titles = list[inspect.Parameter](), {}, {}
+        for each in inspect.signature(function).parameters.values():
+            if isinstance(each.annotation, type) and issubclass(each.annotation, FlagGroup):
+                members = inspect.signature(each.annotation).parameters
+                groups[each.name] = (each.annotation, list(members))
+                titles |= dict.fromkeys(members, each.annotation.title)
+                parameters += members.values()
+            else:
+                parameters.append(each)
+
+        def command(**values: Any) -> None:
+            built = {key: group(**{each: values.pop(each) for each in own}) for key, (group, own) in groups.items()}
+            function(**values, **built)
+
+        class GroupedHelp(TyperCommand):
+            def format_options(self, ctx: Any, formatter: Any) -> None:
+                sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
+                for each in self.get_params(ctx):
+                    if record := each.get_help_record(ctx):
+                        usual = "Arguments" if each.param_type_name == "argument" else "Options"
+                        sections.setdefault(titles.get(each.name or "", usual), []).append(record)
+                for title, records in sections.items():
+                    if records:
+                        with formatter.section(title):
+                            formatter.write_dl(records)
+                with formatter.section("Example"):
+                    formatter.write(f"{textwrap.indent(example, '  ')}\n")
+
+        flat = [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in parameters]
+        command.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+        self.command(name or function.__name__, cls=GroupedHelp, help=inspect.getdoc(function))(command)
 
 
 def run(command: str) -> None:
@@ -87,42 +133,6 @@ def follow_parent(parent: int) -> None:
         os.kill(os.getpid(), signal.SIGTERM)
 
     threading.Thread(target=watch, daemon=True).start()
-
-
-def console(*, stderr: bool = False) -> "Console":
-    """A console on which users' text stays text."""
-    from rich.console import Console
-
-    plain = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-    if not plain.is_terminal:
-        plain.width = 160
-    return plain
-
-
-def printable(text: str) -> str:
-    """The text with control characters spelled out, so that it cannot steer a terminal."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
-
-
-def print_json(document: Any) -> None:
-    print(json.dumps(document, allow_nan=False), flush=True)
-
-
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, title: str | None = None) -> None:
-    from rich import box
-    from rich.table import Table
-
-    rows = list(rows)
-    table = Table(box=box.SIMPLE_HEAD, show_header=any(headings), show_edge=False, pad_edge=False)
-    for column, heading in enumerate(headings):
-        is_numeric = any(isinstance(row[column], int) for row in rows)
-        table.add_column(heading, justify="right" if is_numeric else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*(f"{cell:,}" if isinstance(cell, int) else printable(str(cell)) for cell in row))
-    if title:
-        print(printable(title))
-    console().print(table)
-    print()
 
 
 def _fail(message: str) -> NoReturn:

@@ -1,12 +1,15 @@
 """Flags that mean the same in several commands."""
 
 import csv
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from mixres_shared.command_line import FlagGroup
 from mixres_shared.errors import MixresError
+from mixres_shared.recordings import ReadOptions
 
 Json = Annotated[bool, Option("--json", help="Print one JSON document on standard output.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Only say what it would do.")]
@@ -84,3 +87,79 @@ def names(given: list[str] | None) -> list[str]:
 def selection(*given: list[str] | None) -> dict[str, list[str]]:
     """The values of --device, --subject, --label and --resolution."""
     return dict(zip(("devices", "subjects", "labels", "resolutions"), map(names, given), strict=True))
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableFlags(FlagGroup):
+    """The flags that settle how a table of samples is read. The fields are named as in ReadOptions."""
+
+    title = "Reading files"
+
+    rate_hz: Rate = None
+    time_column: TimeColumn = None
+    time_unit: TimeUnit = None
+    decimal: Decimal = None
+
+    def read_options(self) -> ReadOptions:
+        """Return these flags in the form that the file readers take."""
+        return ReadOptions(**asdict(self))
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelledTableFlags(TableFlags):
+    """Those flags, for a command that also reads a table's own labels."""
+
+    label_column: LabelColumn = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadingFlags(LabelledTableFlags):
+    """Every flag that says how recordings are read."""
+
+    timezone: Timezone = None
+    labels: Labels = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CollectionFlags(FlagGroup):
+    """The flags that turn a folder of recordings into windows to train and to test on."""
+
+    title = "Recordings"
+
+    pattern: Pattern = None
+    window_seconds: WindowSeconds = None
+    test: TestPick = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixedCollectionFlags(CollectionFlags):
+    """Those flags, for a command that holds some recordings at full resolution and reduces the others."""
+
+    full: FullPick = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelectionFlags(FlagGroup):
+    """The flags that choose windows from the store, at whatever resolution it has them."""
+
+    title = "Choosing windows"
+
+    stream: StreamName = None
+    version: Version = None
+    devices: Devices = None
+    subjects: Subjects = None
+    labels: SelectedLabels = None
+    since: Since = None
+    until: Until = None
+
+    def filters(self) -> dict[str, Any]:
+        """Return the keywords of ingest's Selection, which are all of these flags but the stream and the version."""
+        given = {key: value for key, value in asdict(self).items() if key not in ("stream", "version")}
+        return {key: value if key in ("since", "until") else names(value) for key, value in given.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DatasetFlags(SelectionFlags):
+    """Those flags, and the choice among the store's resolutions."""
+
+    resolutions: Resolutions = None

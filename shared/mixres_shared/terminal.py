@@ -1,15 +1,54 @@
-"""Progress on standard error: a bar on a terminal, and elsewhere one line when a long job ends."""
+"""What commands print: tables, JSON, and progress on standard error. Users' text stays text in all of them."""
 
+import json
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from mixres_shared.command_line import console
+if TYPE_CHECKING:  # rich is imported when it is needed, as an agent that prints nothing for a month is 3 MB smaller
+    from rich.console import Console
+
 
 _Item = TypeVar("_Item")
+
+
+def console(*, stderr: bool = False) -> "Console":
+    """A console on which users' text stays text."""
+    from rich.console import Console
+
+    plain = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not plain.is_terminal:
+        plain.width = 160
+    return plain
+
+
+def printable(text: str) -> str:
+    """The text with control characters spelled out, so that it cannot steer a terminal."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def print_json(document: Any) -> None:
+    print(json.dumps(document, allow_nan=False), flush=True)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, title: str | None = None) -> None:
+    from rich import box
+    from rich.table import Table
+
+    rows = list(rows)
+    table = Table(box=box.SIMPLE_HEAD, show_header=any(headings), show_edge=False, pad_edge=False)
+    for column, heading in enumerate(headings):
+        is_numeric = any(isinstance(row[column], int) for row in rows)
+        table.add_column(heading, justify="right" if is_numeric else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(f"{cell:,}" if isinstance(cell, int) else printable(str(cell)) for cell in row))
+    if title:
+        print(printable(title))
+    console().print(table)
+    print()
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from itertools import groupby
 from benchmarks.contest import ALONE, Contest, accuracy
 from benchmarks.live_bytes import live_bytes
 from benchmarks.rivals import CODEC2
-from mixres_shared.command_line import print_table
+from mixres_shared.terminal import print_table
 from mixres_trainer.evaluation.plots import logarithmic, panels, styled, to_svg
 from mixres_trainer.papers.results import Cells
 from running import ROOT

@@ -26,9 +26,9 @@ from mixres_device.inference.runner import ModelRunner
 from mixres_device.spool.spool import Spool
 from mixres_ingest import Fleet, import_recordings
 from mixres_shared import synthetic
-from mixres_shared.command_line import print_table
 from mixres_shared.signal.resolution import parse_resolution
 from mixres_shared.stream import Origin, Window
+from mixres_shared.terminal import print_table
 from mixres_shared.wire.signed import FleetIdentity
 from running import run_json, serving, started
 

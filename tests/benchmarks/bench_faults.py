@@ -18,7 +18,7 @@ from deltalake import DeltaTable
 from benchmarks import fault_subjects
 from benchmarks.faulty_link import FaultyLink
 from making import write_config
-from mixres_shared.command_line import print_table
+from mixres_shared.terminal import print_table
 from running import Mosquitto, wait_for, words
 
 FAULTS = (

@@ -16,7 +16,7 @@ from making import WEARERS_PATTERN, mean_model, write_wearers
 from mixres_device.status import Status
 from mixres_ingest import Fleet, import_recordings
 from mixres_ingest.fleet.trust.keys import ensure_identity
-from mixres_shared.command_line import print_table
+from mixres_shared.terminal import print_table
 from running import Mosquitto, run_json, started, wait_for
 
 PROCESSES, DEVICES_EACH = 5, 10

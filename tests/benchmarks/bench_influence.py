@@ -13,8 +13,8 @@ import numpy as np
 
 from benchmarks import guided_choice
 from mixres_ingest import Fleet
-from mixres_shared.command_line import print_table
 from mixres_shared.signal.resolution import parse_resolution
+from mixres_shared.terminal import print_table
 from mixres_trainer.evaluation.confidence import estimate
 from recorded import TASKS, import_task, unpack
 from reference import Reference

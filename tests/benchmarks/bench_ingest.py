@@ -23,9 +23,9 @@ from making import EPOCH, SENSOR
 from mixres_ingest.store.storage import open_storage
 from mixres_ingest.store.store import Store
 from mixres_shared import synthetic
-from mixres_shared.command_line import print_table
 from mixres_shared.signal.resolution import default_resolution
 from mixres_shared.stream import Origin, Window
+from mixres_shared.terminal import print_table
 from mixres_shared.wire.batch import BatchHeader, encode_batch, summary_rows
 from mixres_shared.wire.message import add_digest, check_digest
 from running import Mosquitto, started

@@ -16,7 +16,7 @@ import mixres_device
 from making import write_config
 from mixres_device.capture.speech import THRESHOLD, speech_probabilities
 from mixres_ingest import Fleet
-from mixres_shared.command_line import print_table
+from mixres_shared.terminal import print_table
 from recorded import unpack
 from running import serving
 

@@ -16,10 +16,10 @@ import torch
 
 from making import audio, image
 from mixres_ingest import Fleet, import_recordings
-from mixres_shared.command_line import print_table
 from mixres_shared.model import ModelCard, open_session
 from mixres_shared.signal.front_end import FrontEnd
 from mixres_shared.signal.resolution import FULL, parse_resolution
+from mixres_shared.terminal import print_table
 from mixres_trainer.onnx_export.graph import finish, largest_error, trace, trial_batches
 from mixres_trainer.training.initialisation import new_classifier
 from mixres_trainer.training.loop import Loop

@@ -11,9 +11,9 @@ import torch
 from scipy.cluster.vq import kmeans2
 from scipy.special import entr
 
-from mixres_shared.command_line import print_table
 from mixres_shared.signal.resolution import FULL, parse_resolution
 from mixres_shared.stream import Origin, Window
+from mixres_shared.terminal import print_table
 from mixres_trainer import Influence
 from mixres_trainer.evaluation.confidence import estimate
 from mixres_trainer.evaluation.costs import summary_cost

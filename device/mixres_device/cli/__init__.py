@@ -31,17 +31,18 @@ from mixres_device.sources.synthetic import Synthetic
 from mixres_device.status import read_status
 from mixres_shared import flags
 from mixres_shared.amounts import parse_bytes, parse_seconds
-from mixres_shared.command_line import new_app, print_json, print_table, printable, stop_on_signals
+from mixres_shared.command_line import App, stop_on_signals
 from mixres_shared.errors import MixresError, unreadable_files
 from mixres_shared.mqtt import DEFAULT_BROKER, Broker
 from mixres_shared.recordings import ReadOptions
 from mixres_shared.recordings.describe import describe
 from mixres_shared.security import Bundle
 from mixres_shared.signal.resolution import parse_resolution
+from mixres_shared.terminal import print_json, print_table, printable
 from mixres_shared.windowing.settings import StreamSettings
 from mixres_shared.wire.signed import FleetIdentity
 
-app = new_app("Summarise a device's streams, send them to ingest, and run the models that come back.")
+app = App("Summarise a device's streams, send them to ingest, and run the models that come back.")
 
 ConfigFile = Annotated[Path, Option("--config", metavar="FILE", help="The device's config.")]
 BrokerUrl = Annotated[str, Option("--broker", metavar="URL", help="The broker that `ingest serve` uses.")]

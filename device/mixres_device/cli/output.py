@@ -10,8 +10,8 @@ from itertools import groupby
 from mixres_device.inference.offline import Prediction
 from mixres_device.status import Status
 from mixres_shared.amounts import about_seconds
-from mixres_shared.command_line import print_table, printable
 from mixres_shared.recordings.describe import Description
+from mixres_shared.terminal import print_table, printable
 
 
 def print_status(status: Status) -> None:

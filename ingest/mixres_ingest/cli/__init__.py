@@ -20,10 +20,11 @@ from mixres_ingest.fleet.trust.keys import ensure_identity
 from mixres_ingest.service import serve as run_service
 from mixres_ingest.store.storage import open_storage, use_s3
 from mixres_shared import flags
-from mixres_shared.command_line import new_app, print_json, printable, stop_on_signals
+from mixres_shared.command_line import App, stop_on_signals
 from mixres_shared.errors import MixresError, unreadable_files
+from mixres_shared.terminal import print_json, printable
 
-app = new_app("Receive devices' batches, keep the store, and look after the fleet.")
+app = App("Receive devices' batches, keep the store, and look after the fleet.")
 
 DeviceName = Annotated[str, Argument(metavar="NAME", help="The device's name.", show_default=False)]
 _NOT_TOLD = " The broker is not running on this machine, and will know when it starts."

@@ -12,8 +12,8 @@ from mixres_ingest.fleet.policies import KEYS
 from mixres_ingest.fleet.requests import DEFAULT_LIMIT
 from mixres_shared import flags
 from mixres_shared.amounts import about_bytes
-from mixres_shared.command_line import print_json, print_table
 from mixres_shared.errors import MixresError
+from mixres_shared.terminal import print_json, print_table
 from mixres_shared.toml_file import read_toml
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from mixres_ingest.datasets.erasing import Erased
 from mixres_ingest.datasets.labelling import Labelled
-from mixres_shared.command_line import print_table, printable
+from mixres_shared.terminal import print_table, printable
 
 _MOST_LISTED = 50
 _MOST_RECENT = 10

@@ -8,8 +8,8 @@ from typing import Any
 
 from mixres_ingest.fleet.ledger import Entry, Ledger, Rollout, Row, note
 from mixres_ingest.store.roster import Sighting
-from mixres_shared.command_line import printable
 from mixres_shared.picks import natural_order
+from mixres_shared.terminal import printable
 
 _log = logging.getLogger(__name__)
 

@@ -14,10 +14,11 @@ from typer import Exit, Option
 
 from mixres_ingest import Fleet, Selection
 from mixres_shared import flags
-from mixres_shared.command_line import new_app, print_json, print_table, printable
+from mixres_shared.command_line import App
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings import ReadOptions
 from mixres_shared.signal.resolution import parse_resolution
+from mixres_shared.terminal import print_json, print_table, printable
 from mixres_trainer.cli import advice as advising
 from mixres_trainer.cli import experiment as experiments
 from mixres_trainer.cli import rollout as commands
@@ -28,7 +29,7 @@ from mixres_trainer.evaluation import tables
 from mixres_trainer.evaluation.metrics import Evaluation
 from mixres_trainer.runs.run import Run, check_free, latest_run
 
-app = new_app("Fit models on a fleet's store, and deploy them to its devices.")
+app = App("Fit models on a fleet's store, and deploy them to its devices.")
 
 _log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from typer import Option
 
 from mixres_ingest import Fleet, Selection
 from mixres_shared import flags
-from mixres_shared.command_line import print_json, print_table, printable
 from mixres_shared.disk import write_atomically
+from mixres_shared.terminal import print_json, print_table, printable
 from mixres_trainer.evaluation.tables import Table
 from mixres_trainer.runs.run import free_file
 from mixres_trainer.theory import DRAWS

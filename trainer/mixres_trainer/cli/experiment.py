@@ -10,14 +10,15 @@ from typer import Option
 
 from mixres_shared import flags
 from mixres_shared.amounts import parse_share
-from mixres_shared.command_line import new_app, print_json, print_table, printable
+from mixres_shared.command_line import App
 from mixres_shared.disk import write_atomically
 from mixres_shared.errors import MixresError
+from mixres_shared.terminal import print_json, print_table, printable
 
 if TYPE_CHECKING:
     from mixres_trainer.papers.results import Findings
 
-app = new_app("Run the papers' simulations and experiments. Give a stopped one's command again to resume it.")
+app = App("Run the papers' simulations and experiments. Give a stopped one's command again to resume it.")
 
 _PATTERN = "{label}/{id}.*"
 _STEPS = 100

@@ -10,8 +10,8 @@ from typer import Option
 from mixres_ingest import Fleet, Release
 from mixres_shared import flags
 from mixres_shared.amounts import about_bytes, parse_seconds
-from mixres_shared.command_line import print_json, printable
 from mixres_shared.errors import MixresError
+from mixres_shared.terminal import print_json, printable
 from mixres_trainer.runs import deploy as releasing
 
 _POLL_SECONDS = 0.5

@@ -9,8 +9,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any, Self
 
-from mixres_shared.command_line import PARENT_VARIABLE, printable
+from mixres_shared.command_line import PARENT_VARIABLE
 from mixres_shared.errors import MixresError
+from mixres_shared.terminal import printable
 
 _GRACE_SECONDS = 8.0
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pyarrow.compute as pc
 
 from mixres_ingest import Fleet
-from mixres_shared.command_line import printable
 from mixres_shared.errors import MixresError
+from mixres_shared.terminal import printable
 from mixres_trainer.demo.processes import CommandFailed, Processes
 from mixres_trainer.demo.task import AUTO, Task
 from mixres_trainer.trials import TRIAL_STEPS

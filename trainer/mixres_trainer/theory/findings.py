@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from pydantic import ConfigDict, Field, SkipValidation
 
-from mixres_shared.command_line import printable
+from mixres_shared.terminal import printable
 from mixres_trainer.evaluation.metrics import Figures
 from mixres_trainer.evaluation.plots import logarithmic, panels, styled, to_svg
 from mixres_trainer.evaluation.tables import Table
