@@ -50,7 +50,7 @@ class App(typer.Typer):
 
     def add(self, function: Callable[..., None], *, example: str, name: str | None = None) -> None:
         """Make the function a command. Each of its parameters that is a FlagGroup becomes that group's flags."""
-        parameters, groups, titles = list[inspect.Parameter](), {}, {}
+        parameters, groups, titles = list[inspect.Parameter](), {}, dict[str, str]()
         for each in inspect.signature(function).parameters.values():
             if isinstance(each.annotation, type) and issubclass(each.annotation, FlagGroup):
                 members = inspect.signature(each.annotation).parameters

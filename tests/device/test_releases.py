@@ -20,7 +20,7 @@ from mixres_device.control.controller import Controller
 from mixres_device.control.download import Download
 from mixres_device.control.pace import Pace
 from mixres_device.inference.hooks import Hooks
-from mixres_device.inference.runner import runner as inference
+from mixres_device.inference import runner as inference
 from mixres_device.spool.spool import Spool
 from mixres_ingest.fleet.ledger import Signer
 from mixres_ingest.fleet.trust.keys import ensure_identity, signing_key
