@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mixres_device.config import DeviceConfig
-from mixres_device.control.send_plan import Ceiling
+from mixres_device.control.ceiling import Ceiling
 from mixres_device.sources.source import SourceContext
 from mixres_shared.errors import MixresError
 from mixres_shared.stream import Stream

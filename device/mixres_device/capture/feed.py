@@ -13,7 +13,7 @@ from mixres_device.capture.context import AgentContext, StreamResolver
 from mixres_device.capture.speech import SPEECH, SpeechWindow, screen
 from mixres_device.config import DeviceConfig
 from mixres_device.control.controller import Controller
-from mixres_device.control.send_plan import SendPlan
+from mixres_device.control.ceiling import SendPlan
 from mixres_device.inference.runner import ModelRunner, prediction_lane
 from mixres_device.spool.spool import Lane, Spool
 from mixres_device.status import StreamStatus

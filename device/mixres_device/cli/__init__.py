@@ -10,18 +10,18 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from mixres_device import agent, emulator
+from mixres_device import agent as service, emulator
 from mixres_device.capture.check import broker_problem, check_streams
 from mixres_device.capture.labels import set_label
 from mixres_device.cli import setup as installing
-from mixres_device.cli.output import (
+from mixres_device.cli.agent import (
     describe_label,
     print_description,
     print_predictions,
     print_predictions_as_json,
     print_status,
 )
-from mixres_device.cli.preview import preview
+from mixres_device.cli.plot import preview
 from mixres_device.config import load_config
 from mixres_device.inference import offline as predicting
 from mixres_device.inference.hooks import print_line
@@ -109,7 +109,7 @@ def run(
         raise MixresError("--predictions takes standard output for itself. Leave out --json and --check.")
     if not check:
         stop = stop_on_signals()
-        report = agent.run(config, stop=stop, on_prediction=print_line if predictions else None)
+        report = service.run(config, stop=stop, on_prediction=print_line if predictions else None)
         with redirect_stdout(sys.stderr if predictions else sys.stdout):
             _finish({"": report}, stop, as_json)
         return
@@ -180,7 +180,7 @@ def inspect(
         previews = preview(file, options, StreamSettings.from_flags(window_seconds=window), resolution or [])
         costs = {"raw": previews.raw_bytes} | {str(each.resolution): each.batch_bytes for each in previews.each}
         if plot:
-            from mixres_device.cli.preview import plot as draw  # matplotlib is slow to load
+            from mixres_device.cli.plot import plot as draw  # matplotlib is slow to load
 
             draw(previews, printable(file.name), plot)
     if as_json:
@@ -281,7 +281,7 @@ def emulate(
     _finish(reports, stop, as_json)
 
 
-def _finish(reports: dict[str, agent.Report], stop: threading.Event, as_json: bool) -> None:
+def _finish(reports: dict[str, service.Report], stop: threading.Event, as_json: bool) -> None:
     totals = {key: sum(asdict(report)[key] for report in reports.values()) for key in _TOTALS}
     problems = [problem for report in reports.values() for problem in report.problems]
     if as_json:

@@ -7,7 +7,7 @@ from mixres_device.config import DeviceConfig
 from mixres_device.control.policies import Policies
 from mixres_device.control.releases import Releases
 from mixres_device.control.requests import Requests
-from mixres_device.control.state import verify_for
+from mixres_device.state import verify_for
 from mixres_device.spool.spool import Spool
 from mixres_shared.errors import MixresError
 from mixres_shared.stream import Stream

@@ -8,7 +8,7 @@ import pytest
 from making import SENSOR, summaries, write_config
 from mixres_device.config import load_config
 from mixres_device.control.controller import Controller
-from mixres_device.control.send_plan import SendPlan
+from mixres_device.control.ceiling import SendPlan
 from mixres_device.inference.hooks import Hooks
 from mixres_device.spool.ring import Ring
 from mixres_device.spool.spool import Lane, Spool

@@ -8,7 +8,7 @@ import soxr
 from making import audio, mean_model, sensor, write_config
 from mixres_device.capture.speech import SpeechWindow, screen
 from mixres_device.config import load_config
-from mixres_device.control.send_plan import Ceiling
+from mixres_device.control.ceiling import Ceiling
 from mixres_shared.errors import MixresError
 from mixres_shared.model import Model
 from mixres_shared.signal.resolution import parse_resolution
