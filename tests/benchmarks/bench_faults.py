@@ -15,7 +15,7 @@ from pathlib import Path
 
 from deltalake import DeltaTable
 
-from benchmarks import fault_subjects
+from benchmarks import fault_processes
 from benchmarks.faulty_link import FaultyLink
 from making import write_config
 from mixres_shared.terminal import print_table
@@ -72,7 +72,7 @@ class Subject:
 
 
 def run_faults(folder, count, seed, pause_seconds=1.0):
-    chance, end, script = random.Random(seed), folder / "end", [sys.executable, fault_subjects.__file__]
+    chance, end, script = random.Random(seed), folder / "end", [sys.executable, fault_processes.__file__]
     # For the baseline's sake, the broker saves its queues every second, and never finds them too long.
     keeping = (
         f"persistence true\npersistence_location {folder}/\nautosave_interval 1\nmax_queued_messages 1000000\nuser root"
@@ -170,7 +170,7 @@ def stored_prints(folder):
         if any(path.glob("_delta_log/*.json"))
         else []
     )
-    return [fault_subjects.fingerprint(**row) for row in rows]
+    return [fault_processes.fingerprint(**row) for row in rows]
 
 
 if __name__ == "__main__":
