@@ -19,9 +19,9 @@ from mixres_shared.errors import MixresError
 from mixres_shared.recordings import ReadOptions
 from mixres_shared.signal.resolution import parse_resolution
 from mixres_shared.terminal import print_json, print_table, printable
-from mixres_trainer.cli import advice as advising
 from mixres_trainer.cli import experiment as experiments
-from mixres_trainer.cli import rollout as commands
+from mixres_trainer.cli import plan as advising
+from mixres_trainer.cli import runs as commands
 from mixres_trainer.demo.processes import CommandFailed
 from mixres_trainer.demo.steps import Outcome, walk
 from mixres_trainer.demo.task import AUTO, Task, fsdd_task, settle, synthetic_task

@@ -17,10 +17,10 @@ from mixres_shared.model import ModelCard
 from mixres_trainer.data.arrays import Arrays
 from mixres_trainer.data.split import Split, fold_windows, held_out, split_windows
 from mixres_trainer.evaluation.metrics import Fold, Point
-from mixres_trainer.evaluation.report import report
 from mixres_trainer.models.arrn import ARRN
 from mixres_trainer.onnx_export.graph import finish, largest_error, trace, trial_batches
 from mixres_trainer.runs.origin import Data, check_seed, open_windows, pack_split, recorded_split, runs_folder
+from mixres_trainer.runs.report import report
 from mixres_trainer.runs.run import SPLIT, UNFINISHED, WEIGHTS, Run, RunGiven, note_if_elsewhere, open_run, save_run
 from mixres_trainer.runs.workspace import find_folder, working_in
 from mixres_trainer.training.checkpoint import pack
