@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from mixres_ingest.datasets.importing import import_recordings
     from mixres_ingest.datasets.predictions import export_predictions
     from mixres_ingest.datasets.selection import Selection
-    from mixres_ingest.fleet.folder import Fleet
+    from mixres_ingest.fleet.api import Fleet
     from mixres_ingest.fleet.releases import Release
     from mixres_ingest.service import serve
 
@@ -32,7 +32,7 @@ __getattr__ = lazy_names(
     __name__,
     {
         "Dataset": "datasets.dataset",
-        "Fleet": "fleet.folder",
+        "Fleet": "fleet.api",
         "Release": "fleet.releases",
         "Selection": "datasets.selection",
         "StoredWindow": "datasets.dataset",

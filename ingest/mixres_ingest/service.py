@@ -12,7 +12,7 @@ from pathlib import Path
 
 from mixres_ingest.console.page import Page
 from mixres_ingest.console.server import Metrics, monitor
-from mixres_ingest.fleet.folder import Fleet
+from mixres_ingest.fleet.api import Fleet
 from mixres_ingest.fleet.ledger import Ledger
 from mixres_ingest.fleet.responder import Responder
 from mixres_ingest.fleet.trust.keys import ensure_identity

@@ -14,7 +14,7 @@ from mixres_ingest.datasets.export import export as export_dataset
 from mixres_ingest.datasets.importing import import_recordings
 from mixres_ingest.datasets.predictions import export_predictions
 from mixres_ingest.datasets.selection import Selection
-from mixres_ingest.fleet.folder import Fleet
+from mixres_ingest.fleet.api import Fleet
 from mixres_ingest.fleet.trust.enrolment import set_up_broker
 from mixres_ingest.fleet.trust.keys import ensure_identity
 from mixres_ingest.service import serve as run_service

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from mixres_ingest.cli.output import print_policies
-from mixres_ingest.fleet.folder import Fleet
+from mixres_ingest.fleet.api import Fleet
 from mixres_ingest.fleet.policies import KEYS
 from mixres_ingest.fleet.requests import DEFAULT_LIMIT
 from mixres_shared import flags

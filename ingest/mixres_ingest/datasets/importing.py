@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from mixres_ingest.fleet.folder import Fleet
+from mixres_ingest.fleet.api import Fleet
 from mixres_ingest.store.erasures import Erasures
 from mixres_ingest.store.storage import open_storage
 from mixres_ingest.store.store import IMPORTED, Sender, Store, stored_rows

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from mixres_ingest.datasets.bouts import bouts, by_window, daily_totals
 from mixres_ingest.datasets.selection import Selection
-from mixres_ingest.fleet.folder import Fleet
+from mixres_ingest.fleet.api import Fleet
 from mixres_shared.disk import write_atomically
 from mixres_shared.errors import MixresError
 from mixres_shared.picks import Pick
