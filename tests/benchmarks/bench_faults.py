@@ -1,191 +1,338 @@
-"""`make bench-faults`: real processes on Mosquitto, under seeded faults, beside plain paho under the same ones."""
+"""`make bench-faults`: count the windows that mixres and a careful MQTT pipeline lose under the same seeded faults.
+
+Each pipeline is real processes on its own Mosquitto: three devices, and one receiver that stores what they send.
+"""
 
 import argparse
 import json
+import math
 import random
 import resource
+import sqlite3
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections import Counter, defaultdict
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
+import numpy as np
 from deltalake import DeltaTable
 
 from benchmarks import fault_processes
+from benchmarks.fault_processes import RATE_HZ, WINDOW_SECONDS, decode, fingerprint
 from benchmarks.faulty_link import FaultyLink
 from making import write_config
 from mixres_shared.terminal import print_table
 from running import Mosquitto, wait_for, words
 
-FAULTS = (
-    *("kill a device", "kill ingest", "kill the broker", "cut all connections"),
-    *("drop", "repeat", "reorder", "fill a device's disk", "fill ingest's disk"),
+REAL_FAULTS = (
+    "kill a device",
+    "kill the receiver",
+    "kill the broker",
+    "cut all connections",
+    "stall the link",
+    "stall the link, then cut it",
+    "fill a device's disk",
+    "fill the receiver's disk",
 )
-DEVICES = 3
+FORGED_FAULTS = ("drop", "repeat", "reorder")
+"""TCP does none of these to single messages, so they test mixres alone and are no part of the comparison."""
+DEVICES = ("pi-0", "pi-1", "pi-2")
+SCRIPT = (sys.executable, fault_processes.__file__)
 
 
-class Subject:
-    """A process that is started again whenever it is killed, with all that it has ever said."""
+class Process:
+    """A process that can be killed and started again, with what it has reported over all its lives."""
 
     def __init__(self, command):
-        self.said = defaultdict(list)
+        self.reports = defaultdict(dict)
+        """When each window was last reported, by the report's word and then by the window's fingerprint."""
+        self.log = []
+        self.kills = []
+        """The times at which it was killed."""
         self._command = list(map(str, command))
 
     def __enter__(self):
-        self.process = subprocess.Popen(self._command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-        self._listener = threading.Thread(target=self._listen, args=(self.process.stdout,))
+        self.is_at_work = False
+        self.popen = subprocess.Popen(self._command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        self._listener = threading.Thread(target=self._listen, args=(self.popen.stdout,))
         self._listener.start()
-        self.started = time.monotonic()
         return self
 
     def __exit__(self, *_):
-        self.process.kill()
-        self.process.wait()
+        self.popen.kill()
+        self.popen.wait()
         self._listener.join()
 
+    def check_alive(self):
+        """Fail, with the end of its log, if the process has ended by itself."""
+        assert self.popen.poll() is None, self.log[-20:]
+
+    def wait_until_at_work(self):
+        """Wait for the process to start. Ingest exits if it finds no broker, and is started again as systemd would."""
+
+        def is_ready():
+            if not self.is_at_work and self.popen.poll() is not None:
+                self.__exit__()
+                assert any("Cannot use the broker" in line for line in self.log[-3:]), self.log[-20:]
+                self.__enter__()
+            return self.is_at_work
+
+        wait_for(is_ready, 180)
+
     def restart(self):
-        """A process that has ended by itself has failed, unless its disk is full."""
-        assert self.process.poll() is None, self.said["other"][-20:]
+        """Kill the process with SIGKILL, and start it again."""
         self.__exit__()
+        self.kills.append(time.monotonic())
         self.__enter__()
 
     def limit_files(self, size):
-        """Writes past this size fail, some of them part of the way, as on a disk that has filled up."""
-        resource.prlimit(self.process.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+        """Make writes past `size` bytes of any file fail, some of them part of the way, as on a full disk."""
+        resource.prlimit(self.popen.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
 
     def _listen(self, output):
         with output:
             for line in output:
                 word, _, rest = line.strip().partition(" ")
-                is_report = word in ("offered", "accepted", "subscribed", "Serving")
-                self.said[word if is_report else "other"].append(rest if is_report else line)
-                if word == "Serving" or word == "accepted":
-                    self.last_sign = time.monotonic()
+                if word in ("made", "accepted", "refused", "acknowledged"):
+                    self.reports[word][rest] = time.monotonic()
+                else:
+                    self.log.append(line)
+                self.is_at_work |= word in ("accepted", "Serving")
+
+
+class Pipeline:
+    """Devices and a receiver, which reach their own broker through a faulty link.
+
+    A subclass gives the commands that start them, and reads the fingerprints of the stored windows.
+    """
+
+    broker_settings = ""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.broker_kills = []
+        self._end = folder / "end"
+
+    def start(self, stack, seed):
+        """Start the broker, the link, the receiver and the devices. `stack` stops them."""
+        self.broker = stack.enter_context(Mosquitto(self.folder, f"allow_anonymous true\n{self.broker_settings}"))
+        self.link = stack.enter_context(FaultyLink(self.broker.port, seed))
+        self.receiver = stack.enter_context(Process(self.receiver_command()))
+        self.receiver.wait_until_at_work()
+        self.devices = [stack.enter_context(Process(self.device_command(name))) for name in DEVICES]
+
+    def target(self, fault, device):
+        """Return the process that must be at work before the fault, since one that is starting has nothing to lose."""
+        return self.devices[device] if "device" in fault else self.receiver
+
+    def suffer(self, fault, device, *, room, seconds):
+        """Bring about one fault. A full disk leaves `room` bytes a file, and a link's fault lasts `seconds`."""
+        target = self.target(fault, device)
+        target.check_alive()
+        match fault:
+            case "kill a device" | "kill the receiver":
+                target.restart()
+            case "kill the broker":
+                self.broker.kill()
+                self.broker_kills.append(time.monotonic())
+                self.broker.start()
+            case "cut all connections":
+                self.link.cut()
+            case "stall the link":
+                self.link.stall(seconds)
+            case "stall the link, then cut it":
+                self.link.stall(seconds, then_cut=True)
+            case "fill a device's disk" | "fill the receiver's disk":
+                target.limit_files(room)
+            case _:
+                self.link.misbehave(fault, seconds)
+
+    def free_disks(self):
+        """Give every process its disk back."""
+        for process in (self.receiver, *self.devices):
+            process.limit_files(resource.RLIM_INFINITY)
+
+    def end_sources(self):
+        """Tell the devices' sources to end, after which each device sends what it holds and exits."""
+        self._end.touch()
+
+    def drain(self):
+        """Wait until every device has sent all that it holds."""
+        self.receiver.wait_until_at_work()
+        for device in self.devices:
+            while device.popen.wait(600):  # an agent whose source has ended gives up after a while, and says so
+                assert any("Nothing is lost" in line for line in device.log[-3:]), device.log[-20:]
+                device.restart()
+        self.receiver.check_alive()
+
+    def reported(self, word):
+        """Return the fingerprints of the windows that any device reported with this word."""
+        return {each for device in self.devices for each in device.reports[word]}
+
+    def count(self):
+        """Return the run's figures. `missing` is the sum of the three causes that follow it."""
+        stored = Counter(self.stored())
+        made, accepted, refused = map(self.reported, ("made", "accepted", "refused"))
+        missing = made - stored.keys()
+        lost, dropped = missing & accepted, missing & refused
+        in_memory = missing - accepted - refused
+        return {
+            "made": len(made),
+            "spooled": len(accepted),
+            "missing": len(missing),
+            "lost": len(lost),
+            "refused_by_full_disk": len(dropped),
+            "in_memory_at_kill": len(in_memory),
+            "duplicated": stored.total() - len(stored),
+            "altered": len(stored.keys() - made),
+            # These two check the causes: each such window should be followed closely by the kill that explains it.
+            "lost_seconds_before_broker_kill": max(
+                seconds_to_kill(each.reports["acknowledged"], lost, self.broker_kills) for each in self.devices
+            ),
+            "in_memory_seconds_before_kill": max(
+                seconds_to_kill(each.reports["made"], in_memory, each.kills) for each in self.devices
+            ),
+        }
+
+
+def seconds_to_kill(times, windows, kills):
+    """Return the longest time from the report of one of `windows` to the next kill, or 0 if none was reported.
+
+    A report can be read up to half a second after the kill that it preceded.
+    """
+    waits = [
+        min((kill - at for kill in kills if kill > at - 0.5), default=math.inf)
+        for window, at in times.items()
+        if window in windows
+    ]
+    return round(max([0, *waits]), 2)
+
+
+class Mixres(Pipeline):
+    """`device run` and `ingest serve`, on a broker that keeps nothing."""
+
+    title = "mixres"
+
+    def receiver_command(self):
+        url = f"mqtt://127.0.0.1:{self.link.port}"
+        return words("ingest", "serve", "--broker", url, "--http", 0, "--fleet", self.folder / "fleet")
+
+    def device_command(self, name):
+        function, url = f"{fault_processes.__file__}:noise", f"mqtt://127.0.0.1:{self.link.port}"
+        source = {"type": "python", "function": function, "arguments": {"until": self._end}, "rate_hz": RATE_HZ}
+        stream = {"source": source, "window_seconds": WINDOW_SECONDS, "resolution": "full"}
+        config = write_config(self.folder / name, {"noise": stream}, name=name, broker=url, batch_delay_seconds=0.3)
+        return [*SCRIPT, "device", "run", "--config", config]
+
+    def stored(self):
+        """Read the store with deltalake itself, so that ingest's own reader cannot hide a repeat."""
+        path = self.folder / "fleet/store/summaries"
+        if not any(path.glob("_delta_log/*.json")):
+            return []
+        rows = DeltaTable(path).to_pyarrow_dataset().to_table(["steps", "offsets", "codes"]).to_pylist()
+        return [fingerprint(decode(**row)) for row in rows]
+
+
+class Rival(Pipeline):
+    """paho at QoS 1 with an outbox and manual acknowledgements, on a broker that saves its queues at each change."""
+
+    title = "QoS 1, broker saves each change"
+    autosave = "autosave_on_changes true\nautosave_interval 1"
 
     @property
-    def is_at_work(self):
-        return getattr(self, "last_sign", 0) > self.started
+    def broker_settings(self):
+        # Started as root, Mosquitto would otherwise become a user who cannot write to the folder.
+        persistence = f"user root\npersistence true\npersistence_location {self.folder}/\n{self.autosave}"
+        return f"{persistence}\nmax_queued_messages 1000000"
 
+    def receiver_command(self):
+        return [*SCRIPT, "subscriber", self.link.port, self.folder / "store.sqlite"]
 
-def run_faults(folder, count, seed, pause_seconds=1.0):
-    chance, end, script = random.Random(seed), folder / "end", [sys.executable, fault_processes.__file__]
-    # For the baseline's sake, the broker saves its queues every second, and never finds them too long.
-    keeping = (
-        f"persistence true\npersistence_location {folder}/\nautosave_interval 1\nmax_queued_messages 1000000\nuser root"
-    )
-    with ExitStack() as stack:
-        broker = stack.enter_context(Mosquitto(folder, f"allow_anonymous true\n{keeping}"))
-        link = stack.enter_context(FaultyLink(broker.port, seed))
-        url = f"mqtt://127.0.0.1:{link.port}"
-        cloud = [
-            stack.enter_context(
-                Subject(words("ingest", "serve", "--broker", url, "--http", 0, "--fleet", folder / "fleet"))
-            ),
-            stack.enter_context(Subject([*script, "baseline_subscriber", link.port, folder / "received"])),
-        ]
-        wait_for(lambda: cloud[0].is_at_work and cloud[1].said["subscribed"])
-        devices = []
-        for name in (f"pi-{number}" for number in range(DEVICES)):
-            source = {"type": "python", "function": f"{script[1]}:noise", "arguments": {"until": end}, "rate_hz": 1000}
-            stream = {"source": source, "window_seconds": 0.05, "resolution": "full"}
-            config = write_config(folder / name, {"noise": stream}, name=name, broker=url, batch_delay_seconds=0.3)
-            commands = (
-                [*script, "device", "run", "--config", config],
-                [*script, "baseline_publisher", name, link.port, end],
-            )
-            devices.append([stack.enter_context(Subject(command)) for command in commands])
+    def device_command(self, name):
+        return [*SCRIPT, "publisher", name, self.link.port, self.folder / f"{name}.sqlite", self._end]
 
-        # Each kind comes once in every nine, in a random order, so that even a short run meets them all.
-        plan = [fault for _ in range(count // len(FAULTS) + 1) for fault in chance.sample(FAULTS, len(FAULTS))][:count]
-        filled = []
-        for fault in plan:
-            pair, pause, room = chance.choice(devices), chance.uniform(0, 2 * pause_seconds), chance.randrange(4000)
-            pair = cloud if "ingest" in fault else pair
-            if "device" in fault or "ingest" in fault:  # a process that is still starting has nothing to lose
-                wait_for(lambda pair=pair: pair[0].is_at_work)
-            time.sleep(pause)
-            for subject in filled:
-                subject.limit_files(resource.RLIM_INFINITY)
-            filled = pair if fault.startswith("fill") else []
-            if fault in ("kill a device", "kill ingest"):
-                for subject in pair:
-                    subject.restart()
-            elif fault == "kill the broker":
-                wait_for(lambda: cloud[0].is_at_work)  # ingest does not start without its broker
-                broker.kill()
-                broker.start()
-            elif fault == "cut all connections":
-                wait_for(lambda: cloud[0].is_at_work)
-                link.cut()
-            elif not filled:
-                link.misbehave(fault, 4 * pause_seconds)
-            for subject in filled:
-                subject.limit_files(room)
-        time.sleep(pause_seconds)
-        for subject in filled:
-            subject.limit_files(resource.RLIM_INFINITY)
-        stored_meanwhile = len(stored_prints(folder))
+    def stored(self):
+        with closing(sqlite3.connect(self.folder / "store.sqlite")) as store:
+            rows = store.execute("SELECT payload FROM windows").fetchall()
+        return [fingerprint(np.frombuffer(payload, np.int16)) for (payload,) in rows]
 
-        end.touch()
-        for subject in (subject for pair in devices for subject in pair):
-            while subject.process.wait(600):  # an agent whose source has ended gives up after a while, losing nothing
-                assert any("Nothing is lost" in line for line in subject.said["other"][-3:]), subject.said["other"][
-                    -20:
-                ]
-                subject.__exit__()
-                subject.__enter__()
-        sizes = [-1]
-        while sizes[-1] != (size := (folder / "received").stat().st_size):
-            sizes.append(size)
+    def drain(self):
+        """Also wait until the broker has handed over its queue, which no publisher can tell."""
+        super().drain()
+        self.receiver.restart()
+        self.receiver.wait_until_at_work()
+        before = None
+        while before != (before := len(self.stored())):
             time.sleep(3)
-        assert cloud[0].process.poll() is None, cloud[0].said["other"][-20:]
 
-    stored, received = Counter(stored_prints(folder)), Counter((folder / "received").read_text().split())
-    offered, accepted = ({each for pair in devices for each in pair[0].said[word]} for word in ("offered", "accepted"))
-    published = {each for pair in devices for each in pair[1].said["accepted"]}
-    figures = {
-        "faults": len(plan),
-        "spooled": len(accepted),
-        "lost": len(accepted - stored.keys()),
-        "duplicated": stored.total() - len(stored),
-        "altered": len(stored.keys() - offered),
-        "refused_by_full_disk": len(offered - accepted - stored.keys()),
-        "stored_during_faults": stored_meanwhile,
-        "baseline_sent": len(published),
-        "baseline_lost": len(published - received.keys()),
-        "baseline_duplicated": received.total() - len(received),
+
+class TimedRival(Rival):
+    """The same rival, on a broker that saves its queues once a second."""
+
+    title = "QoS 1, broker saves each second"
+    autosave = "autosave_interval 1"
+
+
+def run_faults(pipelines, faults, rounds, *, seed=0, pause_seconds=1.0):
+    """Put all the pipelines through each fault once a round, in a random order, and return each one's figures.
+
+    Faults come `pause_seconds` apart on average. A disk stays full until the next fault, and a link's fault lasts
+    four pauses, so it overlaps those that follow.
+    """
+    chance = random.Random(seed)
+    with ExitStack() as stack:
+        for pipeline in pipelines:
+            pipeline.start(stack, seed)
+        for fault in [each for _ in range(rounds) for each in chance.sample(faults, len(faults))]:
+            device, room = chance.randrange(len(DEVICES)), chance.randrange(4000)
+            for pipeline in pipelines:
+                pipeline.target(fault, device).wait_until_at_work()
+            time.sleep(chance.uniform(0, 2 * pause_seconds))
+            for pipeline in pipelines:
+                pipeline.free_disks()
+                pipeline.suffer(fault, device, room=room, seconds=4 * pause_seconds)
+        time.sleep(pause_seconds)
+        for pipeline in pipelines:
+            pipeline.free_disks()
+            pipeline.end_sources()
+        stored_meanwhile = [len(pipeline.stored()) for pipeline in pipelines]
+        for pipeline in pipelines:
+            pipeline.drain()
+    return [
+        pipeline.count() | {"stored_during_faults": stored}
+        for pipeline, stored in zip(pipelines, stored_meanwhile, strict=True)
+    ]
+
+
+def main(folder, rounds, seed):
+    """Print the comparison, and return whether mixres kept its promise of storing each spooled window once."""
+    pipelines = {
+        "": Mixres(folder / "mixres"),
+        "baseline_": Rival(folder / "rival"),
+        "baseline_timed_": TimedRival(folder / "timed-rival"),
     }
-    return figures, Counter(plan), link.mischief
-
-
-def stored_prints(folder):
-    """Read by deltalake itself, and not through ingest's own reader."""
-    path, columns = folder / "fleet/store/summaries", ["recording", "start", "steps", "offsets", "codes"]
-    rows = (
-        DeltaTable(path).to_pyarrow_dataset().to_table(columns).to_pylist()
-        if any(path.glob("_delta_log/*.json"))
-        else []
+    results = run_faults(pipelines.values(), REAL_FAULTS, rounds, seed=seed)
+    ours, faults = results[0], rounds * len(REAL_FAULTS)
+    print_table(
+        ("windows", *(pipeline.title for pipeline in pipelines.values())),
+        [(key, *(each[key] for each in results)) for key in ours],
+        title=f"Under {faults} faults, {rounds} of each kind:",
     )
-    return [fault_processes.fingerprint(**row) for row in rows]
+    figures = {"faults": faults, "baseline_sent": results[1]["made"]}
+    for prefix, result in zip(pipelines, results, strict=True):
+        figures |= {prefix + key: value for key, value in result.items()}
+    print(json.dumps(figures))
+    return not (ours["lost"] or ours["duplicated"] or ours["altered"])
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=207)
+    parser.add_argument("--faults", type=int, default=200, help="rounded up to as many of each kind")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="mixres-bench-") as scratch:
-        figures, faults, mischief = run_faults(Path(scratch), arguments.faults, arguments.seed)
-    print_table(
-        ("fault", "times", "messages"),
-        ((fault, times, mischief.get(fault, "")) for fault, times in sorted(faults.items())),
-    )
-    ours, theirs = ("spooled", "lost", "duplicated"), ("baseline_sent", "baseline_lost", "baseline_duplicated")
-    rows = [("mixres", *map(figures.get, ours)), ("paho at QoS 1", *map(figures.get, theirs))]
-    print_table(("", "accepted", "lost", "duplicated"), rows)
-    print(json.dumps(figures))
-    sys.exit(bool(figures["lost"] or figures["duplicated"] or figures["altered"]))
+        sys.exit(not main(Path(scratch), math.ceil(arguments.faults / len(REAL_FAULTS)), arguments.seed))

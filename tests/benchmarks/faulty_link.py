@@ -1,10 +1,10 @@
-"""A stand-in for a broker's bad days: a proxy in front of Mosquitto that can cut, drop, repeat and reorder."""
+"""A proxy in front of an MQTT broker on loopback, which counts each device's bytes and can fail on demand."""
 
 import asyncio
 import random
 import threading
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from contextlib import suppress
 
 from benchmarks.mqtt_packets import PUBACK, PUBLISH, SUBSCRIBE, after_topic, packet, take_packets
@@ -12,15 +12,19 @@ from running import free_port
 
 
 class FaultyLink:
+    """Clients connect to `port` in place of the broker's.
+
+    `cut` and `stall` do what a TCP link really does. `misbehave` tampers with single messages, which TCP never does.
+    """
+
     def __init__(self, broker_port, seed):
         self.port = free_port()
-        self.mischief = Counter()
-        """How many messages were dropped, repeated and delayed."""
         self.traffic = defaultdict(list)
-        """By device: when each MQTT packet passed, either way, and its bytes."""
+        """The time and the size in bytes of each MQTT packet that passed either way, by device."""
         self._broker_port = broker_port
         self._chance = random.Random(seed)
         self._until = {}
+        self._stalled_until = 0
         self._writers = set()
         self._loop = asyncio.new_event_loop()
 
@@ -38,13 +42,24 @@ class FaultyLink:
         self._thread.join()
 
     def cut(self):
+        """Close every connection at once, discarding whatever is on its way."""
         self._loop.call_soon_threadsafe(lambda: [writer.transport.abort() for writer in list(self._writers)])
 
+    def stall(self, seconds, *, then_cut=False):
+        """Hold all bytes in both directions for that long. Then pass them on in order, or cut the connections."""
+        self._stalled_until = time.monotonic() + seconds + 0.1 * then_cut  # the cut comes before anything is passed on
+        if then_cut:
+            self._loop.call_soon_threadsafe(self._loop.call_later, seconds, self.cut)
+
     def misbehave(self, how, seconds):
-        """For that long, `drop`, `repeat` or `reorder` a third of what is published."""
+        """For that long, `drop`, `repeat` or `reorder` a third of what is published.
+
+        A dropped message that asks for an acknowledgement gets a forged one.
+        """
         self._until[how] = time.monotonic() + seconds
 
     def spent(self, device, start, seconds):
+        """Return the bytes of a device's packets in the `seconds` from `start`, on the monotonic clock."""
         return sum(size for at, size in list(self.traffic[device]) if start <= at < start + seconds)
 
     async def _serve(self, from_client, to_client):
@@ -61,9 +76,11 @@ class FaultyLink:
             buffer = bytearray()
             with suppress(OSError):
                 while data := await reader.read(65536):
+                    while (left := self._stalled_until - time.monotonic()) > 0:
+                        await asyncio.sleep(left)
                     buffer += data
                     for first_byte, body in take_packets(buffer):
-                        if first_byte >> 4 == SUBSCRIBE:  # which is when a connection says whose it is
+                        if first_byte >> 4 == SUBSCRIBE:  # the topic names the device that owns this connection
                             own = self.traffic[body.split(b"/")[-2].decode()]
                             own += passed
                             passed = own
@@ -78,14 +95,13 @@ class FaultyLink:
                 writer.write(packet(first_byte, body))
 
         def upward(first_byte, body):
-            moods = [how for how, until in list(self._until.items()) if until > time.monotonic()]
+            faults = [how for how, until in list(self._until.items()) if until > time.monotonic()]
             how = (
-                self._chance.choice(moods)
-                if moods and first_byte >> 4 == PUBLISH and self._chance.random() < 1 / 3
+                self._chance.choice(faults)
+                if faults and first_byte >> 4 == PUBLISH and self._chance.random() < 1 / 3
                 else None
             )
-            self.mischief.update([how] if how else [])
-            if how == "drop" and first_byte & 6:  # as a real broker does, it says that all is well
+            if how == "drop" and first_byte & 6:  # these bits hold the QoS
                 write(to_client, PUBACK << 4, after_topic(body)[:2])
             elif how == "reorder":
                 self._loop.call_later(self._chance.uniform(0.1, 1), write, to_broker, first_byte, body)
