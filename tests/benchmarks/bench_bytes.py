@@ -1,6 +1,6 @@
 """`make bench-bytes`: test accuracy against bytes, for our resolutions and for the usual ways of sending.
 
-Finished cells stay in build/bench-bytes, so a stopped run goes on. Remove that folder after changing the code.
+Finished results stay in build/bench-bytes, so a stopped run resumes. Remove that folder after changing the code.
 """
 
 import json
@@ -17,21 +17,23 @@ from running import ROOT
 
 FOLDER = ROOT / "build" / "bench-bytes"
 SEEDS = {"speech": 1, "motion": 3}
-"""For each choice of subjects, of which speech has six and motion three."""
+"""The seeds for each choice of full-resolution subjects. Speech has six such choices, and motion three."""
 AIMS = {"speech": 200, "motion": 50}
+"""The ratios of raw bytes to batch bytes that a resolution should reach."""
 CANDIDATES = {
     "speech": ["bands:32x32@dct2", "bands:32x32@dct2.4", "bands:16x16@dct1.1", "bands:32x32@dct3"],
     "motion": ["wavelet:db2/2@dct2.4", "wavelet:db2/2@dct3.2", "wavelet:db2/1@dct4.4"],
 }
-"""These meet on validation data, where the most accurate of those that reach the aim is chosen."""
+"""The resolutions from which the reported one is picked."""
 OTHERS = {
     "speech": ["bands:32x32@dct1.2", "bands:32x32@dct5", "bands:16x16", "lowpass:1000"],
     "motion": ["wavelet:db2/2@dct1.2", "wavelet:db2/2@dct5", "wavelet:db2/2", "pool:mean/8"],
 }
+"""Resolutions that are measured only for comparison."""
 
 
 def choose(contest):
-    """The candidates, with the chosen one first and then those that cost more, which stand in if it loses too much."""
+    """Rank the candidates on validation data: the most accurate that reaches the aim, then those that miss it."""
     ways = CANDIDATES[contest.name]
     found = contest.verdicts("validation", ["full", *ways])
     show(contest, "validation", found, f"{contest.name}: on the validation windows")
@@ -41,6 +43,7 @@ def choose(contest):
 
 
 def show(contest, stage, found, title):
+    """Print the bytes and the accuracy of each way of sending."""
     rows = [
         (
             way,
@@ -55,11 +58,16 @@ def show(contest, stage, found, title):
 
 
 def reading(contest, way, verdicts):
-    """We are tested on whole windows, as a device has them. A rival is tested in whichever way suits it."""
+    """Return the verdicts that count for a way: ours on whole windows, and a rival's better kind."""
     return verdicts.best if way in contest.rivals else verdicts.whole
 
 
 def measure(contest, axes):
+    """Run one task, draw it on `axes`, and return its figures.
+
+    The resolution reported is the first ranked one whose loss on the test windows is within a point, or else `full`.
+    So `points_lost` cannot exceed 1.
+    """
     name, ranked = contest.name, choose(contest)
     chosen = ranked[0]
     found = contest.verdicts("test", ["full", *ranked, ALONE, *contest.rivals, *CANDIDATES[name], *OTHERS[name]])
@@ -94,10 +102,12 @@ def measure(contest, axes):
 
 
 def spread(key, found, scale=1):
+    """Return an estimate as two JSON keys: its mean, and the margin of its 95% interval."""
     return {key: scale * found.mean, f"{key}_margin": scale * found.margin}
 
 
 def draw(contest, axes, found, chosen):
+    """Plot test accuracy against bytes a window for every way of sending."""
     points = {way: accuracy(reading(contest, way, own)) for way, own in found.items()}
     family = [way for way in points if way.partition("@dct")[0] == chosen.partition("@")[0] and "@dct" in way]
     others = [way for way in points if way not in {*family, *contest.rivals, "full", ALONE}]
@@ -128,6 +138,7 @@ def draw(contest, axes, found, chosen):
 
 
 def main(names):
+    """Run the named tasks, save the plot, and print the figures as JSON."""
     figures = {}
     with styled():
         for name, axes in zip(names, panels(len(names), width=5.4, height=3.9), strict=True):

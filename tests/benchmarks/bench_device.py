@@ -26,7 +26,7 @@ from mixres_device.inference.runner import ModelRunner
 from mixres_device.spool.spool import Spool
 from mixres_ingest import Fleet, import_recordings
 from mixres_shared import synthetic
-from mixres_shared.signal.resolution import parse_resolution
+from mixres_shared.signal.resolution import default_resolution, parse_resolution
 from mixres_shared.stream import Origin, Window
 from mixres_shared.terminal import print_table
 from mixres_shared.wire.signed import FleetIdentity
@@ -34,18 +34,21 @@ from running import run_json, serving, started
 
 SIX = ("acc_x", "acc_y", "acc_z", "gyro_x", "gyro_y", "gyro_z")
 STREAMS = {"audio": audio(16_000, 16_000), "sensor": sensor(256, SIX, 100)}
-RESOLUTIONS = {
-    "audio": ("full", "wavelet:db2/3", "pool:mean/8", "lowpass:240", "bands:16x16", "bands:32x32@dct2.4"),
-    "sensor": ("full", "wavelet:db2/2", "pool:mean/8", "lowpass:25", "bands:8x4", "wavelet:db2/2@dct3.2"),
+DEFAULTS = {kind: str(default_resolution(stream)) for kind, stream in STREAMS.items()}
+OTHERS = {
+    "audio": ("full", "wavelet:db2/3", "pool:mean/8", "lowpass:240", "bands:16x16"),
+    "sensor": ("full", "wavelet:db2/2", "pool:mean/8", "lowpass:25", "bands:8x4"),
 }
 SECONDS = {"audio": 600, "sensor": 3600}
+"""The length of the recordings on which speed is measured."""
 CALL_WINDOWS = {"audio": 4, "sensor": 10}
-"""As many as one block of a file holds, which is what a summariser is handed during a replay."""
+"""The windows in one block of a file, which is what a summariser is handed during a replay."""
 HOURS = 10
+"""The length of the recordings on which memory is measured."""
 
 
 def signal(kind, seconds, seed=0):
-    """Noisy chirps in bursts as 16-bit samples, or two synthetic wearables' axes at four decimals."""
+    """Return [channels, samples] of noisy 16-bit chirps in bursts, or of two synthetic wearables' axes."""
     if kind == "sensor":
         count = round(seconds * 100)
         bouts = range(count // synthetic.BOUT_SAMPLES + 1)
@@ -56,6 +59,7 @@ def signal(kind, seconds, seed=0):
 
 
 def write_recording(path, kind, samples):
+    """Write the samples as WAV or CSV, and return the file's path with that suffix."""
     path.parent.mkdir(parents=True, exist_ok=True)
     if kind == "sensor":
         return write_csv(
@@ -66,7 +70,7 @@ def write_recording(path, kind, samples):
 
 
 def realtime_factor(folder, kind, recording, resolution):
-    """Seconds of signal over the seconds from opening the file to its last batch being sealed on disk."""
+    """Return the seconds of signal over the seconds from opening the file to sealing its last batch on disk."""
     stream = {"source": {"type": "recordings", "path": recording}, "resolution": resolution}
     config = load_config(write_config(folder, {kind: stream | {"window_seconds": STREAMS[kind].window_seconds}}))
     spool, stop = Spool(folder / "spool", max_bytes=10**9, batch_delay_seconds=300), threading.Event()
@@ -82,7 +86,7 @@ def realtime_factor(folder, kind, recording, resolution):
 
 
 def bare_call(kind, resolution):
-    """The library call that does a method's arithmetic on [windows, channels, samples], and nothing else."""
+    """Return the library call that does a method's arithmetic on [windows, channels, samples], and nothing else."""
     method, stream = parse_resolution(resolution).method, STREAMS[kind]
     size = 512 if kind == "audio" else 32
     taper = np.hanning(size)
@@ -96,7 +100,7 @@ def bare_call(kind, resolution):
 
 
 def overhead_ratio(kind, resolution, count):
-    """The whole summariser, quantising included, over the bare call on the same windows. The best of 300 turns each."""
+    """Return the summariser's time on `count` windows over the bare call's, taking the best of 300 turns of each."""
     stream, parsed, bare = STREAMS[kind], parse_resolution(resolution), bare_call(kind, resolution)
     stacked = np.stack(np.split(signal(kind, count * stream.window_seconds), count, axis=1))
     windows = [Window(Origin(0, 0, 1), samples) for samples in stacked]
@@ -110,7 +114,7 @@ def overhead_ratio(kind, resolution, count):
 
 
 def deploy_models(folder, fleet):
-    """The default CNN for each stream. What it has learned makes no difference to its memory."""
+    """Deploy a barely trained default CNN for each stream. What it has learned makes no difference to its memory."""
     for kind, stream in STREAMS.items():
         for take in range(6):
             write_recording(folder / kind / f"{take % 2}_{take}", kind, signal(kind, 6, take))
@@ -121,7 +125,7 @@ def deploy_models(folder, fleet):
 
 
 def write_hours(folder, kind):
-    """One file that lasts all the hours, so that nothing is freed by its closing."""
+    """Write all the hours into one file, so that closing a file cannot free memory and hide a leak."""
     piece = signal(kind, 600)
     if kind == "audio":
         with soundfile.SoundFile(folder / "long.wav", "w", 16_000, 1, "PCM_16") as file:
@@ -133,10 +137,10 @@ def write_hours(folder, kind):
     return folder / "long.csv"
 
 
-def memory_mb(folder, kind, recording, resolution, device_keys, core):
-    """Of a real `device run` that classifies and delivers: its peak, and how far that rose after the first hour."""
+def memory_mb(folder, kind, recording, device_keys, core):
+    """Return the peak MB of a `device run` that classifies and delivers, and how far it rose after the first hour."""
     seconds = STREAMS[kind].window_seconds
-    stream = {"source": {"type": "recordings", "path": recording}, "resolution": resolution, "window_seconds": seconds}
+    stream = {"source": {"type": "recordings", "path": recording}, "window_seconds": seconds}
     config = write_config(folder, {kind: stream | {"rate_hz": STREAMS[kind].rate_hz}}, **device_keys)
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     first_hour = peak = None
@@ -154,54 +158,70 @@ def memory_mb(folder, kind, recording, resolution, device_keys, core):
 
 
 def hours_read(pid, recording, folder):
-    """By the agent's place in the file. It passes over the file once for its digest, before it spools anything."""
+    """Return how many hours of the recording the agent has read, by its position in the file.
+
+    The agent first reads the whole file for its digest, so this gives 0 until something has been spooled.
+    """
     if not any(folder.glob("state/spool/0*")):
         return 0
     places = [each.position for each in psutil.Process(pid).open_files() if each.path == str(recording)]
     return HOURS * max(places, default=0) / recording.stat().st_size
 
 
-def main(folder):
-    cores = sorted(os.sched_getaffinity(0))
-    rows = {}
-    os.sched_setaffinity(0, cores[:1])
-    for kind, resolutions in RESOLUTIONS.items():
-        recording = write_recording(folder / kind, kind, signal(kind, SECONDS[kind]))
-        for resolution in resolutions:
-            speed = realtime_factor(Path(tempfile.mkdtemp(dir=folder)), kind, recording, resolution)
-            ratios = [overhead_ratio(kind, resolution, count) for count in (CALL_WINDOWS[kind], 1)]
-            rows[kind, resolution] = [speed, *ratios]
+def measure_speed(folder):
+    """Return the real-time factor and both overheads by stream and resolution, with the defaults first."""
+    recordings = {kind: write_recording(folder / kind, kind, signal(kind, SECONDS[kind])) for kind in STREAMS}
+    cases = [*DEFAULTS.items(), *((kind, each) for kind in STREAMS for each in OTHERS[kind])]
+    return {
+        (kind, resolution): (
+            realtime_factor(Path(tempfile.mkdtemp(dir=folder)), kind, recordings[kind], resolution),
+            overhead_ratio(kind, resolution, CALL_WINDOWS[kind]),
+            overhead_ratio(kind, resolution, 1),
+        )
+        for kind, resolution in cases
+    }
 
-    os.sched_setaffinity(0, cores[-1:])  # ingest runs here, and leaves the first core to the agent
-    fleet = Fleet(folder / "fleet")
+
+def measure_memory(folder, core):
+    """Return each stream's peak memory and its growth, in MB, at its default resolution. The agent runs on `core`."""
+    fleet, found = Fleet(folder / "fleet"), {}
     deploy_models(folder / "training", fleet)
     with serving(fleet) as broker:
         keys = {"broker": broker, "release_key": FleetIdentity.read(fleet.folder).release_key}
-        for kind, resolutions in RESOLUTIONS.items():
-            recording = write_hours(folder, kind)
-            for resolution in resolutions:
-                print(f"Replaying {HOURS} hours of {kind} at {resolution}", file=sys.stderr)
-                home = Path(tempfile.mkdtemp(dir=folder))
-                rows[kind, resolution] += memory_mb(home, kind, recording, resolution, keys, cores[0])
+        for kind in STREAMS:
+            print(f"Replaying {HOURS} hours of {kind}", file=sys.stderr)
+            found[kind] = memory_mb(Path(tempfile.mkdtemp(dir=folder)), kind, write_hours(folder, kind), keys, core)
+    return found
 
+
+def main(folder):
+    """Print the tables of speed and memory, and then the worst of each figure as JSON."""
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cores[:1])
+    speed = measure_speed(folder)
     print_table(
-        ("stream", "resolution", "times real time", "overhead", "overhead, one window", "peak MB", "growth MB"),
-        ((*case, round(speed), *(f"{each:.1f}" for each in others)) for case, (speed, *others) in rows.items()),
-        title=f"One core of this {platform.machine()} machine:",
+        ("stream", "resolution", "times real time", "overhead", "overhead, one window"),
+        ((*case, round(factor), *(f"{each:.1f}" for each in ratios)) for case, (factor, *ratios) in speed.items()),
+        title=f"One core of this {platform.machine()} machine, with the default resolutions first:",
     )
-    speeds, _, _, peaks, growths = zip(*rows.values(), strict=True)
-    # `full` reduces nothing, so it has no library call to stand beside. Its yardstick is rounding by a known step.
-    # `dct` adds two transforms, which the method's bare call lacks.
-    cosines = [row for (_, resolution), row in rows.items() if "@dct" in resolution]
-    reducing = [row for (_, resolution), row in rows.items() if resolution != "full" and "@dct" not in resolution]
+    os.sched_setaffinity(0, cores[-1:])  # ingest runs here, and leaves the first core to the agent
+    memory = measure_memory(folder, cores[0])
+    print_table(
+        ("stream", "resolution", "peak MB", "growth MB"),
+        ((kind, DEFAULTS[kind], round(peak), f"{growth:.1f}") for kind, (peak, growth) in memory.items()),
+    )
+    # The overheads are reported in three groups, because only the last has a bare call that does the same work.
+    # The defaults add two cosine transforms, and `full` is set against mere rounding.
+    defaults, full = [speed[case] for case in DEFAULTS.items()], [speed[kind, "full"] for kind in STREAMS]
+    plain = [speed[kind, each] for kind in STREAMS for each in OTHERS[kind] if each != "full"]
     figures = {
-        "realtime_factor": min(speeds),
-        "overhead_ratio": max(row[1] for row in reducing),
-        "overhead_ratio_one_window": max(row[2] for row in reducing),
-        "overhead_ratio_full": max(rows[kind, "full"][1] for kind in STREAMS),
-        "overhead_ratio_dct": max(row[1] for row in cosines),
-        "rss_mb": max(peaks),
-        "rss_growth_mb": max(growths),
+        "realtime_factor": min(row[0] for row in speed.values()),
+        "overhead_ratio_dct": max(row[1] for row in defaults),
+        "overhead_ratio_full": max(row[1] for row in full),
+        "overhead_ratio": max(row[1] for row in plain),
+        "overhead_ratio_one_window": max(row[2] for row in plain),
+        "rss_mb": max(peak for peak, _ in memory.values()),
+        "rss_growth_mb": max(growth for _, growth in memory.values()),
     }
     print(json.dumps({key: round(value, 2) for key, value in figures.items()}))
 

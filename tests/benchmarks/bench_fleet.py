@@ -45,7 +45,7 @@ emulate(
 
 
 class Group:
-    """Ten whole agents in one process, which remembers how many windows they had spooled at each end."""
+    """Ten agents in one process, with a count of the windows that each has spooled over all the process's lives."""
 
     def __init__(self, folder, number, broker):
         self.names = [f"wearer-{DEVICES_EACH * number + each + 1}" for each in range(DEVICES_EACH)]
@@ -61,6 +61,7 @@ class Group:
         self._process.wait()
 
     def end(self, *, gently):
+        """Stop the process with SIGTERM or SIGKILL, and add up the windows that its agents last reported."""
         (self._process.terminate if gently else self._process.kill)()
         self._process.wait()
         for name in self.names:
@@ -68,16 +69,18 @@ class Group:
             self.spooled[name] += status.streams["sensor"].windows
 
     def restart(self):
+        """Kill the process with SIGKILL, and start it again."""
         self.end(gently=False)
         self.__enter__()
 
 
 def say(text):
+    """Report progress on standard error."""
     print(text, file=sys.stderr, flush=True)
 
 
 def train(folder):
-    """A real CNN, narrow enough to arrive within a period."""
+    """Fit a real CNN that is small enough to arrive within one period of the budget, and return its run."""
     fleet = Fleet(folder / "training")
     import_recordings(fleet, write_wearers(folder / "data"), pattern=WEARERS_PATTERN, rate_hz=50)
     (folder / "recipe.toml").write_text("steps = 200\nmodel = { widths = [24, 24, 24, 24] }")
@@ -85,7 +88,7 @@ def train(folder):
 
 
 def windows_dropped(fleet, groups):
-    """Holes within a recording, or else what a device counted as spooled and the store lacks."""
+    """Count the holes within recordings, or the spooled windows that the store lacks if those are more."""
     starts, stored = defaultdict(list), Counter()
     for window in fleet.dataset().windows:
         starts[window.recording].append(window.start)
@@ -95,6 +98,7 @@ def windows_dropped(fleet, groups):
 
 
 def main(folder, stack):
+    """Roll out a good model and then a bad one, and print the figures. `stack` stops the processes."""
     run, fleet = train(folder), Fleet(folder / "fleet")
     ensure_identity(fleet.folder)
     fleet.release(mean_model())

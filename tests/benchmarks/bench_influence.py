@@ -1,6 +1,7 @@
 """`make bench-influence`: how often the bounds hold, how well the plan chooses, and whether guided choice beats chance.
 
-Finished cells stay in build/bench-influence, so a stopped run goes on. Remove that folder after changing the code.
+`ARGS` may name some of its parts: bounds, plan and choice. Finished results stay in build/bench-influence, so a
+stopped run resumes. Remove that folder after changing the code.
 """
 
 import json
@@ -26,21 +27,20 @@ BUDGET = "2MB/day"
 
 
 def bounds_hold():
-    found = run_json(
-        "trainer",
-        "experiment",
-        "bounds",
-        "--data",
-        unpack("cifar10") / "train",
-        "--out",
-        FOLDER / "bounds",
-        timeout=None,
+    """Return the share of points whose variance ratio is within its bounds, at the level where that is lowest."""
+    flags = ["--data", unpack("cifar10") / "train", "--out", FOLDER / "bounds"]
+    levels = run_json("trainer", "experiment", "bounds", *flags, timeout=None)["levels"]
+    shares = {removed: level["shares"] for removed, level in enumerate(levels) if removed}
+    names = ("variance_ratio_in_bounds", "ratio_in_bounds", "difference_in_bounds")
+    print_table(
+        ("levels removed", *names),
+        [(removed, *(f"{own[name]['mean']:.1%}" for name in names)) for removed, own in shares.items()],
     )
-    return found["levels"][1]["shares"]["variance_ratio_in_bounds"]
+    return min((own["variance_ratio_in_bounds"] for own in shares.values()), key=lambda share: share["mean"])
 
 
 def plans(task):
-    """From the command, on a store that holds the task's full-resolution, reduced and test windows."""
+    """Return each seed's `trainer plan` for a store of the task's full-resolution, reduced and test windows."""
     paths = [FOLDER / f"plan-{task}-{seed}.json" for seed in SEEDS]
     with tempfile.TemporaryDirectory(prefix="mixres-bench-") as scratch:
         fleet = None if all(map(Path.exists, paths)) else import_task(Fleet(Path(scratch, "fleet")), task)
@@ -48,24 +48,17 @@ def plans(task):
             if not path.exists():
                 print(f"Planning {task}, seed {seed}", file=sys.stderr)
                 began = time.perf_counter()
-                plan = run_json(
-                    "trainer",
-                    "plan",
-                    "--budget",
-                    BUDGET,
-                    "--seed",
-                    seed,
-                    "--fleet",
-                    fleet.folder,
-                    cwd=scratch,
-                    timeout=None,
-                )
+                flags = ["--budget", BUDGET, "--seed", seed, "--fleet", fleet.folder]
+                plan = run_json("trainer", "plan", *flags, cwd=scratch, timeout=None)
                 path.write_text(json.dumps(plan | {"seconds": time.perf_counter() - began}))
     return [json.loads(path.read_text()) for path in paths]
 
 
 def regret(reference, made):
-    """Every candidate that any seed's plan found to fit is really used by the task's devices, with all seeds."""
+    """Return the points of test accuracy by which the plans' choices trail the best candidate, with a margin.
+
+    Every candidate that any plan in `made` found to fit the budget is trained and tested with all the seeds.
+    """
 
     def option(candidate):
         return candidate["resolution"], candidate["full_share"]
@@ -100,6 +93,7 @@ def regret(reference, made):
 
 
 def main(parts):
+    """Run the named parts, and print their figures as JSON."""
     FOLDER.mkdir(parents=True, exist_ok=True)
     figures = {}
     if "bounds" in parts:

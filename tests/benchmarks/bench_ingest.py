@@ -1,4 +1,4 @@
-"""`make bench-ingest`: one `ingest serve` on Mosquitto, under a thousand devices."""
+"""`make bench-ingest`: how fast one `ingest serve` on Mosquitto stores the batches of a thousand devices."""
 
 import argparse
 import itertools
@@ -33,7 +33,10 @@ from running import Mosquitto, started
 DEVICES = 1000
 ROUND_BATCHES = 8000
 TURNS = 4
+"""How often the small store and the large one are each timed."""
+LARGE_FLEET = 100_000
 _FIRST_NUMBER = 10**8
+"""Batch numbers all have this many digits, so that one can replace another inside an encoded batch."""
 BARE_SUBSCRIBER = """
 import sys, time
 from paho.mqtt.client import CallbackAPIVersion, Client
@@ -51,7 +54,10 @@ print((len(times) - 1) / (times[-1] - times[0]))
 
 
 def template(wearer, seconds):
-    """What a synthetic wearable's agent would send after that batch delay, with its digest blank."""
+    """Return a synthetic wearable's batch of `seconds` at the default resolution, and its count of windows.
+
+    The digest is left blank, since each copy of the batch gets a number of its own.
+    """
     count = max(1, round(seconds / SENSOR.window_seconds))
     bouts = [synthetic.bout(str(wearer), wearer + number) for number in range(count // 12 + 1)]
     pieces = [(label, piece) for label, samples in bouts for piece in np.split(samples, 12, axis=1)][:count]
@@ -65,7 +71,7 @@ def template(wearer, seconds):
 
 
 class Devices:
-    """Each has its own connection, and speaks the protocol with ready-made batches, so that the load costs little."""
+    """A thousand MQTT connections that send ready-made batches, so that making the load costs little."""
 
     def __init__(self, port, seconds):
         self._templates, (self.windows, *_) = zip(
@@ -87,11 +93,12 @@ class Devices:
                 buffer += connection.recv(1000)
 
     def close(self):
+        """Close every connection."""
         for connection in self._sockets:
             connection.close()
 
     def prepare(self, count):
-        """The next batches, as each one's device and its packet."""
+        """Return the next `count` batches, each as its device's number and its MQTT packet."""
         prepared = []
         for turn, device in (divmod(next(self._numbers), DEVICES) for _ in range(count)):
             payload = add_digest(
@@ -101,13 +108,15 @@ class Devices:
         return prepared
 
     def blast(self, prepared):
+        """Send the batches without waiting for receipts."""
         for device, message in prepared:
             self._sockets[device].sendall(message)
 
     def deliver(self, prepared, rate=None):
-        """Each device awaits its receipt before its next batch. Gives batches a second, and each one's wait.
+        """Send the batches, and return how many were stored a second and the seconds that each waited for its receipt.
 
-        At a given rate, a wait counts from when the batch was due, so that a stall cannot hide itself.
+        A device awaits its receipt before it sends again. At a given `rate`, a wait counts from when the batch was due,
+        so that a stall cannot hide itself.
         """
         due, waits, sent, began = {}, [], 0, time.perf_counter()
         while len(waits) < len(prepared):
@@ -130,6 +139,7 @@ class Devices:
 
 
 def bare_rate(devices, port, prepared):
+    """Return the batches a second that a paho subscriber receives when it does nothing with them."""
     command = [sys.executable, "-c", BARE_SUBSCRIBER, str(port), str(len(prepared))]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as subscriber:
         try:
@@ -142,6 +152,7 @@ def bare_rate(devices, port, prepared):
 
 @contextmanager
 def ingest(broker, fleet, peaks):
+    """Run `ingest serve` for the length of the block, and then append its peak memory in MB to `peaks`."""
     flags = ["--broker", broker.url, "--http", 0, "--fleet", fleet, "--json"]
     with started("ingest", "serve", *flags, stdout=subprocess.PIPE) as process:
         process.stdout.readline()
@@ -151,7 +162,23 @@ def ingest(broker, fleet, peaks):
         )
 
 
+def print_large_fleet(figures, seconds):
+    """Print what a far larger fleet of such devices would need, by arithmetic on the measured figures."""
+    load, rate = LARGE_FLEET / seconds, figures["stored_per_s"]
+    stored_bytes = 86_400 * load * figures["windows_per_batch"] * figures["stored_bytes_per_window"]
+    minutes = [round(60 * load / (workers * rate - load)) if workers * rate > load else "never" for workers in (1, 2)]
+    rows = [
+        ("Mbit/s of batches", round(8 * load * figures["batch_bytes"] / 1e6)),
+        ("one worker's load", f"{load / rate:.0%}"),
+        ("minutes to clear an hour's outage, with one worker", minutes[0]),
+        ("the same with two, if they scale", minutes[1]),
+        ("GB stored a day", round(stored_bytes / 1e9)),
+    ]
+    print_table(("", ""), rows, title=f"By arithmetic, for {LARGE_FLEET:,} devices:")
+
+
 def main(folder, seconds):
+    """Measure batches of `seconds` of signal: first on an empty store, and then on one that is ten times as large."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (2 * DEVICES + 500, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     settings, fleet, peaks = "allow_anonymous true\nmax_queued_messages 1000000", folder / "fleet", []
     with Mosquitto(folder, settings) as broker, closing(Devices(broker.port, seconds)) as devices:
@@ -186,9 +213,11 @@ def main(folder, seconds):
         "windows_per_batch": devices.windows,
         "stored_bytes_per_window": round(sum(file.size for file in log.files()) / windows, 1),
     }
-    print_table(
-        ("", ""), figures.items(), title=f"{DEVICES:,} devices; load, broker and ingest share {os.cpu_count()} cores:"
+    title = (
+        f"{DEVICES:,} devices at {default_resolution(SENSOR)}; load, broker and ingest share {os.cpu_count()} cores:"
     )
+    print_table(("", ""), figures.items(), title=title)
+    print_large_fleet(figures, seconds)
     print(json.dumps(figures))
 
 

@@ -1,4 +1,7 @@
-"""`make bench-trainer`: accuracy of the default models, the loop's overhead, ARRN's skipping, export and memory."""
+"""`make bench-trainer`: accuracy of the default models, the loop's overhead, ARRN's skipping, export and memory.
+
+`ARGS` may name some of its parts: fits, export and memory.
+"""
 
 import json
 import statistics
@@ -6,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from itertools import islice, product
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -18,22 +21,22 @@ from making import audio, image
 from mixres_ingest import Fleet, import_recordings
 from mixres_shared.model import ModelCard, open_session
 from mixres_shared.signal.front_end import FrontEnd
-from mixres_shared.signal.resolution import FULL, parse_resolution
+from mixres_shared.signal.resolution import FULL, default_resolution, parse_resolution
 from mixres_shared.terminal import print_table
 from mixres_trainer.onnx_export.graph import finish, largest_error, trace, trial_batches
 from mixres_trainer.training.initialisation import new_classifier
 from mixres_trainer.training.loop import Loop
 from mixres_trainer.training.process_group import ProcessGroup
 from mixres_trainer.training.recipe import FAMILIES, load_recipe
-from recorded import TASKS, import_task
+from recorded import TASKS, unpack
 from running import run_json
 from tones import job
 
 TIMED_STEPS = 96
-ROUNDS = 7
-CACHE_MB = 32
-SMALL_STORE = 20_000
-"""Windows of 3 kB, and so twice the cache."""
+ROUNDS = 5
+CACHE_MB = 8
+STORE_WINDOWS = (20_000, 200_000)
+"""The two stores whose fits are compared for memory. Even the smaller one overflows the cache."""
 PAPERS = {
     "resnet18-cifar10": (image(), "lowpass:8"),
     "vit-cifar": (image(), "lowpass:8"),
@@ -45,16 +48,26 @@ PAPERS = {
     "arrn-stl10": (image(96, 96), "lowpass:24"),
     "arrn-1d": (audio(4000, 4000), "lowpass:240"),
 }
+"""The stream and the low resolution with which each paper's recipe is exported."""
 
 
 def seconds(work):
+    """Return how long a call of `work` takes."""
     began = time.perf_counter()
     work()
     return time.perf_counter() - began
 
 
+def import_at_default(fleet, data, *, full, rest, test=None, **reading):
+    """Import the `full` and `test` recordings whole, and the `rest` at the stream's default resolution."""
+    import_recordings(fleet, data, full=full, test=test, **reading)
+    default = default_resolution(fleet.dataset().stream)
+    import_recordings(fleet, data, full=rest, resolution=str(default), **reading)
+    return default
+
+
 def loop_overhead(fleet, model, cache_mb, folder):
-    """The real loop and a bare one take turns on the same model. The median of the rounds' ratios."""
+    """Return the real loop's time over a bare torch loop's, as the median of rounds in which they take turns."""
     recipe = load_recipe({"base": model, "cache_mb": cache_mb}, steps=TIMED_STEPS)
     own = job(fleet.dataset(), recipe.model_dump(exclude_none=True))
     with own.loaded(folder):
@@ -81,7 +94,7 @@ def loop_overhead(fleet, model, cache_mb, folder):
 
 
 def export_paper(name):
-    """With random weights, and batch statistics from noise."""
+    """Export a paper's recipe with random weights, and return the ONNX file and its largest error against torch."""
     torch.manual_seed(0)
     stream, low = PAPERS[name]
     front_end, resolutions = FrontEnd.of(stream, "waveform"), (FULL, parse_resolution(low))
@@ -95,6 +108,7 @@ def export_paper(name):
 
 
 def arrn_speedup(content):
+    """Return how many times faster onnxruntime runs the model on 8×8 images than on 32×32, in batches of 32."""
     session = open_session(content)
     large, small = ({"window": np.random.default_rng(0).random((32, 3, side, side), np.float32)} for side in (32, 8))
     return statistics.median(
@@ -102,64 +116,82 @@ def arrn_speedup(content):
     )
 
 
-def peak_mb(folder, windows):
-    """Of a whole `trainer fit`, on six channels of noise."""
+def peak_bytes(folder, windows):
+    """Return the peak memory of `trainer fit` on that many windows of noise, a tenth of them at full resolution."""
     (folder / "data").mkdir(parents=True)
     for number in range(windows // 500):
         samples = np.random.default_rng(number).integers(-2000, 2000, (6, 500 * 128)) * (1.0 + number % 4)
         table = pa.table(dict(zip("abcdef", samples, strict=True)))
         pq.write_table(table, folder / "data" / f"{number % 4}_{number // 4 % 10}_{number}.parquet")
-    import_recordings(Fleet(folder / "fleet"), folder / "data", pattern="{label}_{subject}_{take}.parquet", rate_hz=50)
+    picks = {"full": "subject=0", "rest": "subject=1,2,3,4,5,6,7,8,9"}
+    reading = {"pattern": "{label}_{subject}_{take}.parquet", "rate_hz": 50}
+    import_at_default(Fleet(folder / "fleet"), folder / "data", **picks, **reading)
     (folder / "recipe.toml").write_text(f"cache_mb = {CACHE_MB}\nsteps = 300")
-    # A child's ru_maxrss would start from this process's.
+    # The child reports its own peak, because its ru_maxrss would start from this process's.
     script = "import atexit; atexit.register(lambda: print(open('/proc/self/status').read()))\n"
     script += "from mixres_trainer.__main__ import main; main()"
     status = subprocess.check_output(
         [sys.executable, "-c", script, "fit", "--recipe", "recipe.toml"], cwd=folder, text=True
     )
-    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024
 
 
-def main(folder):
-    fleets, fits = {task: import_task(Fleet(folder / task), task) for task in TASKS}, {}
-    for task, model in product(TASKS, FAMILIES):
-        print(f"Fitting {model} on {task}", file=sys.stderr)
-        began = time.perf_counter()
-        run = run_json("trainer", "fit", "--model", model, "--fleet", fleets[task].folder, timeout=3600)
-        run["seconds"] = time.perf_counter() - began
-        run["overheads"] = [loop_overhead(fleets[task], model, cache_mb, folder) for cache_mb in (1024, 0)]
-        fits[task, model] = run
-    print_table(
-        ("task", "model", "accuracy", "on summaries", "seconds", "overhead", "from disk", "ONNX error"),
-        [
-            (
-                *case,
-                *(f"{run['accuracy_by_resolution'][each]:.1%}" for each in run["train_windows"]),
-                round(run["seconds"]),
-                *(f"{each:.2f}" for each in run["overheads"]),
-                f"{run['onnx_max_error']:.1e}",
-            )
-            for case, run in fits.items()
-        ],
-    )
+def measure_fits(folder):
+    """Fit each default model on each reference task, and time its loop against a bare one."""
+    runs, rows = [], []
+    for name, task in TASKS.items():
+        fleet, picks = Fleet(folder / name), {key: task[key] for key in ("full", "rest", "test")}
+        default = str(import_at_default(fleet, unpack(task["data"]), **picks, **task["reading"]))
+        for model in FAMILIES:
+            print(f"Fitting {model} on {name} at {default}", file=sys.stderr)
+            began = time.perf_counter()
+            run = run_json("trainer", "fit", "--model", model, "--fleet", fleet.folder, timeout=3600)
+            run["seconds"] = time.perf_counter() - began
+            run["overheads"] = [loop_overhead(fleet, model, cache_mb, folder) for cache_mb in (1024, 0)]
+            accuracies = (f"{each:.1%}" for each in (run["accuracy"], run["accuracy_by_resolution"][default]))
+            overheads = (f"{each:.2f}" for each in run["overheads"])
+            rows.append((name, model, *accuracies, round(run["seconds"]), *overheads, f"{run['onnx_max_error']:.1e}"))
+            runs.append(run)
+    print_table(("task", "model", "accuracy", "on summaries", "seconds", "overhead", "from disk", "ONNX error"), rows)
+    return {
+        "min_accuracy": min(run["accuracy"] for run in runs),
+        "max_fit_seconds": max(run["seconds"] for run in runs),
+        "loop_overhead": max(each for run in runs for each in run["overheads"]),
+        "onnx_max_error": max(run["onnx_max_error"] for run in runs),
+    }
+
+
+def measure_export(_folder):
+    """Export each paper's model, and time what the CIFAR-10 ARRN saves on small images."""
     files = {name: export_paper(name) for name in PAPERS}
     print_table(
         ("recipe", "MB", "ONNX error"),
         [(name, f"{len(content) / 1e6:.1f}", f"{error:.1e}") for name, (content, error) in files.items()],
     )
-    peaks = {count: peak_mb(folder / str(count), count) for count in (SMALL_STORE, 10 * SMALL_STORE)}
-    print_table(("windows", "peak MB"), [(count, round(peak)) for count, peak in peaks.items()])
-    figures = {
-        "min_accuracy": min(run["accuracy"] for run in fits.values()),
-        "max_fit_seconds": max(run["seconds"] for run in fits.values()),
-        "loop_overhead": max(each for run in fits.values() for each in run["overheads"]),
+    return {
         "arrn_speedup": arrn_speedup(files["arrn-cifar10"][0]),
-        "onnx_max_error": max(*(run["onnx_max_error"] for run in fits.values()), *(each for _, each in files.values())),
-        "rss_ratio_10x": peaks[10 * SMALL_STORE] / peaks[SMALL_STORE],
+        "onnx_max_error": max(error for _, error in files.values()),
     }
+
+
+def measure_memory(folder):
+    """Find what each further window adds to a fit's peak memory. The difference leaves out torch's fixed cost."""
+    peaks = [peak_bytes(folder / str(count), count) for count in STORE_WINDOWS]
+    print_table(("windows", "peak MB"), zip(STORE_WINDOWS, (round(peak / 1e6) for peak in peaks), strict=True))
+    return {"rss_bytes_per_window": (peaks[1] - peaks[0]) / (STORE_WINDOWS[1] - STORE_WINDOWS[0])}
+
+
+PARTS = {"fits": measure_fits, "export": measure_export, "memory": measure_memory}
+
+
+def main(folder, parts):
+    """Run the named parts, and print their figures as JSON. Where two parts give one figure, the larger stands."""
+    figures = {}
+    for measure in [PARTS[name] for name in parts]:
+        figures |= {key: max(value, figures.get(key, value)) for key, value in measure(folder).items()}
     print(json.dumps({key: float(f"{value:.3g}") for key, value in figures.items()}))
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(prefix="mixres-bench-") as scratch:
-        main(Path(scratch))
+        main(Path(scratch), sys.argv[1:] or PARTS)

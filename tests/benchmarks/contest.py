@@ -1,4 +1,7 @@
-"""One reference task, sent in many ways. Every way gets the default model, its steps and the same seeds."""
+"""Compare ways of sending one reference task. Every way gets the default model, its steps and the same seeds.
+
+A way is a resolution, the name of a rival, or `ALONE`.
+"""
 
 import json
 import tempfile
@@ -22,16 +25,17 @@ from mixres_trainer.trials.trial import Trial, Trials, verdicts
 from reference import Reference, Stage
 
 ALONE = "nothing"
-"""The subjects at full resolution, by themselves."""
+"""The way in which devices send nothing, so that the model learns from the full-resolution subjects alone."""
 
 
 @dataclass(frozen=True)
 class Rivalled(Sample):
-    """A rival's windows pass for those of a resolution, so that they train as ours do, degraded share and all."""
+    """A sample that passes a rival's restored windows off as a resolution's, so that they train just as ours do."""
 
     restorers: dict = field(default_factory=dict)
 
     def inputs(self, front_end, resolution):
+        """Return the model's inputs at a resolution, from the rival that it stands for if there is one."""
         if resolution not in self.restorers:
             return super().inputs(front_end, resolution)
         restored = self.restorers[resolution]()
@@ -39,26 +43,31 @@ class Rivalled(Sample):
 
 
 class Verdicts(NamedTuple):
-    """For each run, and each window that it scored: 100 if it was right."""
+    """One array for each run, with 100 for each scored window that was right and 0 for each that was wrong."""
 
     whole: list
     as_sent: list
-    """With the scored windows degraded as the training windows were."""
+    """The verdicts when the scored windows are degraded as the training windows were."""
 
     @property
     def best(self):
+        """The verdicts of whichever kind has the higher accuracy."""
         return max(self, key=lambda runs: accuracy(runs).mean)
 
 
 def accuracy(runs):
+    """Return the mean over the runs of their accuracies, with its 95% interval."""
     return estimate([each.mean() for each in runs])
 
 
 def _judge(resolution, trained):
+    """Return a string of ones and zeros for the scored windows when whole, and another at the resolution."""
     return ["".join(str(int(right)) for right in verdicts(trained, each)[0]) for each in (FULL, resolution)]
 
 
 class Contest:
+    """The accuracy and the bytes of each way of sending one task. Results are cached in `folder`."""
+
     def __init__(self, name, folder, seeds):
         self.name, self._seeds, self._reference = name, seeds, Reference(name, folder)
         self.windows, self._sample = self._reference.windows, self._reference.trials.sample
@@ -69,7 +78,10 @@ class Contest:
         self._sent_by = cache(self._send)
 
     def stages(self, name):
-        """One for each run. `unseen` scores on a subject who is left out; `no full` has every subject send."""
+        """Return each run's split of the windows for `validation`, `test`, `unseen` or `no full`.
+
+        `unseen` scores on a subject who is left out of training. `no full` holds no subject at full resolution.
+        """
         reference, subjects = self._reference, self.windows.subject
         choices = list(reference.choices)
         stages = [reference.stage("validation" if name == "validation" else "test", each) for each in choices]
@@ -82,6 +94,7 @@ class Contest:
         return stages * self._seeds
 
     def verdicts(self, name, ways):
+        """Train once for each way and each run of the named stage, and return the `Verdicts` by way."""
         stages, same = self.stages(name), {way: "full" if way in LOSSLESS else way for way in ways}
 
         def work(key):
@@ -101,7 +114,10 @@ class Contest:
         }
 
     def lead(self, name, runs, others):
-        """Paired by run. Where all runs score the same windows, the margin also holds the doubt about those."""
+        """Return the points by which `runs` beat `others`, paired by run.
+
+        Where all runs score the same windows, the margin includes the sampling error of those windows or people.
+        """
         gains = [own - other for own, other in zip(runs, others, strict=True)]
         found, stages = accuracy(gains), self.stages(name)
         if any((each.scored != stages[0].scored).any() for each in stages):
@@ -112,7 +128,10 @@ class Contest:
         return Estimate(mean=found.mean, margin=np.hypot(found.margin, estimate(np.mean(gains, 0), groups).margin))
 
     def bytes(self, way, part="sent"):
-        """In all and for a window, of the subjects who send or of those who are `held`. A mean over the choices."""
+        """Return the total bytes and the bytes a window, as a mean over the choices of subjects.
+
+        `part` is `sent` for the subjects who send summaries, or `held` for those at full resolution.
+        """
         subjects = self.windows.subject
         masks = [getattr(each, part) for each in self.stages("test")]
         by_subject = (
@@ -124,7 +143,7 @@ class Contest:
         return total, total / np.mean([mask.sum() for mask in masks])
 
     def content_bytes(self, way):
-        """What one more window adds to a batch."""
+        """Return the bytes that one more window adds to a batch."""
         stage = self.stages("test")[0]
         rows = np.flatnonzero(stage.sent & self.windows.subject.is_in(self.windows.subject.among(stage.sent)[:1]))
         return (self._spooled(parse_resolution(way), rows) - self._spooled(parse_resolution(way), rows[:1])) / (
@@ -132,13 +151,14 @@ class Contest:
         )
 
     def ratio(self, way):
+        """Return how many times fewer bytes a way takes than 16-bit samples."""
         return self.bytes("raw")[0] / self.bytes(way)[0]
 
     def _restored(self, rival):
         return self._sent_by(rival)[0]
 
     def _send(self, way):
-        """All windows as a rival restores them, and each subject's bytes without the test windows."""
+        """Return all windows as a rival restores them, and each subject's bytes without the test windows."""
         windows, held, sizes = self.windows, self._sample.held, {}
         restored = list(held)
         for name in windows.subject.names:
@@ -156,7 +176,7 @@ class Contest:
         return restored, sizes
 
     def _spooled(self, resolution, rows):
-        """The batches that a real spool makes of a device's backlog, in the order of its files."""
+        """Return the bytes of the batches that a real spool makes of these rows, taken in the order of their files."""
         stream, windows = self._sample.stream, []
         for row, known in zip(rows, self._sample.table.take(rows).to_pylist(), strict=True):
             facts = (known[name] for name in ("recording", "start", "length", "time", "subject", "label"))

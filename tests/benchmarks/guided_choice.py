@@ -1,6 +1,6 @@
-"""Can a score pick the windows that deserve full resolution better than chance does, for the same bytes?
+"""Test whether a score picks the windows that deserve full resolution better than chance does, for the same bytes.
 
-All strategies meet on validation data. Only the winner meets the test windows, so that trying many does not flatter it.
+All strategies are compared on validation data. Only the winner is tested, so that trying many does not flatter it.
 """
 
 from dataclasses import replace
@@ -22,9 +22,9 @@ from mixres_trainer.theory.study import expansions
 from mixres_trainer.trials.trial import Trial, trial_recipe
 
 COARSE = {"motion": parse_resolution("wavelet:db2/4"), "speech": parse_resolution("bands:6x6")}
-"""So coarse that whole windows have something to add."""
+"""The summaries that devices send, which are so coarse that whole windows have something to add."""
 SHARE = 0.02
-"""Of the bytes that all the devices' windows would take at full resolution."""
+"""The budget for whole windows, as a share of the bytes that all windows would take at full resolution."""
 DRAWS = 4
 CHANCE = ("chance", "top")
 STRATEGIES = [
@@ -43,6 +43,8 @@ STRATEGIES = [
 
 
 class Chooser:
+    """Scores one stage's summaries, and spends the budget on the whole windows that a strategy prefers."""
+
     def __init__(self, reference, stage):
         self._reference, self._stage, self._resolution = reference, stage, COARSE[reference.name]
         self._rows, sample = np.flatnonzero(stage.sent), reference.trials.sample
@@ -51,6 +53,7 @@ class Chooser:
         self._scores = cache(self._score)
 
     def trial(self, key):
+        """Return the fit that a strategy's choice leads to. `key` is the strategy and the seed."""
         (score, way), seed = key
         chance = np.random.default_rng([seed, 1])
         values = chance.random(len(self._rows)) if score == "chance" else self._scores(seed)[score]
@@ -59,10 +62,12 @@ class Chooser:
         return self._stage.trial(self._resolution, np.isin(np.arange(len(self._stage.sent)), chosen), seed)
 
     def prepare(self, seeds):
+        """Compute these seeds' scores before any trial needs them."""
         for seed in seeds:
             self._scores(seed)
 
     def _order(self, values, way, chance):
+        """Return the windows' indices in the order in which to buy them."""
         windows, rows = self._reference.windows, self._rows
         if way == "sampled":  # without replacement, in proportion to the score
             values = np.log(values.clip(1e-12)) + chance.gumbel(size=len(values))
@@ -80,7 +85,7 @@ class Chooser:
         return np.argsort(turn)
 
     def _clusters(self, chance):
-        """Of the summaries, about as many as windows will be chosen."""
+        """Return each summary's k-means cluster. There are about as many clusters as windows will be chosen."""
         sample = self._reference.trials.sample
         reduced = np.stack(
             [self._resolution.method.reduce(sample.held[row], sample.stream).ravel() for row in self._rows]
@@ -89,7 +94,7 @@ class Chooser:
         return kmeans2(reduced, round(SHARE * len(reduced)), minit="++", seed=chance)[1]
 
     def _score(self, seed):
-        """Each half of the summaries is scored by models that trained on the other half and on the held windows."""
+        """Return every score by name. Each half of the summaries is scored by models that did not train on it."""
         stage, reference, low = self._stage, self._reference, self._resolution
         recordings = np.random.default_rng(seed).permutation(np.unique(reference.windows.recording[stage.sent]))
         halves = [stage.sent & np.isin(reference.windows.recording, recordings[half::2]) for half in (0, 1)]
@@ -119,7 +124,10 @@ class Chooser:
 
 
 class Measure:
-    """The loss along a window's own residual, and along that of a held window with its label; and the chances."""
+    """Measures a trained model's class probabilities, and its loss along two residuals of each scored window.
+
+    One is the window's own residual. The other is borrowed from a full-resolution window with the same label.
+    """
 
     def __init__(self, low, held):
         self._low, self._held = low, held
@@ -142,7 +150,7 @@ class Measure:
 
 
 def meet(references, stage, strategies, seeds):
-    """Each strategy's points, by task and seed."""
+    """Print and return each strategy's accuracies, in points, as an array of [tasks, seeds]."""
     found = {}
     for reference in references:
         chooser = Chooser(reference, getattr(reference, stage))
@@ -166,6 +174,7 @@ def meet(references, stage, strategies, seeds):
 
 
 def compare(references, seeds):
+    """Return the test gain over chance of the strategy that is best on validation data."""
     tried = meet(references, "validation", [CHANCE, *STRATEGIES], seeds)
     winner = max(STRATEGIES, key=lambda each: tried[each].mean())
     tested = meet(references, "test", [CHANCE, winner], seeds)

@@ -1,4 +1,4 @@
-"""What live devices spend at the default batch delay, counted between them and Mosquitto."""
+"""The bytes that live devices spend at the default batch delay, counted between them and Mosquitto."""
 
 import tempfile
 import threading
@@ -20,6 +20,7 @@ SPEED = 15
 
 
 def live_bytes(name, resolution):
+    """Replay a task through emulated devices, and return its windows and its raw, batch and total MQTT bytes."""
     task = TASKS[name]
     reading, settings = task["reading"], {"window_seconds": task["reading"].get("window_seconds")}
     source = Recordings(path=unpack(task["data"]), pattern=reading["pattern"], speed=SPEED)

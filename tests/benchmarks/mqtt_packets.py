@@ -4,6 +4,7 @@ CONNECT, PUBLISH, PUBACK, SUBSCRIBE, SUBACK = 1, 3, 4, 8, 9
 
 
 def packet(first_byte, body):
+    """Return a packet: its first byte, the length of its body in groups of 7 bits, and the body."""
     length, size = bytearray(), len(body)
     while size > 127:
         length.append(size & 127 | 128)
@@ -12,11 +13,12 @@ def packet(first_byte, body):
 
 
 def text(value):
+    """Return an ASCII string as MQTT encodes it, after two bytes of length."""
     return len(value).to_bytes(2) + value.encode()
 
 
 def take_packets(buffer):
-    """Removes the whole packets from a bytearray's start. Gives each one's first byte and its body."""
+    """Remove the whole packets from the start of a bytearray, and yield each one's first byte and its body."""
     while len(buffer) > 1:
         size = 0
         for at, byte in enumerate(buffer[1:5]):
@@ -30,5 +32,5 @@ def take_packets(buffer):
 
 
 def after_topic(body):
-    """Of a PUBLISH: its payload, which at QoS 1 follows two bytes of packet id."""
+    """Return what follows the topic in a PUBLISH body: the payload, after two bytes of packet id at QoS 1."""
     return body[2 + int.from_bytes(body[:2]) :]

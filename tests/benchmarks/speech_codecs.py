@@ -1,4 +1,7 @@
-"""Real codecs, through their own libraries. Each gives a clip as a listener would get it, and its payload's bytes."""
+"""Real speech codecs, called through their own libraries.
+
+Each takes a clip of samples at 8 kHz, and returns the clip as a listener would get it and its payload's bytes.
+"""
 
 import ctypes
 import ctypes.util
@@ -13,7 +16,7 @@ from running import lacking
 
 RATE_HZ = 8000
 _OPUS_VOIP, _OPUS_FRAME = 2048, 480
-"""60 ms, the longest that Opus codes as one, and so the cheapest."""
+"""A frame is 60 ms, which is the longest that Opus codes as one and so the cheapest."""
 _OPUS_BITRATE, _OPUS_COMPLEXITY, _OPUS_LOOKAHEAD = 4002, 4010, 4027
 _CODEC2_MODES = {"700C": 8, "450": 10}
 _CODEC2_PEAK = 0.5
@@ -33,12 +36,13 @@ def _created(function, *arguments):
 
 
 def _frames(clip, size, delay):
-    """As 16-bit samples, with enough silence after them to push the clip through the codec."""
+    """Return the clip as frames of 16-bit samples, with enough silence after it to push it through the codec."""
     padded = np.pad(clip, (0, delay + -(len(clip) + delay) % size))
     return np.rint(padded * 32768).clip(-32768, 32767).astype(np.int16).reshape(-1, size)
 
 
 def flac(clip):
+    """Code a clip as FLAC at its best compression, and count the bytes after the metadata."""
     file = io.BytesIO()
     soundfile.write(file, _frames(clip, 1, 0), RATE_HZ, format="FLAC", compression_level=1.0)
     data, at, is_last = file.getvalue(), 4, False
@@ -48,6 +52,7 @@ def flac(clip):
 
 
 def opus(clip, bits_a_second):
+    """Code a clip with Opus in its voice mode, at its highest complexity."""
     library, error, delay = _library("opus", "libopus0"), ctypes.c_int(), ctypes.c_int()
     encoder = _created(library.opus_encoder_create, RATE_HZ, 1, _OPUS_VOIP, ctypes.byref(error))
     decoder = _created(library.opus_decoder_create, RATE_HZ, 1, ctypes.byref(error))
@@ -63,7 +68,7 @@ def opus(clip, bits_a_second):
 
 
 def codec2(clip, mode):
-    """It has few steps of loudness, so each clip is brought to a good level and back, for no bytes."""
+    """Code a clip with Codec 2. It has few steps of loudness, so the clip is scaled up and back for free."""
     library, gain = _library("codec2", "codec2"), _CODEC2_PEAK / max(np.abs(clip).max(), 1e-9)
     encoder, decoder = (_created(library.codec2_create, _CODEC2_MODES[mode]) for _ in range(2))
     size, bits = library.codec2_samples_per_frame(encoder), library.codec2_bits_per_frame(encoder)
