@@ -1,4 +1,8 @@
-"""The device side of mixres: an agent that summarises streams, ships them, and runs the models it is sent."""
+"""The device side of mixres: an agent that summarises streams, sends the summaries, and runs the models it is sent.
+
+A window travels up through sources/, capture/, spool/ and uplink/. Models and policies come back down through control/,
+and inference/ runs those models on the windows. agent.py joins them all, as config.py describes.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -1,9 +1,26 @@
-from mixres_device.memory import keep_memory_small
+"""The entry point of the `device` command, and of `python -m mixres_device`."""
+
+import ctypes
+import os
+import sys
+from contextlib import suppress
+
 from mixres_shared.command_line import run
+
+_M_ARENA_MAX = -8
 
 
 def main() -> None:
-    keep_memory_small()
+    """Run the command, with libraries and the allocator set up for a small device.
+
+    Their defaults trade tens of megabytes for speed on many cores. The settings only take effect before NumPy and
+    pyarrow are imported, and before any thread starts.
+    """
+    os.environ.setdefault("NUMPY_MADVISE_HUGEPAGE", "0")
+    for cloud in ("azure", "gcs", "s3"):  # pyarrow does without these clients if they are missing, and they take 12 MB
+        sys.modules[f"pyarrow._{cloud}fs"] = None  # type: ignore[assignment]
+    with suppress(AttributeError):  # only glibc has mallopt, and by default it gives each thread a heap of its own
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
     run("device")
 
 

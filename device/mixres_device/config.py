@@ -1,4 +1,4 @@
-"""device.toml."""
+"""The device's config: the keys of device.toml, their defaults and their checks."""
 
 import difflib
 import re
@@ -30,51 +30,56 @@ from mixres_shared.windowing.settings import Positive, StreamSettings
 from mixres_shared.wire.batch import BATCH_DELAY_SECONDS
 from mixres_shared.wire.control import HEARTBEAT_SECONDS, MAX_STREAMS
 from mixres_shared.wire.documents import MAX_MODEL_BYTES
-from mixres_shared.wire.signed import DEFAULT_FLEET_NAME, PublicKey
+from mixres_shared.wire.message import Invalid
+from mixres_shared.wire.signed import DEFAULT_FLEET_NAME, Document, Kind, PublicKey, verify
 from mixres_shared.wire.transport import Topic
 
 _FLAG = re.compile(r"--(rate|time-column|time-unit|label-column|decimal|timezone|labels|pattern)\b(?: HZ)?")
 
 
 class StreamConfig(StreamSettings):
+    """One `[streams.NAME]` table: where a stream's samples come from, how they are cut, and what may be sent."""
+
     source: AnySource
     resolution: ResolutionText | None = None
     ceiling: tuple[ResolutionText, ...] | None = Field(default=None, min_length=1)
-    """The methods that may leave the device, each at its finest size. By default all, except for live sound."""
+    """The methods that may leave the device, each at its finest size. Ceiling gives the default."""
     send_summaries: bool = True
-    """False sends predictions alone."""
+    """If false, the device sends only its model's predictions."""
     ring_max_bytes: int = Field(default=0, ge=0)
-    """Of recent full-resolution windows, kept for requests."""
+    """How much disk to spend on recent full-resolution windows, which ingest may request."""
     latency_budget_ms: Positive | None = None
 
     def latency_budget(self, stream: Stream) -> float:
-        """By default, half the time from one window to the next; for images, a second."""
+        """Return the milliseconds that a model may take for one window. By default that is half a hop, or 1 s an image."""
         return self.latency_budget_ms or 500 * (self.hop_seconds or stream.window_seconds or 2)
 
 
 class DeviceConfig(BaseModel):
+    """The whole of device.toml."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     name: Name
     fleet: Name = DEFAULT_FLEET_NAME
     broker: Annotated[str, AfterValidator(lambda url: str(Broker.parse(url)))] = DEFAULT_BROKER
     trusted_network: bool = False
-    """Allows a broker without TLS on another machine."""
+    """If true, the broker may be on another machine and have no TLS."""
     credentials: Credentials = Credentials()
     release_key: PublicKey | None = None
-    """Without one, the device runs no models."""
+    """The fleet's public key. Without it, the device takes no models, policies or requests."""
     subject: str | None = Field(default=None, min_length=1, max_length=MAX_TEXT_LENGTH)
     private: bool = False
-    """Withholds windows that hold speech, and holds other sound to bands pooled over a second or more."""
+    """If true, windows with speech are withheld, and other sound leaves only as bands pooled over a second or more."""
     state: ConfigPath = Field(default=Path("state"), validate_default=True)
     batch_delay_seconds: Positive = BATCH_DELAY_SECONDS
     spool_max_bytes: int = Field(default=500_000_000, ge=20_000)
     sync_seconds: Positive = 10
-    """The most that a power cut may lose."""
+    """A power cut loses at most this many seconds of windows."""
     heartbeat_seconds: float = Field(default=HEARTBEAT_SECONDS, ge=0.1, le=86_400)
     model_max_bytes: int = Field(default=MAX_MODEL_BYTES, ge=1)
     hook: tuple[str, ...] | None = Field(default=None, min_length=1)
-    """A command that gets each prediction on its standard input."""
+    """A command that is run for each prediction, and reads it as JSON on its standard input."""
     streams: dict[Name, StreamConfig] = Field(min_length=1, max_length=MAX_STREAMS)
 
     _folder: Path | None = PrivateAttr(None)
@@ -99,22 +104,33 @@ class DeviceConfig(BaseModel):
 
     @property
     def folder(self) -> Path:
-        """Where its paths start."""
+        """The folder that holds the config file, where its relative paths start."""
         return self._folder or Path()
 
     def connection(self) -> Connection:
+        """Return a connection, not yet opened, that subscribes to all that ingest sends this device."""
         topic = Topic(self.fleet, "down", self.name, "+")
         broker, trusted = Broker.parse(self.broker), self.trusted_network
         return Connection(broker, self.credentials, subscriptions=[str(topic)], trusted_network=trusted)
 
+    def verify(self, kind: Kind, payload: bytes) -> tuple[Document, bytes]:
+        """Return a signed document and its content. Raises Invalid unless the fleet signed it for this device."""
+        if self.release_key is None:
+            raise Invalid("this device has no release_key")
+        document, content = verify(payload, self.release_key)
+        if document.kind != kind or document.fleet != self.fleet or not document.targets.includes(self.name):
+            raise Invalid("it was signed for another fleet, device or purpose")
+        return document, content
+
     def in_own_words(self, message: str) -> str:
-        """Readers name the flag that settles a file. In a config, that is a key of the source."""
+        """Reword a file reader's message, which names flags such as --rate, so that it names this config's keys."""
         if self._folder is None:
             return message
         return _FLAG.sub(lambda flag: f"the source's `{flag[1].replace('-', '_').replace('rate', 'rate_hz')}`", message)
 
 
 def load_config(path: Path) -> DeviceConfig:
+    """Read and check a config file. Raises MixresError, naming the key that is wrong."""
     try:
         return DeviceConfig.model_validate(read_toml(path), context={"folder": path.parent})
     except FileNotFoundError:
@@ -124,7 +140,7 @@ def load_config(path: Path) -> DeviceConfig:
 
 
 def _hint(error: ValidationError) -> str:
-    """For an unknown key, the nearest known one, or else all that its table takes."""
+    """If a key is unknown, suggest the nearest known one, or else list all that its table takes."""
     location = next((item["loc"] for item in error.errors() if item["type"] == "extra_forbidden"), None)
     if location is None:
         return ""

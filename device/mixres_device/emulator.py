@@ -1,17 +1,16 @@
-"""Many devices in one process. Each is a whole agent, with its own spool and its own connection."""
+"""The emulator runs many devices in one process. Each is a whole agent, with its own spool and connection."""
 
 import tempfile
 import threading
 from collections import defaultdict
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from mixres_device.agent import Report, run_agent
 from mixres_device.capture.check import broker_problem
-from mixres_device.config import DeviceConfig, StreamConfig
+from mixres_device.config import DeviceConfig
 from mixres_device.sources.files import Recordings
 from mixres_device.sources.source import Source
 from mixres_shared.errors import MixresError
@@ -22,7 +21,7 @@ from mixres_shared.windowing.settings import StreamSettings
 from mixres_shared.wire.signed import FleetIdentity
 
 MAX_AT_ONCE = 100
-"""paho waits with select(), which fails past 1,024 open files, and a device holds about seven."""
+"""The most agents that run together. paho's select() fails past 1,024 open files, and each holds about seven."""
 
 
 def share_recordings(
@@ -35,7 +34,10 @@ def share_recordings(
     held_out: bool,
     devices: int | None,
 ) -> tuple[str, dict[str, Source]]:
-    """The stream's name, and each device's recordings: one device a subject, or else dealt out in turn."""
+    """Divide a folder of recordings among devices. Returns the stream's name, and each device's source.
+
+    Each subject gets a device. If there are no subjects, or `devices` gives a number, recordings are dealt out in turn.
+    """
     entries = find_recordings(source.path, source.pattern, source.labels)
     split = split_recordings(entries, full=full, test=test)
     chosen = split.test if held_out else split.rest
@@ -45,9 +47,8 @@ def share_recordings(
     shares: defaultdict[str, list[Entry]] = defaultdict(list)
     for index, entry in enumerate(chosen):
         by_subject = devices is None and "subject" in entry.fields
-        shares[name_from(entry.fields["subject"]) if by_subject else f"device-{index % (devices or 1) + 1}"].append(
-            entry
-        )
+        name = name_from(entry.fields["subject"]) if by_subject else f"device-{index % (devices or 1) + 1}"
+        shares[name].append(entry)
     return stream.name, {name: source.limited_to(share, stream) for name, share in shares.items()}
 
 
@@ -61,24 +62,20 @@ def emulate(
     state: Path | None,
     stop: threading.Event,
 ) -> dict[str, Report]:
-    """Run a device for each source, with the same config otherwise. Without `state`, spools are temporary."""
+    """Run one device for each source until all have ended, and return each device's report.
+
+    `stream_keys` and `device_keys` are config keys that all the devices share. Without `state`, their spools are
+    temporary.
+    """
     if len(sources) > MAX_AT_ONCE and not all(source.can_wait for source in sources.values()):
         raise MixresError(f"One process can emulate {MAX_AT_ONCE} devices in real time. Start several.")
     identity = {"fleet": fleet.name, "release_key": fleet.release_key} if fleet else {}
-    with ExitStack() as stack:
-        folder = state or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mixres-devices-")))
-        configs = {
-            name: DeviceConfig.model_validate(
-                {
-                    "name": name,
-                    "state": folder / name,
-                    "streams": {stream_name: StreamConfig.model_validate({"source": source, **stream_keys})},
-                    **identity,
-                    **device_keys,
-                }
-            )
-            for name, source in sources.items()
-        }
+    with tempfile.TemporaryDirectory(prefix="mixres-devices-") as scratch:
+        configs = {}
+        for name, source in sources.items():
+            streams = {stream_name: {"source": source, **stream_keys}}
+            own = {"name": name, "state": Path(state or scratch, name), "streams": streams}
+            configs[name] = DeviceConfig.model_validate({**own, **identity, **device_keys})
         if problem := broker_problem(next(iter(configs.values()))):
             raise MixresError(f"{problem}. Start `ingest serve`, or name another with --broker.")
 

@@ -1,1 +1,7 @@
-"""From a source's samples to summaries in the spool, with one feed for each stream."""
+"""Capture turns a source's samples into summaries in the spool.
+
+Start with feed.py. Each stream has one Feed, which cuts windows, summarises them as the send plan says, spools them,
+and hands them to the model. On a private device, speech.py first takes out the windows that hold speech. context.py is
+what a feed lends its source, and labels.py holds what `device label` said. check.py tries all this without storing
+anything.
+"""

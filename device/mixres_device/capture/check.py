@@ -1,10 +1,9 @@
-"""`device run --check`: trying a config and its sources, while storing and sending nothing."""
+"""`device run --check` tries a config, its sources and its broker, while storing and sending nothing."""
 
 import os
 import shutil
 import threading
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
 from mixres_device.config import DeviceConfig
@@ -16,16 +15,14 @@ from mixres_shared.windowing.capture import Capture, WarningLog, Windower
 from mixres_shared.windowing.settings import StreamSettings
 
 _LONGEST_AWAITED_SECONDS = 30
+"""A check waits for a live source's first whole window only if windows are no longer than this."""
 
 
-@dataclass(frozen=True)
-class CheckedStream:
-    description: str | None
-    """None for a watched folder that is empty."""
-    resolution: str | None
+def check_streams(config: DeviceConfig) -> dict[str, dict[str, str | None]]:
+    """Try the state folder, the hook and every source. Raises MixresError at the first that does not work.
 
-
-def check_streams(config: DeviceConfig) -> dict[str, CheckedStream]:
+    Returns each stream's `description` and `resolution`, which are None for a watched folder that is still empty.
+    """
     nearest = next(folder for folder in (config.state, *config.state.parents, Path()) if folder.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise MixresError(f"The agent cannot write to {config.state}. Choose another `state` folder.")
@@ -41,23 +38,25 @@ def check_streams(config: DeviceConfig) -> dict[str, CheckedStream]:
 
 
 def broker_problem(config: DeviceConfig) -> str | None:
+    """Connect to the config's broker, and return why that failed, or None if it worked."""
     with config.connection() as connection:
         return None if connection.wait_until_ready(10) else connection.describe_problem()
 
 
 def windowless_seconds(stream: Stream, settings: StreamSettings) -> float:
-    """How long a live source may give samples and no window before something is plainly wrong."""
+    """Return how long a live source may give samples but no window before something is plainly wrong."""
     return 10 + 3 * stream.window_seconds + 2 * (settings.hop_seconds or 0)
 
 
 def no_windows(capture: Capture) -> MixresError:
+    """Return the error for a live source that has passed `windowless_seconds`."""
     return MixresError(
         f"{capture.recording.path}: samples come, but no window is whole. "
         "Their values may be missing, or their times may not fit the rate."
     )
 
 
-def _check_stream(config: DeviceConfig, name: str) -> CheckedStream:
+def _check_stream(config: DeviceConfig, name: str) -> dict[str, str | None]:
     settings, warnings = config.streams[name], WarningLog(config.in_own_words)
     context = SourceContext(config.name, name, settings, threading.Event())
     stream = settings.source.stream(context)
@@ -74,6 +73,4 @@ def _check_stream(config: DeviceConfig, name: str) -> CheckedStream:
         warnings.log(capture.recording)
         if capture.is_live and has_worked:
             break
-    if stream is None:
-        return CheckedStream(None, None)
-    return CheckedStream(str(stream), str(Ceiling(config, stream).choose()))
+    return {"description": stream and str(stream), "resolution": stream and str(Ceiling(config, stream).choose())}

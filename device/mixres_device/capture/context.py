@@ -1,4 +1,4 @@
-"""What the agent keeps for one source: its problems, counts and label, and the streams that it has given."""
+"""What the agent keeps for one source: its problems, its label, its saved state, and the streams that it has given."""
 
 import logging
 import math
@@ -12,7 +12,7 @@ from mixres_device.capture.labels import CurrentLabel
 from mixres_device.config import DeviceConfig, StreamConfig
 from mixres_device.sources.source import SourceContext, Stalled
 from mixres_device.spool.spool import Spool
-from mixres_shared.disk import write_atomically
+from mixres_device.state import write_state
 from mixres_shared.errors import MixresError
 from mixres_shared.stream import Stream
 from mixres_shared.windowing.capture import SAME_RATE, Capture
@@ -23,20 +23,25 @@ _log = logging.getLogger(__name__)
 
 _MAX_PROBLEMS = 1000
 _REPEAT_SECONDS = 600
-_DEFINING = {"source", "rate_hz", "window_seconds", "channels"}
+_DEFINING_KEYS = {"source", "rate_hz", "window_seconds", "channels"}
+"""When one of these config keys changes, what was remembered of the source no longer applies."""
 _MAX_FORMS = 16
 
 
 class _Memory(Message):
+    """A source's saved state, with the config keys under which it was saved."""
+
     config: str
     values: dict[str, Any]
 
 
 class AgentContext(SourceContext):
+    """The SourceContext of a running agent. It logs problems and goes on, and its state lasts across restarts."""
+
     def __init__(self, config: DeviceConfig, stream_name: str, spool: Spool, stop: threading.Event) -> None:
         super().__init__(config.name, stream_name, config.streams[stream_name], stop)
         self.problems: dict[str, None] = {}
-        """Those that have not passed, the latest last."""
+        """The messages of the problems that have not passed, as an ordered set with the latest last."""
         self._config = config
         self._source = config.streams[stream_name].source
         self._spool = spool
@@ -45,7 +50,7 @@ class AgentContext(SourceContext):
         self._has_worked = False
         self._gap_seconds = 0.0
         self._memory_path = config.state / "streams" / f"{stream_name}.json"
-        self._memory_key = config.streams[stream_name].model_dump_json(include=_DEFINING)
+        self._memory_key = config.streams[stream_name].model_dump_json(include=_DEFINING_KEYS)
         with suppress(OSError, MixresError):  # without it, the stream is inferred afresh
             saved = _Memory.decode(self._memory_path.read_bytes())
             self._memory = dict(saved.values) if saved.config == self._memory_key else {}
@@ -84,8 +89,7 @@ class AgentContext(SourceContext):
         if self.recall(what) != value:
             super().remember(what, value)
             with suppress(OSError):
-                self._memory_path.parent.mkdir(exist_ok=True)
-                write_atomically(self._memory_path, _Memory(config=self._memory_key, values=self._memory).encode())
+                write_state(self._memory_path, _Memory(config=self._memory_key, values=self._memory))
 
     def is_done(self, key: int) -> bool:
         return self._spool.is_done(self.stream_name, key)
@@ -94,6 +98,7 @@ class AgentContext(SourceContext):
         self._spool.mark_done(self.stream_name, key)
 
     def _is_news(self, message: str) -> bool:
+        """Return whether a message is due to be logged, which it is once in ten minutes at most."""
         now = time.monotonic()
         if is_due := now >= self._logged_at.get(message, -_REPEAT_SECONDS) + _REPEAT_SECONDS:
             self._logged_at[message] = now
@@ -101,9 +106,10 @@ class AgentContext(SourceContext):
 
 
 class StreamResolver:
-    """What fits a form that the stream has had takes it, so that a measured rate does not change at each start.
+    """Decides which form of its stream (channels, rate and window length) each capture belongs to.
 
-    What fits none gets a form of its own rather than being lost. The store keeps forms apart.
+    A capture that fits a form that the stream has had takes that form, so that a measured rate does not change at each
+    start. One that fits none gets a new form rather than being lost, and the store keeps the forms apart.
     """
 
     def __init__(self, config: StreamConfig, context: SourceContext) -> None:
@@ -119,7 +125,8 @@ class StreamResolver:
                 self._known = [self.first]
             self.first = self._known[0] if self._known else self.first
 
-    def of(self, capture: Capture) -> Stream:
+    def resolve(self, capture: Capture) -> Stream:
+        """Return the form of the stream in which to cut this capture's windows."""
         if self.first and self._config.source.is_backlog:
             return self.first
         if known := next((each for each in (*self._known, self.first) if each and self._fits(capture, each)), None):
@@ -129,8 +136,8 @@ class StreamResolver:
             _log.warning("%s has %s, and is kept apart from %s", capture.recording.path, stream, self._known[0])
         return stream
 
-    def note(self, stream: Stream) -> None:
-        """It has given a window, so it is more than a sensor's greeting."""
+    def confirm(self, stream: Stream) -> None:
+        """Remember a form that has given a window, and so is more than a misread of a sensor's greeting."""
         if stream not in self._known and not self._config.source.is_backlog:
             self._known = [*self._known, stream][-_MAX_FORMS:]
             self._context.remember("forms", [each.model_dump(mode="json") for each in self._known])

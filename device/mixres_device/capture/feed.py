@@ -1,4 +1,4 @@
-"""One stream on one device: from its source, through windows and summaries, to the spool and the model."""
+"""A feed carries one stream from its source, through windows and summaries, to the spool and the model."""
 
 import hashlib
 import math
@@ -13,10 +13,9 @@ from mixres_device.capture.context import AgentContext, StreamResolver
 from mixres_device.capture.speech import SPEECH, SpeechWindow, screen
 from mixres_device.config import DeviceConfig
 from mixres_device.control.controller import Controller
-from mixres_device.control.ceiling import SendPlan
+from mixres_device.control.policies import SendPlan
 from mixres_device.inference.runner import ModelRunner, prediction_lane
 from mixres_device.spool.spool import Lane, Spool
-from mixres_device.status import StreamStatus
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.resolution import FULL, Resolution
 from mixres_shared.stream import Stream, Window
@@ -25,40 +24,40 @@ from mixres_shared.wire.batch import Prediction
 from mixres_shared.wire.control import StreamState
 
 _WAITS_ABOVE_FULLNESS = 0.5
+"""A source that can wait pauses while the spool is fuller than this, so that it never causes an eviction."""
 _STALLED_SECONDS = 60.0
 _GROUP_WINDOWS = 32
 
 
 class Feed:
+    """Reads one stream on one thread. Other threads may ask for its state at any time."""
+
     def __init__(
         self,
         name: str,
         device: DeviceConfig,
         spool: Spool,
         control: Controller,
-        inference: ModelRunner,
+        runner: ModelRunner,
         stop: threading.Event,
     ) -> None:
+        self.name = name
+        self.source = device.streams[name].source
+        self.stream: Stream | None = None
+        """The stream's present form, which some sources only tell with their first capture."""
         self.windows_spooled = 0
         self.raw_bytes = 0
-        """The real samples of the windows that were spooled, at 16 bits."""
+        """The size of the spooled windows as 16-bit samples, without padding."""
+        self.last_window: float | None = None
+        """When the last window came, by the monotonic clock."""
         self.is_held_up = False
-        """Whether it is waiting for room in the spool."""
-        self.name = name
-        self._device = device
-        self._config = device.streams[name]
-        self.source = self._config.source
-        self._spool = spool
-        self._control = control
-        self._inference = inference
-        self._stop = stop
+        """Whether the feed is waiting for room in the spool."""
+        self._device, self._config = device, device.streams[name]
+        self._spool, self._control, self._runner, self._stop = spool, control, runner, stop
         self._context = AgentContext(device, name, spool, stop)
         self._warnings = WarningLog(device.in_own_words)
         self._play_at = 0.0
         self._labels_played: deque[str | None] = deque()
-        self._last_window: float | None = None
-        self._stream: Stream | None = None
-        self._plan: SendPlan | None = None
         self._made, self._has_ended = time.monotonic(), False
         self._resolver = StreamResolver(self._config, self._context)
         if self._resolver.first:
@@ -66,18 +65,19 @@ class Feed:
 
     @property
     def problems(self) -> list[str]:
+        """The messages of the source's problems that have not passed."""
         return list(self._context.problems)
 
     def state(self) -> StreamState:
-        """For the heartbeat."""
-        releases, now, stream = self._control.releases, time.monotonic(), self._stream
+        """Return this stream's health, as the next heartbeat reports it."""
+        releases, now, stream = self._control.releases, time.monotonic(), self.stream
         release, download = releases.running.get(self.name), releases.downloads.get(self.name)
-        number, idle = release.number if release else 0, max(0, now - (self._last_window or self._made))
+        number, idle = release.number if release else 0, max(0, now - (self.last_window or self._made))
         is_live = not self.source.can_wait and not self._has_ended
         patience = windowless_seconds(stream, self._config) if stream else 0
         sends_summaries = stream and self._current_plan().sends_summaries(has_model=release is not None)
         return StreamState(
-            idle_seconds=self._last_window and round(idle, 1),
+            idle_seconds=self.last_window and round(idle, 1),
             stalled=is_live and (bool(self.problems) or idle > max(patience, _STALLED_SECONDS)),
             resolution=str(self._resolution(self._current_plan())) if sends_summaries else None,
             has_ceiling=not self._current_plan().ceiling.allows(FULL) if stream else bool(self._config.ceiling),
@@ -90,60 +90,56 @@ class Feed:
             latency_ms=round(release.pace.latency_ms, 2) if release else None,
         )
 
-    def status(self) -> StreamStatus:
-        state, unmet = self.state(), self._current_plan().problem if self._stream else None
-        return StreamStatus(
-            source=self.source.type,
-            description=str(self._stream) if self._stream else None,
-            resolution=state.resolution,
-            release=state.release or None,
-            classifies_at=state.classifies_at,
-            latency_ms=state.latency_ms,
-            fetching=state.fetching or None,
-            windows=self.windows_spooled,
-            last_window=self._last_window and time.time() - (time.monotonic() - self._last_window),
-            problem=next(reversed(self.problems), unmet and f"a key of the policy is not followed: {unmet}"),
-        )
+    def latest_problem(self) -> str | None:
+        """Return the source's latest problem, or else why a key of the policy is not followed."""
+        unmet = self._current_plan().problem if self.stream else None
+        return next(reversed(self.problems), unmet and f"a key of the policy is not followed: {unmet}")
 
     def run(self) -> None:
+        """Read the source's captures until it ends or the agent stops. A capture that fails is reported and passed
+        over.
+        """
         self._play_at = time.monotonic()
         for capture in self.source.captures(self._context):
             if self._stop.is_set() and not capture.is_live:
                 return
             try:
-                if (stream := self._resolver.of(capture)) != self._stream:
+                if (stream := self._resolver.resolve(capture)) != self.stream:
                     self._begin(stream)
                     while self.source.can_wait and self._control.releases.is_trying and not self._stop.wait(0.05):
                         pass  # a model could not be tried until its stream was known
-                self._take(capture, stream)
+                self._read_capture(capture, stream)
             except MixresError as error:
                 self._context.report(error)
             self._warnings.log(capture.recording)
         self._has_ended = True
 
     def _begin(self, stream: Stream) -> None:
+        """Take up a form of the stream. Raises MixresError if the config would pass its own ceiling."""
         self._plan = SendPlan(self._device, stream, self._control.policies.current)
         cutting = f"{stream.model_dump_json()} {self._config.hop_seconds}"
-        self._key = hashlib.sha256(cutting.encode()).hexdigest()[:12]
+        self._lane_key = hashlib.sha256(cutting.encode()).hexdigest()[:12]
         self._control.add_stream(stream)
-        self._stream = stream
+        self.stream = stream
 
     def _current_plan(self) -> SendPlan:
-        """Under the policy of the moment."""
-        plan, stream, policy = self._plan, self._stream, self._control.policies.current
+        """Return the send plan under the policy that is in force now."""
+        plan, stream, policy = self._plan, self.stream, self._control.policies.current
         assert stream is not None
-        if plan is None or plan.policy is not policy or plan.stream is not stream:
+        if plan.policy is not policy or plan.stream is not stream:
             plan = self._plan = SendPlan(self._device, stream, policy)
         return plan
 
     def _resolution(self, plan: SendPlan) -> Resolution:
         return plan.resolution if self.source.can_wait else plan.under_pressure(self._spool)
 
-    def _take(self, capture: Capture, stream: Stream) -> None:
+    def _read_capture(self, capture: Capture, stream: Stream) -> None:
+        """Cut one capture into windows and route them. A live one that gives no windows is reported."""
         if self._device.subject:
             capture = replace(capture, fields={"subject": self._device.subject, **capture.fields})
         if capture.intervals is not None:
-            self._spool.take_edition(Lane("summaries", stream, self._key), capture.identity, capture.intervals.edition)
+            lane = Lane("summaries", stream, self._lane_key)
+            self._spool.take_edition(lane, capture.identity, capture.intervals.edition)
         counts: Counter[str] = Counter()
         patience = windowless_seconds(stream, self._config)
         overdue: float | None = time.monotonic() + patience
@@ -152,7 +148,7 @@ class Feed:
             self._spool.counters.add(counts)
             counts.clear()
             if group:
-                self._resolver.note(stream)
+                self._resolver.confirm(stream)
                 if overdue is None:
                     self._context.recovered()
                 overdue = time.monotonic() + patience
@@ -162,15 +158,15 @@ class Feed:
                     self._context.report(no_windows(capture))
                     overdue = None
             for windows in self._when_due(group, stream):
-                self._last_window = time.monotonic()
-                self._pass_on(windows, stream)
+                self.last_window = time.monotonic()
+                self._route(windows, stream)
             if self._stop.is_set() and not capture.is_live:  # a live source ends itself, after what it holds
                 return
 
     def _when_due(self, windows: list[Window], stream: Stream) -> Iterator[Sequence[Window]]:
-        """The windows in runs, each when it is due: at the source's pace, or once the spool has room."""
+        """Yield the windows in groups, each when it is due: at the source's pace, or once the spool has room."""
         if pace := self.source.pace:
-            yield from ([window] for window in self._played(windows, stream, pace))
+            yield from ([window] for window in self._play(windows, stream, pace))
             return
         for start in range(0, len(windows), _GROUP_WINDOWS):
             while self.source.can_wait and self._spool.fullness > _WAITS_ABOVE_FULLNESS:
@@ -179,8 +175,8 @@ class Feed:
             self.is_held_up = False
             yield windows[start : start + _GROUP_WINDOWS]
 
-    def _played(self, windows: list[Window], stream: Stream, pace: float) -> Iterator[Window]:
-        """A replay at a pace stands in for a live source, so `device label` applies to it too."""
+    def _play(self, windows: list[Window], stream: Stream, pace: float) -> Iterator[Window]:
+        """Yield the windows at a pace. Such a replay stands in for a live source, so `device label` applies to it too."""
         hop, labels = self._config.hop_seconds or stream.window_seconds or 1.0, self._labels_played
         for window in windows:
             labels.append(self._label())
@@ -197,8 +193,9 @@ class Feed:
         current = self._context.label()
         return current and current[0]
 
-    def _pass_on(self, windows: Sequence[Window], stream: Stream) -> None:
-        plan, lane = self._current_plan(), Lane("summaries", stream, self._key)
+    def _route(self, windows: Sequence[Window], stream: Stream) -> None:
+        """Send windows to the ring, the spool and the model, as far as the send plan wants them and they are new."""
+        plan, lane = self._current_plan(), Lane("summaries", stream, self._lane_key)
         on_duty = [window for window in windows if plan.is_on_duty(window.origin)]
         self._spool.counters.add({"off_duty": len(windows) - len(on_duty)})
         if speech := [window for window in on_duty if isinstance(window, SpeechWindow)]:
@@ -215,25 +212,26 @@ class Feed:
             if plan.sends_summaries(has_model=release is not None):
                 self._send_share([window for window in new if plan.is_in_share(window.origin)], plan)
                 self._summarise(lane, new, plan)
-        if release and (new := self._not_yet_in(prediction_lane(stream, self._key, release.number), on_duty)):
-            self._inference.submit(stream, self._key, new, can_wait=self.source.can_wait)
+        if release and (new := self._not_yet_in(prediction_lane(stream, self._lane_key, release.number), on_duty)):
+            self._runner.submit(stream, self._lane_key, new, can_wait=self.source.can_wait)
 
     def _mark_speech(self, windows: Sequence[Window], plan: SendPlan) -> None:
-        """Spool only that these windows held speech, as predictions that no release has made."""
-        lane = prediction_lane(plan.stream, self._key, release=0)
+        """Publish only that these windows held speech, as predictions that no release has made."""
+        lane = prediction_lane(plan.stream, self._lane_key, release=0)
         marks = [Prediction(each.origin, plan.resolution, 0, SPEECH, 1) for each in self._not_yet_in(lane, windows)]
-        taken = self._spool.append(lane, marks) if marks else 0
+        taken = self._runner.publish(lane, marks, can_wait=self.source.can_wait) if marks else 0
         self._spool.counters.add({"withheld_speech": len(marks), "dropped_disk_full_predictions": len(marks) - taken})
 
     def _send_share(self, windows: Sequence[Window], plan: SendPlan) -> None:
-        """As well as their summaries, which cost little more, and which go first when bytes are short."""
+        """Spool windows at full resolution. Their summaries go too: they cost little, and go first if bytes are short."""
         if windows:
-            lane, taken = Lane("summaries", plan.stream, f"{self._key}/full", is_detail=True), 0
+            lane, taken = Lane("summaries", plan.stream, f"{self._lane_key}/full", is_detail=True), 0
             if self.source.can_wait or plan.has_room_for_share(self._spool):
                 taken = self._spool.append(lane, FULL.summarise(windows, plan.stream))
             self._spool.counters.add({"skipped_details": len(windows) - taken})
 
     def _summarise(self, lane: Lane, windows: Sequence[Window], plan: SendPlan) -> None:
+        """Spool the windows' summaries. On a full disk, wait if the source can, or else count them as dropped."""
         stream, resolution = lane.stream, self._resolution(plan)
         summaries = resolution.summarise(windows, stream)
         while summaries:
@@ -241,13 +239,9 @@ class Feed:
             origins = [summary.origin for summary in summaries[:taken]]
             self.windows_spooled += taken
             self.raw_bytes += 2 * len(stream.channels) * sum(origin.length for origin in origins)
-            self._spool.counters.add(
-                {
-                    "missing_values": sum(each.missing for each in origins),
-                    "clipped_values": sum(each.clipped for each in origins),
-                    "lowered": 0 if resolution == plan.resolution else taken,
-                }
-            )
+            missing, clipped = sum(each.missing for each in origins), sum(each.clipped for each in origins)
+            lowered = 0 if resolution == plan.resolution else taken
+            self._spool.counters.add({"missing_values": missing, "clipped_values": clipped, "lowered": lowered})
             summaries = summaries[taken:]
             if summaries and not self.source.can_wait:
                 self._spool.counters.add({"dropped_disk_full": len(summaries)})
@@ -256,10 +250,11 @@ class Feed:
                 raise MixresError(f"The disk that holds {self._spool.folder} is full. Make room, and run this again.")
 
     def _not_yet_in(self, lane: Lane, windows: Sequence[Window]) -> list[Window]:
+        """Return the windows that no earlier run has spooled in this lane."""
         done = self._spool.last_start(lane, windows[0].origin.recording)
         return [window for window in windows if window.origin.start > done]
 
     def _wait_for_room(self) -> bool:
-        """False once the agent is stopping."""
+        """Pause for a moment, and return False if the agent is stopping."""
         self.is_held_up = True
         return not self._stop.wait(0.1)

@@ -1,4 +1,4 @@
-"""`device label`: what is going on now, kept in a file that the running agent reads."""
+"""The label that `device label` gives to what is going on now. It is kept in a file that the running agent reads."""
 
 import time
 from contextlib import suppress
@@ -14,7 +14,7 @@ from mixres_shared.recordings.table.table import clean_label
 from mixres_shared.stream import MAX_TEXT_LENGTH
 from mixres_shared.wire.message import Message
 
-USUAL_SECONDS = 3600
+_DEFAULT_SECONDS = 3600
 """The longest that a label lasts unless the user gives it a duration."""
 _CLOCK_SLACK_SECONDS = 60
 
@@ -94,7 +94,7 @@ def set_label(
             labels[each] = Label(
                 label=name,
                 since=before.since if before and before.label == name else now,
-                until=now + (seconds or USUAL_SECONDS),
+                until=now + (seconds or _DEFAULT_SECONDS),
                 ends_with=None if seconds else "this run" if is_running else "next run",
             )
         current.set(labels[each])

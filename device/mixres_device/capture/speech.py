@@ -82,14 +82,14 @@ def speech_probabilities(before: Samples, samples: Samples, rate_hz: float) -> N
 
 
 def _without_sound(window: Window, stream: Stream) -> SpeechWindow:
-    """Even a label, a count of clipped values or the length of a clip would tell something of what was said."""
+    """Strip a window to its place, time and subject. Even its label, length or clipping would hint at what was said."""
     known = window.origin
     origin = Origin(known.recording, known.start, stream.shape[0], known.time_us, known.subject)
     return SpeechWindow(origin, np.empty((0, 0)))
 
 
 def _probabilities(sound: Samples, rate_hz: float) -> NDArray[np.float32]:
-    """For each frame of one channel, how likely it is to be speech."""
+    """Return the probability of speech in each frame of one channel."""
     sound = soxr.resample(sound - sound.mean(), rate_hz, _RATE_HZ)
     sound = sound * _PEAK / (np.abs(sound).max(initial=0) or 1)
     padded = np.pad(sound, (_FRAME_CONTEXT, math.ceil(max(1, len(sound)) / _FRAME) * _FRAME - len(sound)))

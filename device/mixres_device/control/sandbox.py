@@ -20,28 +20,31 @@ from pydantic import BaseModel, ValidationError
 
 from mixres_shared.errors import MixresError
 from mixres_shared.model import Model
-from mixres_shared.stream import Origin, Stream, Window
+from mixres_shared.stream import Origin, Window
 from mixres_shared.wire.documents import Manifest, made_up_input
 
 _FILE = "crash.txt"
 _NAME_BYTES = 100
 _IN_MODEL = re.compile(r'Current thread .*\n(?: .*\n)*? +File ".*mixres_shared/model\.py"')
-LONGEST_SECONDS = 120
+_LONGEST_SECONDS = 120
 _TIMINGS = 7
 _TIMING_SECONDS = 2.0
 _TURNS = threading.Semaphore(2)
-"""Emulated devices share one machine."""
+"""At most two trials run at once, since emulated devices share one machine."""
 
 
 class Crashes:
-    """The file holds the release that is at work, and after a fatal signal, Python's account of each thread."""
+    """Finds out at the next start whether a model crashed the agent, and which one.
+
+    The file crash.txt names the release that is at work. On a fatal signal, faulthandler adds each thread's traceback.
+    """
 
     def __init__(self, state: Path) -> None:
         self._path = state / _FILE
         self._lock = threading.Lock()
         self._named: tuple[str, int] | None = None
         self.blamed: tuple[str, int] | None = None
-        """The stream and the release in which the last run crashed."""
+        """The stream and the release number whose model crashed the last run, if one did."""
         with suppress(OSError, ValueError):
             text = self._path.read_text(errors="replace")
             if _IN_MODEL.search(text):
@@ -50,7 +53,7 @@ class Crashes:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """A process has one handler, so this is for an agent that has the process to itself."""
+        """Record crashes within this block. A process has one fault handler, so only one agent in it can do so."""
         with ExitStack() as stack:
             with suppress(OSError):
                 file = stack.enter_context(self._path.open("wb", buffering=0))
@@ -62,7 +65,7 @@ class Crashes:
 
     @contextmanager
     def blaming(self, stream: str, number: int) -> Iterator[None]:
-        """One model at a time, so that the name is that of the one that crashes."""
+        """Name the release that runs within this block. Models take turns, so that a crash is blamed on the right one."""
         with self._lock:
             if self._named != (stream, number):
                 self._named = (stream, number)
@@ -71,14 +74,16 @@ class Crashes:
             yield
 
 
-class _Question(BaseModel):
+class _Trial(BaseModel):
+    """What the trial's process reads on its standard input."""
+
     path: Path
     manifest: Manifest
-    stream: Stream
-    seconds: int
 
 
 class _Verdict(BaseModel):
+    """What the trial's process writes on its standard output."""
+
     latencies_ms: dict[str, float] = {}
     problem: str | None = None
 
@@ -87,12 +92,12 @@ class Interrupted(Exception):
     """The trial was ended from outside, which says nothing about the model."""
 
 
-def try_model(path: Path, manifest: Manifest, stream: Stream, stop: threading.Event) -> dict[str, float]:
-    """Milliseconds for one window, front end included, at each validated resolution. Raises MixresError."""
-    question: bytes | None
-    question = (
-        _Question(path=path, manifest=manifest, stream=stream, seconds=LONGEST_SECONDS).model_dump_json().encode()
-    )
+def try_model(path: Path, manifest: Manifest, stop: threading.Event) -> dict[str, float]:
+    """Load, check and time a model in a process of its own. Raises MixresError if it fails, hangs or crashes.
+
+    Returns the milliseconds for one window, front end included, at each resolution that the model was validated on.
+    """
+    trial: bytes | None = _Trial(path=path, manifest=manifest).model_dump_json().encode()
     while not _TURNS.acquire(timeout=0.2):
         if stop.is_set():
             raise Interrupted
@@ -102,9 +107,9 @@ def try_model(path: Path, manifest: Manifest, stream: Stream, stop: threading.Ev
         with subprocess.Popen([sys.executable, "-P", "-m", __name__], env=environment, **pipes) as child:  # type: ignore[call-overload]
             while True:
                 with suppress(subprocess.TimeoutExpired):
-                    output, _ = child.communicate(question, timeout=0.2)
+                    output, _ = child.communicate(trial, timeout=0.2)
                     break
-                question = None
+                trial = None
                 if stop.is_set():
                     child.terminate()
     finally:
@@ -122,18 +127,17 @@ def try_model(path: Path, manifest: Manifest, stream: Stream, stop: threading.Ev
 
 def _why_ended(status: int) -> str:
     if status == -signal.SIGALRM:
-        return f"its trial did not end within {LONGEST_SECONDS} s"
+        return f"its trial did not end within {_LONGEST_SECONDS} s"
     if status == -signal.SIGKILL:
         return "its trial was killed, probably for lack of memory"
     return f"its trial crashed ({signal.strsignal(-status) if status < 0 else f'status {status}'})"
 
 
-def _examine(question: _Question) -> dict[str, float]:
-    model, stream = Model(question.path.read_bytes()), question.stream
-    if not model.stream.matches(stream):
-        raise MixresError(f"the model reads {model.stream}, but the stream has {stream}")
-    question.manifest.check_answers(model)
-    window = Window(Origin(0, 0, 1), made_up_input((len(stream.channels), *stream.shape)).astype(np.float64))
+def _examine(trial: _Trial) -> dict[str, float]:
+    model = Model(trial.path.read_bytes())
+    trial.manifest.check_answers(model)
+    shape = (len(model.stream.channels), *model.stream.shape)
+    window = Window(Origin(0, 0, 1), made_up_input(shape).astype(np.float64))
     latencies = {}
     for resolution in model.resolutions:
         times: list[float] = []
@@ -141,17 +145,17 @@ def _examine(question: _Question) -> dict[str, float]:
             began = time.perf_counter()
             model.classify([window], resolution)
             times.append(time.perf_counter() - began)
-        latencies[str(resolution)] = 1000 * min(times)  # the others were disturbed
+        latencies[str(resolution)] = 1000 * min(times)  # the slower timings measured other work too
     return latencies
 
 
 def _main() -> None:
     with suppress(OSError):  # if memory runs out, the kernel takes this process first
         Path("/proc/self/oom_score_adj").write_text("1000")
-    question = _Question.model_validate_json(sys.stdin.buffer.read())
-    signal.alarm(question.seconds)  # its own, so that it ends even if the agent has been killed
+    trial = _Trial.model_validate_json(sys.stdin.buffer.read())
+    signal.alarm(_LONGEST_SECONDS)  # the trial ends itself, even if the agent has been killed
     try:
-        verdict = _Verdict(latencies_ms=_examine(question))
+        verdict = _Verdict(latencies_ms=_examine(trial))
     except MixresError as error:
         verdict = _Verdict(problem=str(error))
     sys.stdout.buffer.write(verdict.model_dump_json().encode())

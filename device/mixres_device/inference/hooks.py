@@ -1,11 +1,9 @@
-"""Handing predictions to the user's own code as they happen, with or without a network."""
+"""Hooks hand predictions to the user's own code as they are made, with or without a network."""
 
 import json
 import logging
-import os
 import queue
 import subprocess
-import sys
 import threading
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
@@ -20,12 +18,16 @@ from mixres_shared.wire.batch import Prediction
 _log = logging.getLogger(__name__)
 
 Hook = Callable[[dict[str, Any]], object]
+"""A function that is called with each prediction's record."""
 _MAX_WAITING = 1000
 _HOOK_SECONDS = 10
 
 
 class Hooks:
-    """On a thread of its own. What they are too slow for, or fail on, is counted, and still goes to the store."""
+    """Calls the `on_prediction` function and the config's `hook` command, on a thread of its own.
+
+    A prediction that a hook fails on, or is too slow for, is counted as missed, and still goes to the store.
+    """
 
     def __init__(self, config: DeviceConfig, hook: Hook | None, counters: Counters, stop: threading.Event) -> None:
         self._device, self._counters, self._stop = config.name, counters, stop
@@ -35,9 +37,11 @@ class Hooks:
 
     @property
     def is_idle(self) -> bool:
+        """Whether every prediction that was submitted has been handed on."""
         return self._waiting.unfinished_tasks == 0
 
-    def give(self, stream: Stream, predictions: Sequence[Prediction], *, can_wait: bool) -> None:
+    def submit(self, stream: Stream, predictions: Sequence[Prediction], *, can_wait: bool) -> None:
+        """Queue predictions for the hooks. With `can_wait`, wait for room in the queue rather than miss any."""
         for each in predictions if self._hooks else ():
             while can_wait and self._waiting.qsize() > _MAX_WAITING // 2 and not self._stop.wait(0.05):
                 pass
@@ -47,6 +51,7 @@ class Hooks:
                 self._counters.add({"hook_missed": 1})
 
     def run(self, is_over: Callable[[], bool]) -> None:
+        """Call the hooks until `is_over` returns true and the queue is empty."""
         while self._hooks and not (is_over() and self.is_idle):
             try:
                 record = self._waiting.get(timeout=0.2)
@@ -77,13 +82,8 @@ class Hooks:
         }
 
 
-def print_line(record: dict[str, Any]) -> None:
-    """Past Python's buffer, whose lock a reader that has stopped would keep the agent's exit waiting for."""
-    os.write(sys.stdout.fileno(), f"{json.dumps(record)}\n".encode())
-
-
 def _command(words: Sequence[str], folder: Path) -> Hook:
-    """No shell is involved, and a label reaches it only as JSON."""
+    """Return a hook that runs a command. No shell is involved, and a label reaches the command only as JSON."""
     return lambda record: subprocess.run(
         words, input=f"{json.dumps(record)}\n".encode(), stdout=2, cwd=folder, timeout=_HOOK_SECONDS, check=True
     )

@@ -1,4 +1,4 @@
-"""`device predict`: a model's answer for each window of some recordings."""
+"""Classifying recordings in files, with no agent. This is `device predict`."""
 
 import os
 from collections.abc import Iterator
@@ -18,6 +18,8 @@ _GROUP_WINDOWS = 32
 
 @dataclass(frozen=True)
 class Prediction:
+    """A model's answer for one window of a file. Seconds count from the file's start, and confidence is 0 to 1."""
+
     path: Path
     start_seconds: float
     end_seconds: float
@@ -37,13 +39,20 @@ def predict(
 ) -> Iterator[Prediction]:
     """Classify each window of a recording, or of a folder of them, with an ONNX file that `trainer fit` wrote.
 
-    Files that cannot be read raise one MixresError, after the predictions of the others.
+    The keywords settle how a table is read, as the flags of `device predict` do. Files that cannot be read raise one
+    MixresError, after the predictions of the others.
+
+    >>> import mixres_device
+    >>> for each in mixres_device.predict("model.onnx", "wrist.csv", rate_hz=50):
+    ...     print(each.start_seconds, each.end_seconds, each.label)
+    0.0 2.56 sitting
+    2.56 5.12 walking
     """
     try:
         loaded = Model(Path(model).read_bytes())
     except MixresError as error:
         raise MixresError(f"{model}: {error}.") from None
-    options = ReadOptions(rate_hz, time_column, time_unit, None, decimal)
+    options = ReadOptions(rate_hz=rate_hz, time_column=time_column, time_unit=time_unit, decimal=decimal)
     return _predictions(loaded, find_recordings(Path(path), None), options)
 
 
@@ -58,14 +67,9 @@ def _predictions(model: Model, entries: list[Entry], options: ReadOptions) -> It
                 for start in range(0, len(group), _GROUP_WINDOWS):
                     windows = group[start : start + _GROUP_WINDOWS]
                     for window, answer in zip(windows, model.classify(windows), strict=True):
-                        edges = (window.origin.start, window.origin.start + window.origin.length)
-                        yield Prediction(
-                            entry.path,
-                            round(edges[0] * period, 6),
-                            round(edges[1] * period, 6),
-                            *answer,
-                            str(model.resolutions[0]),
-                        )
+                        first, end = window.origin.start, window.origin.start + window.origin.length
+                        seconds = round(first * period, 6), round(end * period, 6)
+                        yield Prediction(entry.path, *seconds, *answer, str(model.resolutions[0]))
             warnings.log(capture.recording)
         except MixresError as error:
             problems.append(str(error))
@@ -74,6 +78,7 @@ def _predictions(model: Model, entries: list[Entry], options: ReadOptions) -> It
 
 
 def _open(entry: Entry, options: ReadOptions, model_rate_hz: float | None) -> Capture:
+    """Open a file, taking the model's rate for a table that gives none."""
     try:
         return open_capture(entry, options)
     except NoRate:

@@ -1,4 +1,4 @@
-"""Classifying windows on a thread of its own, so that a slow model never holds up capture."""
+"""The model runner classifies windows on a thread of its own, so that a slow model never holds up capture."""
 
 import logging
 import queue
@@ -17,11 +17,13 @@ from mixres_shared.wire.batch import Prediction
 _log = logging.getLogger(__name__)
 
 HUNG_SECONDS = 30.0
+"""A model is interrupted once a call has taken this long, and also five times as long as usual."""
 _HUNG_BUDGETS = 5
 _MAX_WAITING = 16
 _BEHIND_WAITING = 6
 _GROUP_VALUES = 65_536
 _FAILURES_ALONE = 3
+"""With no previous release to compare with, a release is given up after this many failures in a row."""
 
 
 @dataclass(frozen=True)
@@ -33,26 +35,35 @@ class _Job:
 
 
 def prediction_lane(stream: Stream, key: str, release: int) -> Lane:
+    """Return the spool's lane for one release's predictions of the windows whose summaries have that lane key."""
     return Lane("predictions", stream, f"{key}/{release}")
 
 
 class ModelRunner:
+    """Classifies the windows of all streams in turn, and falls back to the previous release if one fails."""
+
     def __init__(self, spool: Spool, releases: Releases, hooks: Hooks, stop: threading.Event) -> None:
         self.predictions = 0
+        """How many predictions this run has spooled."""
+        self._count_lock = threading.Lock()
         self._spool, self._releases, self._hooks, self._stop = spool, releases, hooks, stop
         self._jobs: queue.Queue[_Job] = queue.Queue()
         self._turns = threading.Semaphore(2)
-        """Sources that can wait leave the rest of the queue to those that cannot."""
+        """Sources that can wait queue two jobs at most, which leaves the rest of the queue to those that cannot."""
         self._at_work: tuple[Release, float] | None = None
+        """The release that is classifying now, and the monotonic time from which it counts as hung."""
         self._failures: dict[str, tuple[int, int, Release | None]] = {}
-        """For a stream whose last windows failed: the release, how many times in a row, and the release before."""
+        """For each stream whose last windows failed: the release's number, its failures in a row, and the release
+        before.
+        """
 
     @property
     def is_idle(self) -> bool:
+        """Whether every window that was submitted has been dealt with."""
         return self._jobs.unfinished_tasks == 0
 
     def submit(self, stream: Stream, key: str, windows: Sequence[Window], *, can_wait: bool) -> None:
-        """Windows of a source that cannot wait go unclassified, and are counted, when the model is behind."""
+        """Queue windows for the model. If it is behind, wait if the source can, or else count them as unclassified."""
         size = max(1, _GROUP_VALUES // windows[0].samples.size)
         for start in range(0, len(windows), size):
             job = _Job(stream, key, windows[start : start + size], can_wait)
@@ -64,26 +75,35 @@ class ModelRunner:
             else:
                 self._spool.counters.add({"unclassified": len(job.windows)})
 
+    def publish(self, lane: Lane, predictions: Sequence[Prediction], *, can_wait: bool) -> int:
+        """Give predictions to the hooks and the spool, from any thread. Returns how many the spool took."""
+        self._hooks.submit(lane.stream, predictions, can_wait=can_wait)
+        taken = self._spool.append(lane, predictions)
+        with self._count_lock:
+            self.predictions += taken
+        return taken
+
     def run(self, is_over: Callable[[], bool]) -> None:
+        """Classify queued windows until `is_over` returns true and the queue is empty."""
         while not (is_over() and self.is_idle):
             try:
                 job = self._jobs.get(timeout=0.2)
             except queue.Empty:
                 continue
             try:
-                self._take(job)
+                self._work_on(job)
             finally:
                 if job.can_wait:
                     self._turns.release()
                 self._jobs.task_done()
 
     def watch(self) -> None:
-        """From another thread: a model that hangs is made to fail."""
+        """Interrupt a model that hangs, so that it fails. Call this regularly from another thread."""
         if (at_work := self._at_work) and time.monotonic() > at_work[1]:
             at_work[0].model.interrupt()
 
-    def _take(self, job: _Job) -> None:
-        """By the release that runs now, so that a switch between two windows loses neither."""
+    def _work_on(self, job: _Job) -> None:
+        """Classify a job with the release that runs now, so that a switch of releases loses no window."""
         name, taken = job.stream.name, 0
         release, predictions = self._releases.running.get(name), []
         if release and release.model.stream.matches(job.stream):
@@ -93,9 +113,8 @@ class ModelRunner:
             except MixresError as error:
                 predictions = self._fall_back(release, job, error)
         if predictions:
-            self._hooks.give(job.stream, predictions, can_wait=job.can_wait)
-            taken = self._spool.append(prediction_lane(job.stream, job.key, predictions[0].release), predictions)
-        self.predictions += taken
+            lane = prediction_lane(job.stream, job.key, predictions[0].release)
+            taken = self.publish(lane, predictions, can_wait=job.can_wait)
         self._spool.counters.add({"unclassified": len(job.windows) - taken})
 
     def _classify(self, release: Release, job: _Job) -> list[Prediction]:
@@ -112,12 +131,12 @@ class ModelRunner:
             finally:
                 self._at_work = None
         is_behind = self._jobs.qsize() >= _BEHIND_WAITING
-        pace.note(1000 * (time.monotonic() - began) / count, is_behind=is_behind, may_step=not job.can_wait)
+        pace.observe(1000 * (time.monotonic() - began) / count, is_behind=is_behind, may_step=not job.can_wait)
         pairs = zip(job.windows, answers, strict=True)
         return [Prediction(each.origin, resolution, release.number, *answer) for each, answer in pairs]
 
     def _fall_back(self, release: Release, job: _Job, error: MixresError) -> list[Prediction]:
-        """If the previous model fails on these windows too, it is they that are at fault."""
+        """Try a failed job on the previous release. If that fails too, the windows are at fault and the release stays."""
         name = job.stream.name
         number, count, previous = self._failures.get(name, (0, 0, None))
         if number != release.number:

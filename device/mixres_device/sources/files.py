@@ -1,8 +1,11 @@
-"""What the sources that read files share, and the source that replays a file or a folder once."""
+"""The sources that read files: a replay of recordings, and a watched folder."""
 
+import hashlib
+import os
+import time
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar, Literal, Self
 
@@ -10,17 +13,26 @@ from pydantic import PrivateAttr, ValidationInfo, field_validator
 
 from mixres_device.sources.source import ConfigPath, SourceContext, TableSource, from_config_folder
 from mixres_shared.errors import MixresError
-from mixres_shared.recordings import ReadOptions
-from mixres_shared.recordings.collection import Entry, find_recordings
-from mixres_shared.recordings.intervals import is_per_recording
+from mixres_shared.recordings.collection import (
+    Entry,
+    PathPattern,
+    entry_for,
+    find_recordings,
+    list_files,
+    without_label_files,
+)
+from mixres_shared.recordings.intervals import is_per_recording, labels_path
 from mixres_shared.stream import Stream
 from mixres_shared.windowing.capture import Capture, infer_stream, open_capture
-from mixres_shared.windowing.settings import Positive, StreamSettings
+from mixres_shared.windowing.settings import Positive
 
 _TRIED_FILES = 200
+_UNFINISHED = (".part", ".partial", ".tmp", ".crdownload", ".filepart", "~")
 
 
 class FileSource(TableSource):
+    """A source of the files under `path`. `pattern` names the fields in their paths, and `labels` their intervals."""
+
     path: ConfigPath
     pattern: str | None = None
     labels: str | None = None
@@ -30,18 +42,16 @@ class FileSource(TableSource):
     def _from_config_folder(cls, labels: str | None, info: ValidationInfo) -> str | None:
         return str(from_config_folder(Path(labels), info)) if labels and not is_per_recording(labels) else labels
 
-    def read_options(self, settings: StreamSettings) -> ReadOptions:
-        return replace(super().read_options(settings), labels=self.labels)
-
     def trial(self, context: SourceContext) -> Iterator[Capture]:
         entries = self._listing()
         return self._open(entries[:: len(entries) // _TRIED_FILES + 1], context)
 
     @abstractmethod
     def _listing(self) -> Sequence[Entry]:
-        """The files that can be read now."""
+        """Return the files that can be read now."""
 
     def _open(self, entries: Iterable[Entry], context: SourceContext) -> Iterator[Capture]:
+        """Yield a capture of each file, and report and count those that cannot be read."""
         for entry in entries:
             try:
                 capture = open_capture(entry, self.read_options(context.settings))
@@ -53,22 +63,20 @@ class FileSource(TableSource):
 
 
 class Recordings(FileSource):
+    """Replays a file or a folder once, at `speed` times real time, or else as fast as it goes."""
+
     type: Literal["recordings"] = "recordings"
     speed: Positive | None = None
-    is_sensor: ClassVar[bool] = False
+    is_playback: ClassVar[bool] = True
 
     _entries: Sequence[Entry] | None = PrivateAttr(None)
     _stream: Stream | None = PrivateAttr(None)
 
     def limited_to(self, entries: Sequence[Entry], stream: Stream) -> Self:
-        """One emulated device's share of a collection, whose stream is settled already."""
+        """Return a copy that replays only these files of a known stream, as one emulated device does."""
         share = self.model_copy()
         share._entries, share._stream = entries, stream
         return share
-
-    @property
-    def can_wait(self) -> bool:
-        return self.speed is None
 
     @property
     def pace(self) -> float | None:
@@ -85,3 +93,114 @@ class Recordings(FileSource):
         if self._entries is None:
             self._entries = find_recordings(self.path, self.pattern, self.labels)
         return self._entries
+
+
+class Folder(FileSource):
+    """Watches a folder. Each file is taken once, when it is complete, and is never changed or removed."""
+
+    type: Literal["folder"] = "folder"
+    settle_seconds: Positive = 5
+    """How long a file must stay unchanged to count as complete. It must also be open for writing nowhere."""
+
+    @field_validator("pattern")
+    @classmethod
+    def _is_a_pattern(cls, pattern: str | None) -> str | None:
+        return pattern and PathPattern(pattern).text
+
+    @property
+    def can_wait(self) -> bool:
+        return True
+
+    def stream(self, context: SourceContext) -> Stream | None:
+        settings = context.settings
+        with suppress(MixresError):  # each file's problem is reported when its turn comes
+            if entries := self._listing():
+                return infer_stream(entries, self.read_options(settings), settings, context.stream_name)
+        return None
+
+    def captures(self, context: SourceContext) -> Iterator[Capture]:
+        first_seen: dict[int, float] = {}
+        failed: set[int] = set()  # tried again at the next start, when the config may have been mended
+        is_missing = False
+        while True:
+            began = time.monotonic()
+            if is_missing and self.path.is_dir():
+                context.recovered()
+            is_missing = not self.path.is_dir()
+            found = {key: entry for entry in self._scan(context.report) if (key := self._version(entry.path))}
+            failed &= found.keys()
+            new = [key for key in found if key not in failed and not context.is_done(key)]
+            first_seen = {key: first_seen.get(key, began) for key in new}
+            settled = [key for key in new if began - first_seen[key] >= self.settle_seconds]
+            being_written = _open_for_writing() if settled else set()
+            # A large folder is looked at less often, so that watching it takes a twentieth of a core at most.
+            pause = max(min(1.0, self.settle_seconds / 2), 20 * (time.monotonic() - began))
+            for key in settled:
+                path = found[key].path
+                if os.path.realpath(path) in being_written or self._version(path) != key:
+                    continue
+                problems = context.reports
+                yield from self._open([found[key]], context)
+                if context.stop.is_set():
+                    return
+                if context.reports > problems:
+                    failed.add(key)
+                else:
+                    context.mark_done(key)
+            if context.stop.wait(pause):
+                return
+
+    def _version(self, path: Path) -> int | None:
+        """Return a number that changes whenever the file or its labels do, or None if the file is empty or gone."""
+        if not (state := _file_state(path)):
+            return None
+        labels = self.labels and _file_state(labels_path(self.labels, path))
+        return int.from_bytes(hashlib.sha256(os.fsencode(f"{state} {labels}")).digest()[:8], signed=True)
+
+    def _listing(self) -> Sequence[Entry]:
+        entries = self._scan(_refuse)
+        being_written = _open_for_writing()
+        return [
+            each for each in entries if self._is_old(each.path) and os.path.realpath(each.path) not in being_written
+        ]
+
+    def _is_old(self, path: Path) -> bool:
+        with suppress(OSError):
+            return abs(time.time() - path.stat().st_mtime) >= self.settle_seconds
+        return False
+
+    def _scan(self, report: Callable[[MixresError], None]) -> list[Entry]:
+        if not self.path.is_dir():
+            report(MixresError(f"There is no folder {self.path} to watch."))
+        pattern = PathPattern(self.pattern) if self.pattern else None
+        entries = []
+        for path in list_files(self.path):
+            try:
+                if not path.name.lower().endswith(_UNFINISHED) and (entry := entry_for(path, self.path, pattern)):
+                    entries.append(entry)
+            except MixresError as error:
+                report(error)
+        return without_label_files(entries, self.labels)
+
+
+def _refuse(error: MixresError) -> None:
+    raise error
+
+
+def _file_state(path: Path) -> str | None:
+    with suppress(OSError):
+        if (found := path.stat()).st_size:
+            return f"{path.absolute()} {found.st_size} {found.st_mtime_ns}"
+    return None
+
+
+def _open_for_writing() -> set[str]:
+    """Return the files that are open for writing, as far as Linux shows: in this user's processes, or for root, in all."""
+    paths = set()
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            for link in (process / "fd").iterdir():
+                with suppress(OSError):
+                    if link.lstat().st_mode & 0o200:  # the link's mode is the descriptor's
+                        paths.add(str(link.readlink()))
+    return paths

@@ -31,7 +31,7 @@ from mixres_shared.recordings.table.table import Table, open_table
 from mixres_shared.stream import Text
 
 _SENTENCE = re.compile(r"^\D*[^\W\d_]{3,}\.* +\d+[^\d,;\t]*$|^\D*\d+ ?%\D*$")
-"""Like `Calibrating 5`, which may be repeated as steadily as a row."""
+"""Matches a line such as `Calibrating 5`, which a sensor may repeat as steadily as a row."""
 _NUMBER = re.compile(r"(?<![\w.])\d+(?:\.\d+)?(?:e[-+]?\d+)?", re.IGNORECASE)
 _ENOUGH_ROWS = 100
 _FEWEST_ROWS = 12
@@ -46,15 +46,17 @@ _ADVICE = {
 
 
 class LineSource(LiveSource, TableSource):
+    """A live source whose pieces are whole lines of a table."""
+
     columns: tuple[Text, ...] | None = None
     """A name for each cell of a line, for a sensor that sends no header."""
 
     _early_lines: list[str] = PrivateAttr([])
-    """What came before a stall and before any rows, as a header does before a sensor calibrates."""
+    """The lines that came before a stall and before any rows, as a header does while a sensor calibrates."""
 
-    def _recording(self, tap: ReaderThread[bytes], context: SourceContext) -> Recording | None:
-        head, rows = _read_head(tap)
-        if tap.is_stalled and rows < _FEWEST_ROWS:
+    def _recording(self, reader: ReaderThread[bytes], context: SourceContext) -> Recording | None:
+        head, rows = _read_head(reader)
+        if reader.is_stalled and rows < _FEWEST_ROWS:
             self._early_lines = [line for line in self._early_lines + head if not _NUMBER.search(line)][-_ENOUGH_ROWS:]
             return None
         if not head:
@@ -68,14 +70,14 @@ class LineSource(LiveSource, TableSource):
             layout, columns = table_columns(self._named(find_layout(head, options, warnings), context), options)
             table = Table(
                 columns,
-                lambda: RowParser(layout, warnings, is_live=True).parse(chain([early], map(_decode, tap))),
+                lambda: RowParser(layout, warnings, is_live=True).parse(chain([early], map(_decode, reader))),
                 layout.preamble,
                 head=lambda: RowParser(layout, [], is_live=True).parse([head]),
             )
             return blamed(open_table(name, table, options, warnings))
 
     def _named(self, layout: Layout, context: SourceContext) -> Layout:
-        """A header is sent once, so it is remembered. `columns` outranks a line that only looks like one."""
+        """Name the layout's columns by `columns`, or by its header, which is remembered since it is sent only once."""
         if self.columns and sorted(self.columns) != sorted(filter(None, layout.names or ())):
             filled = max(index for index, kind in enumerate(layout.kinds, start=1) if kind != "empty")
             if not filled <= len(self.columns) <= len(layout.kinds):
@@ -88,8 +90,8 @@ class LineSource(LiveSource, TableSource):
         return layout
 
 
-def whole_lines(pieces: Iterable[bytes]) -> Generator[bytes, None, None]:
-    """The same bytes, cut only at line ends. A line past the limit is left out."""
+def _whole_lines(pieces: Iterable[bytes]) -> Generator[bytes, None, None]:
+    """Yield the same bytes, cut only at line ends. A line that is too long is left out."""
     rest, is_too_long = b"", False
     for piece in pieces:
         if is_too_long:
@@ -110,23 +112,25 @@ def _decode(piece: bytes) -> list[str]:
     return COLOUR_CODE_OR_BOM.sub("", piece.decode(errors="replace")).splitlines()
 
 
-def _read_head(tap: ReaderThread[bytes]) -> tuple[list[str], int]:
-    """Lines until enough of them are alike, which a sensor's greeting is not, and how many are."""
+def _read_head(reader: ReaderThread[bytes]) -> tuple[list[str], int]:
+    """Peek at lines until enough are alike, which those of a greeting are not. Returns them, and how many are alike."""
     head: list[str] = []
     alike: Counter[int] = Counter()
     began, size = None, 0
-    for piece in tap.peek():
+    for piece in reader.peek():
         lines = ["" if _SENTENCE.search(line) else line for line in _decode(piece)]
         head += lines
         alike.update(filter(None, (len(_NUMBER.findall(line)) for line in lines)))
-        began, size = began or tap.arrival.monotonic, size + len(piece)
-        wanted = _FEWEST_ROWS if tap.arrival.monotonic - began > _HEAD_SECONDS else _ENOUGH_ROWS
+        began, size = began or reader.arrival.monotonic, size + len(piece)
+        wanted = _FEWEST_ROWS if reader.arrival.monotonic - began > _HEAD_SECONDS else _ENOUGH_ROWS
         if max(alike.values(), default=0) >= wanted or len(head) >= HEAD_LINES or size > _HEAD_CHARS:
             break
     return head[:HEAD_LINES], max(alike.values(), default=0)
 
 
 class Serial(LineSource):
+    """Reads lines from a serial port, and reopens it if it is unplugged."""
+
     type: Literal["serial"] = "serial"
     port: ConfigPath
     baud: int = Field(default=115_200, ge=50, le=20_000_000)
@@ -152,13 +156,15 @@ class Serial(LineSource):
         with port:
             time.sleep(_POLL_SECONDS)
             may_be_cut = port.in_waiting > 0
-            for lines in whole_lines(pieces()):
+            for lines in _whole_lines(pieces()):
                 # A sensor that was talking already may have been in the middle of a number.
                 yield re.sub(rb"\A[-+.,;\d \t]*[\r\n]", b"", lines) if may_be_cut else lines
                 may_be_cut = False
 
 
 class Stdin(LineSource):
+    """Reads lines from standard input."""
+
     type: Literal["stdin"] = "stdin"
     reads_stdin: ClassVar[bool] = True
 
@@ -167,11 +173,11 @@ class Stdin(LineSource):
         return "standard input"
 
     def _read(self, context: SourceContext, closed: threading.Event) -> Generator[bytes, None, None]:
-        return whole_lines(read_stdin(closed))
+        return _whole_lines(read_stdin(closed))
 
 
 def read_stdin(closed: threading.Event) -> Iterator[bytes]:
-    """By descriptor, as a thread that waits in `sys.stdin` makes Python abort when it exits."""
+    """Yield bytes from standard input. It reads the descriptor, since a thread in `sys.stdin` aborts Python's exit."""
     while not closed.is_set():
         if select.select([0], [], [], 0.2)[0]:
             if not (piece := os.read(0, 65_536)):

@@ -4,7 +4,7 @@ import threading
 import time
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sized
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
@@ -17,10 +17,13 @@ from mixres_shared.recordings import Block, Recording
 from mixres_shared.windowing.capture import Capture
 from mixres_shared.windowing.settings import Positive
 
-Piece = TypeVar("Piece")
+Piece = TypeVar("Piece", bound=Sized)
+"""What a source reads at one go. Its length is its size in bytes."""
 
-MAX_HELD_BYTES = 4_000_000
-"""Two minutes of 16 kHz sound. Past it the source must wait, and if it cannot, there is a gap."""
+_Read = Callable[[SourceContext, threading.Event], Generator[Piece, None, None]]
+
+_MAX_HELD_BYTES = 4_000_000
+"""A reader holds this much, which is two minutes of 16 kHz sound. Past it the source waits, or there is a gap."""
 _BOOKKEEPING_BYTES = 400
 _LATE_SECONDS = 1.0
 """Samples without times that come this much later than their number implies follow a gap."""
@@ -36,23 +39,22 @@ _MAX_STUCK_READERS = 4
 
 @dataclass(frozen=True, slots=True)
 class Arrival:
+    """When a piece was read, by the monotonic clock and in seconds since 1970, and the label in force then."""
+
     monotonic: float
     utc: float
     label: tuple[str, float] | None
 
 
 class ReaderThread(Generic[Piece]):
-    """Iterating gives pieces until the source ends, fails or stalls, or the agent stops."""
+    """Reads a source's pieces on a thread of its own, so that none is missed while windows are summarised.
 
-    def __init__(
-        self,
-        read: Callable[[threading.Event], Generator[Piece, None, None]],
-        size_of: Callable[[Piece], int],
-        context: SourceContext,
-        stall_seconds: float,
-    ) -> None:
+    Iterating over it gives the pieces until the source ends, fails or stalls, or the agent stops.
+    """
+
+    def __init__(self, read: _Read[Piece], context: SourceContext, stall_seconds: float) -> None:
         self.arrival = Arrival(time.monotonic(), time.time(), None)
-        """Of the piece that was given last."""
+        """The arrival of the piece that was given last."""
         self.failure: BaseException | None = None
         self.is_stalled = False
         self._context = context
@@ -63,15 +65,16 @@ class ReaderThread(Generic[Piece]):
         self._peeked: deque[tuple[Piece, Arrival]] = deque()
         self._closed = threading.Event()
         self._has_ended = False
-        self.thread = threading.Thread(target=self._read, args=(read, size_of), daemon=True)
+        self.thread = threading.Thread(target=self._read, args=(read,), daemon=True)
         self.thread.start()
 
     @property
     def has_ended(self) -> bool:
+        """Whether the source has ended or failed, and all its pieces have been given."""
         return self._has_ended and not self._waiting
 
     def peek(self) -> Iterator[Piece]:
-        """Pieces that iterating will give again."""
+        """Yield the next pieces, and keep them so that iterating gives them again."""
         while item := self._take():
             self._peeked.append(item)
             piece, self.arrival = item
@@ -83,10 +86,12 @@ class ReaderThread(Generic[Piece]):
             yield piece
 
     def begin_again(self) -> None:
+        """Prepare for another capture from the same open source, forgetting a stall and what was peeked at."""
         self._peeked.clear()
         self.is_stalled = False
 
     def close(self) -> None:
+        """Tell the thread to close the source and end."""
         self._closed.set()
 
     def _take(self) -> tuple[Piece, Arrival] | None:
@@ -102,20 +107,18 @@ class ReaderThread(Generic[Piece]):
             self._changed.notify()
             return piece, arrival
 
-    def _read(
-        self, read: Callable[[threading.Event], Generator[Piece, None, None]], size_of: Callable[[Piece], int]
-    ) -> None:
+    def _read(self, read: _Read[Piece]) -> None:
         def is_over() -> bool:
             return self._closed.is_set() or self._context.stop.is_set()
 
         try:
-            with closing(read(self._closed)) as pieces:
+            with closing(read(self._context, self._closed)) as pieces:
                 for piece in pieces:
                     arrival = Arrival(time.monotonic(), time.time(), self._context.label())
                     with self._changed:
-                        while self._held_bytes > MAX_HELD_BYTES and not is_over():
+                        while self._held_bytes > _MAX_HELD_BYTES and not is_over():
                             self._changed.wait(0.1)
-                        size = size_of(piece) + _BOOKKEEPING_BYTES
+                        size = len(piece) + _BOOKKEEPING_BYTES
                         self._waiting.append((piece, arrival, size))
                         self._held_bytes += size
                         self._changed.notify()
@@ -130,11 +133,12 @@ class ReaderThread(Generic[Piece]):
 
 
 class ArrivalClock:
-    """Of one capture."""
+    """Gives one live capture its times, gaps and labels, from when its pieces arrived."""
 
-    def __init__(self, tap: ReaderThread[Any], context: SourceContext, *, is_piped: bool) -> None:
+    def __init__(self, reader: ReaderThread[Any], context: SourceContext, *, is_piped: bool) -> None:
         self.last_heard: float | None = None
-        self._tap = tap
+        """When the last block came, by the monotonic clock."""
+        self._reader = reader
         self._context = context
         # What runs this far ahead of the clock is a file and no sensor, and loses nothing by pausing.
         self._ahead = 1.1 if is_piped else _FAR_AHEAD
@@ -142,9 +146,10 @@ class ArrivalClock:
         self._utc_of_start = time.time()
         self._seconds = 0.0
         self._lags: deque[tuple[float, float]] = deque()
-        """Of the last blocks: when each came, and how long after its place in the signal."""
+        """For each of the last blocks, when it came and how many seconds after its place in the signal."""
 
     def capture(self, recording: Recording, heard_before: float | None) -> Capture:
+        """Return a recording as a live capture. `heard_before` is the `last_heard` of the capture before it, if any."""
         timed = replace(recording, blocks=lambda: self._blocks(recording, heard_before))
         return Capture(timed, random_identity(), clock=lambda seconds: self._utc_of_start + seconds)
 
@@ -153,7 +158,7 @@ class ArrivalClock:
         assert rate_hz is not None
         is_rate_checked = False
         for block in recording.blocks():
-            arrival, duration = self._tap.arrival, block.samples.shape[1] / rate_hz
+            arrival, duration = self._reader.arrival, block.samples.shape[1] / rate_hz
             if self.last_heard is None:
                 self._began = arrival.monotonic - duration
                 self._context.recovered()
@@ -179,7 +184,10 @@ class ArrivalClock:
             yield block
 
     def _lost_seconds(self, arrival: Arrival) -> float:
-        """Against the whole of the last burst, as samples that only waited in a buffer are not lost."""
+        """Return how many seconds of signal are missing before this block.
+
+        Its lag is compared with that of the whole last burst, since samples that only waited in a buffer are not lost.
+        """
         lag = arrival.monotonic - self._seconds
         lost = lag - max((each for _, each in self._lags), default=lag)
         if lost <= _LATE_SECONDS or self._seconds > self._ahead * (arrival.monotonic - self._began):
@@ -193,6 +201,7 @@ class ArrivalClock:
         return lost
 
     def _labelled(self, block: Block, arrival: Arrival, rate_hz: float) -> Block:
+        """Return the block with the label that was in force when it arrived."""
         if arrival.label is None:
             return block
         (label, since), count = arrival.label, block.samples.shape[1]
@@ -205,86 +214,86 @@ class ArrivalClock:
 
 
 class LiveSource(Source):
+    """A source that cannot wait. A subclass says how to read pieces, and how they make a recording."""
+
     rate_hz: Positive | None = None
-    """By default, the stream's."""
+    """The source's sample rate. By default, it is the stream's."""
     stall_seconds: Positive | None = None
-    """By default 10, or three samples' time if that is longer."""
+    """After this long without samples, the source is reopened. By default 10, or three samples' time if that is longer.
+    """
 
     @property
     @abstractmethod
     def description(self) -> str:
-        """What messages call it."""
+        """The name by which messages call this source."""
 
     @abstractmethod
     def _read(self, context: SourceContext, closed: threading.Event) -> Generator[Any, None, None]:
-        """Open the source and give pieces as they come, on a thread of its own. Raises if it is unplugged."""
+        """Open the source and yield pieces until `closed` is set. It runs on the reader's thread, and raises if
+        unplugged.
+        """
 
     @abstractmethod
-    def _recording(self, tap: ReaderThread[Any], context: SourceContext) -> Recording | None:
-        """Peek at enough pieces to describe them. None if none came."""
-
-    def _size_of(self, piece: Any) -> int:
-        return len(piece)
+    def _recording(self, reader: ReaderThread[Any], context: SourceContext) -> Recording | None:
+        """Peek at enough pieces to describe the signal, and return it as a recording. Returns None if none came."""
 
     def captures(self, context: SourceContext) -> Iterator[Capture]:
-        tap, stuck = self._tap(context), list[threading.Thread]()
+        reader, stuck = self._start_reader(context), list[threading.Thread]()
         last_heard: float | None = None
         pause = 0.1
         try:
             while True:
-                timing, reports, began = (
-                    ArrivalClock(tap, context, is_piped=self.reads_stdin),
-                    context.reports,
-                    time.monotonic(),
-                )
+                clock = ArrivalClock(reader, context, is_piped=self.reads_stdin)
+                reports, began = context.reports, time.monotonic()
                 try:
-                    recording = self._recording(tap, context)
+                    recording = self._recording(reader, context)
                 except MixresError as error:
                     recording = None
                     if not context.stop.is_set():
                         context.report(error)
                 if recording:
-                    yield timing.capture(recording, last_heard)
-                if timing.last_heard is not None:
-                    last_heard = timing.last_heard
+                    yield clock.capture(recording, last_heard)
+                if clock.last_heard is not None:
+                    last_heard = clock.last_heard
                     pause = 0.1 if last_heard - began > _STEADY_SECONDS else pause
                 if context.stop.is_set():
                     return
-                if context.reports == reports or timing.last_heard is not None:
-                    self._report(tap, context, has_worked=last_heard is not None)
-                if tap.has_ended and (tap.failure is None or self.reads_stdin):
+                if context.reports == reports or clock.last_heard is not None:
+                    self._report(reader, context, has_worked=last_heard is not None)
+                if reader.has_ended and (reader.failure is None or self.reads_stdin):
                     return
                 # Standard input cannot be reopened. Nor need a source whose samples have only changed their form,
                 # and reopening a port may restart its sensor.
-                if self.reads_stdin or (timing.last_heard is not None and not tap.is_stalled and not tap.has_ended):
-                    tap.begin_again()
+                is_flowing = clock.last_heard is not None and not reader.is_stalled and not reader.has_ended
+                if self.reads_stdin or is_flowing:
+                    reader.begin_again()
                     continue
-                tap.close()
-                stuck.append(tap.thread)
+                reader.close()
+                stuck.append(reader.thread)
                 while not context.stop.wait(pause):
                     if len(stuck := [thread for thread in stuck if thread.is_alive()]) < _MAX_STUCK_READERS:
                         break
                 else:
                     return
-                tap, pause = self._tap(context), min(2 * pause, _LONGEST_PAUSE_SECONDS)
+                reader, pause = self._start_reader(context), min(2 * pause, _LONGEST_PAUSE_SECONDS)
         finally:
-            tap.close()
-            tap.thread.join(0.5)
+            reader.close()
+            reader.thread.join(0.5)
 
-    def _tap(self, context: SourceContext) -> ReaderThread[Any]:
+    def _start_reader(self, context: SourceContext) -> ReaderThread[Any]:
         rate_hz = self.rate_hz or context.settings.rate_hz or 1
         stall_seconds = self.stall_seconds or max(_USUAL_STALL_SECONDS, 3 / rate_hz)
-        return ReaderThread(lambda closed: self._read(context, closed), self._size_of, context, stall_seconds)
+        return ReaderThread(self._read, context, stall_seconds)
 
-    def _report(self, tap: ReaderThread[Any], context: SourceContext, *, has_worked: bool) -> None:
-        if tap.failure is not None:
-            reason = getattr(tap.failure, "strerror", None) or str(tap.failure) or type(tap.failure).__name__
+    def _report(self, reader: ReaderThread[Any], context: SourceContext, *, has_worked: bool) -> None:
+        """Report why a capture has ended, unless the source simply came to its end."""
+        if reader.failure is not None:
+            reason = getattr(reader.failure, "strerror", None) or str(reader.failure) or type(reader.failure).__name__
             context.report(MixresError(f"{self.description}: {reason.rstrip('.')}."))
-        elif tap.is_stalled:
-            context.report(
-                Stalled(f"{self.description}: no samples came for {tap.stall_seconds:g} s (its `stall_seconds`).")
-            )
-        elif tap.has_ended and not has_worked:
+        elif reader.is_stalled:
+            silence = f"no samples came for {reader.stall_seconds:g} s (its `stall_seconds`)"
+            context.report(Stalled(f"{self.description}: {silence}."))
+        elif reader.has_ended and not has_worked:
             context.report(MixresError(f"{self.description}: it ended before any samples came."))
-        elif tap.has_ended:
+        elif reader.has_ended:
             context.recovered()

@@ -25,15 +25,21 @@ from mixres_shared.stream import Text
 
 @dataclass(frozen=True)
 class _Piece:
+    """One item that the function yielded, with its channels' names. The block's times are the user's own."""
+
     names: tuple[str, ...]
     block: Block
-    """Its times are the user's own."""
+
+    def __len__(self) -> int:
+        return self.block.samples.nbytes
 
 
 class Python(LiveSource):
+    """Calls a generator with `arguments`. It yields samples, arrays of shape [samples, channels], or dicts by channel."""
+
     type: Literal["python"] = "python"
     function: str
-    """`sensor.py:read`, or `package.module:read`."""
+    """The generator, written as `sensor.py:read` or `package.module:read`."""
     arguments: dict[str, Any] = Field(default={})
     columns: tuple[Text, ...] | None = None
     kind: Literal["sensor", "audio"] = "sensor"
@@ -55,9 +61,6 @@ class Python(LiveSource):
             raise MixresError(f"{self.function} needs a `rate_hz`: how many samples it gives a second.")
         _load(self.function)
 
-    def _size_of(self, piece: _Piece) -> int:
-        return piece.block.samples.nbytes
-
     def _read(self, context: SourceContext, closed: threading.Event) -> Generator[_Piece, None, None]:
         items = None
         try:
@@ -72,7 +75,7 @@ class Python(LiveSource):
                 items.close()
 
     def _piece(self, item: Any) -> _Piece:
-        """A copy, since a driver may fill the same array again."""
+        """Convert one item. Its samples are copied, since a driver may fill the same array again."""
         times = labels = None
         if isinstance(item, Mapping):
             names = self.columns or tuple(sorted(item.keys() - {"time", "label"}))
@@ -90,8 +93,8 @@ class Python(LiveSource):
                 raise MixresError(f"it gave the shape {np.shape(item)}, not [samples, {len(names)}]")
         return _Piece(names, Block(samples, times, labels))
 
-    def _recording(self, tap: ReaderThread[_Piece], context: SourceContext) -> Recording | None:
-        if (first := next(tap.peek(), None)) is None:
+    def _recording(self, reader: ReaderThread[_Piece], context: SourceContext) -> Recording | None:
+        if (first := next(reader.peek(), None)) is None:
             return None
         rate_hz = self.rate_hz or context.settings.rate_hz
         assert rate_hz is not None
@@ -99,7 +102,7 @@ class Python(LiveSource):
 
         def blocks() -> Iterator[Block]:
             timeline = Timeline(rate_hz, None)
-            for piece in tap:
+            for piece in reader:
                 times = piece.block.times
                 if piece.names != first.names or (times is None) != (stamps is None):
                     raise MixresError(f"{self.function}: its samples no longer have the channels of its first.")
@@ -131,7 +134,7 @@ def _load(function: str) -> Callable[..., Iterable[Any]]:
 
 
 def _explain(error: Exception) -> str:
-    """With the place in the user's code, since no traceback is shown."""
+    """Describe an error with its place in the user's code, since no traceback is shown."""
     frames = traceback.extract_tb(error.__traceback__)
     theirs = next((each for each in frames if each.filename != __file__ and "importlib" not in each.filename), None)
     place = f" (line {theirs.lineno} of {Path(theirs.filename).name})" if theirs else ""

@@ -18,23 +18,26 @@ from mixres_shared.errors import MixresError
 from mixres_shared.recordings import Block, Recording
 from mixres_shared.stream import MAX_CHANNELS, Samples, Stream
 
-# The bytes of a sample, and how many of them, from the low end, hold its value.
-WIDTHS = {"U8": (1, 1), "S16_LE": (2, 2), "S24_3LE": (3, 3), "S24_LE": (4, 3), "S32_LE": (4, 4), "FLOAT_LE": (4, 4)}
+_WIDTHS = {"U8": (1, 1), "S16_LE": (2, 2), "S24_3LE": (3, 3), "S24_LE": (4, 3), "S32_LE": (4, 4), "FLOAT_LE": (4, 4)}
+"""For each format, the bytes of one sample, and how many of them, from the low end, hold its value."""
 _DEFAULT_RATE_HZ = 16_000
 _PIECE_SECONDS = 0.1
 _BUFFER_SECONDS = 0.5
 
-_lock = threading.Lock()
-_open_streams: set[Any] = set()
 _WAV_FORMATS = {(1, 1, 8): "U8", (1, 2, 16): "S16_LE", (1, 3, 24): "S24_3LE", (1, 4, 24): "S24_LE"}
+"""The format for each WAV header's tag, bytes a sample and bits a sample."""
 _WAV_FORMATS |= {(1, 4, 32): "S32_LE", (3, 4, 32): "FLOAT_LE"}
 _WAV_EXTENSIBLE = 0xFFFE
 _MAX_HEADER_BYTES = 2**20
 
+_lock = threading.Lock()
+_open_streams: set[Any] = set()
+"""The PortAudio streams of this process. PortAudio may only be restarted while there are none."""
+
 
 @dataclass(frozen=True)
 class Sound:
-    """Whole frames of interleaved samples."""
+    """A piece of sound, as whole frames of interleaved samples."""
 
     format: str
     channels: int
@@ -45,7 +48,8 @@ class Sound:
         return len(self.data)
 
     def samples(self) -> Samples:
-        width, used = WIDTHS[self.format]
+        """Decode the piece to floats between −1 and 1, with the shape [channels, samples]."""
+        width, used = _WIDTHS[self.format]
         if self.format == "FLOAT_LE":
             values = np.frombuffer(self.data, "<f4").astype(np.float64)
         elif self.format == "U8":
@@ -62,9 +66,9 @@ class SoundSource(LiveSource):
 
     channel_count: int = Field(default=1, ge=1, le=MAX_CHANNELS)
 
-    def _recording(self, tap: ReaderThread[Sound], context: SourceContext) -> Recording | None:
-        first = next(tap.peek(), None)
-        return None if first is None else self._describe(first, (Block(sound.samples()) for sound in tap))
+    def _recording(self, reader: ReaderThread[Sound], context: SourceContext) -> Recording | None:
+        first = next(reader.peek(), None)
+        return None if first is None else self._describe(first, (Block(sound.samples()) for sound in reader))
 
     def _describe(self, sound: Sound, blocks: Iterator[Block]) -> Recording:
         names = tuple(f"ch{index}" for index in range(sound.channels))
@@ -72,9 +76,11 @@ class SoundSource(LiveSource):
 
 
 class Microphone(SoundSource):
+    """Records 16-bit sound from an input device through PortAudio."""
+
     type: Literal["microphone"] = "microphone"
     device: str | int | None = None
-    """Part of its name, or its number. By default, the system's default input."""
+    """Part of the input's name, or its number. By default, it is the system's default input."""
 
     @property
     def description(self) -> str:
@@ -139,6 +145,8 @@ def _sounddevice() -> Any:
 
 
 class Pcm(SoundSource):
+    """Reads sound from standard input, as raw samples or as WAV."""
+
     type: Literal["pcm"] = "pcm"
     format: Literal["U8", "S16_LE", "S24_3LE", "S24_LE", "S32_LE", "FLOAT_LE"] = "S16_LE"
     reads_stdin: ClassVar[bool] = True
@@ -156,7 +164,7 @@ class Pcm(SoundSource):
             first = Sound(self.format, self.channel_count, rate_hz, start)
         else:
             raise MixresError("raw samples do not say their rate; give the source a `rate_hz`")
-        frame, rest = WIDTHS[first.format][0] * first.channels, b""
+        frame, rest = _WIDTHS[first.format][0] * first.channels, b""
         for piece in chain([first.data], pieces):
             rest += piece
             if whole := len(rest) - len(rest) % frame:
@@ -171,7 +179,7 @@ def _fill(data: bytes, size: int, pieces: Iterator[bytes]) -> bytes:
 
 
 def _read_wav_header(data: bytes, pieces: Iterator[bytes]) -> Sound:
-    """The first samples. The length in the header is ignored, as a writer to a pipe cannot know it."""
+    """Read a WAV header, and return the first samples. Its length is ignored, as a writer to a pipe cannot know it."""
     at, found = 12, None
     while at < _MAX_HEADER_BYTES and len(data := _fill(data, at + 48, pieces)) >= at + 8:
         name, size = struct.unpack_from("<4sI", data, at)
@@ -183,4 +191,4 @@ def _read_wav_header(data: bytes, pieces: Iterator[bytes]) -> Sound:
             if channels and rate_hz and (kind := _WAV_FORMATS.get((tag, frame // channels, bits))):
                 found = Sound(kind, channels, rate_hz)
         at += 8 + size + size % 2
-    raise MixresError(f"its WAV header is damaged, or its format is none of {', '.join(WIDTHS)}")
+    raise MixresError(f"its WAV header is damaged, or its format is none of {', '.join(_WIDTHS)}")

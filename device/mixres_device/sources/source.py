@@ -1,9 +1,10 @@
-"""What every source provides. A new one is one subclass and one entry in `AnySource`."""
+"""The interface of a source. A new kind of source is one subclass of Source, and one entry in `AnySource`."""
 
 import secrets
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
@@ -17,6 +18,7 @@ from mixres_shared.windowing.settings import Positive, StreamSettings
 
 
 def from_config_folder(path: Path, info: ValidationInfo) -> Path:
+    """Resolve a path in a config against the folder of the config file."""
     folder: Path = (info.context or {}).get("folder", Path())
     return folder / path.expanduser()
 
@@ -26,11 +28,15 @@ ConfigPath = Annotated[Path, AfterValidator(from_config_folder)]
 
 
 class Stalled(MixresError):
-    """A source has gone quiet, which may be nobody's fault."""
+    """A live source has gone quiet, which may be nobody's fault."""
 
 
 class SourceContext:
-    """What a source is lent. These are for a trial, which stores nothing and ends at the first problem."""
+    """Gives a source its stream's settings, a place to report problems, the current label and saved state.
+
+    This base class serves `device run --check`, so it stores nothing and raises the first problem. A running agent uses
+    AgentContext.
+    """
 
     def __init__(self, device: str, stream_name: str, settings: StreamSettings, stop: threading.Event) -> None:
         self.device = device
@@ -42,31 +48,32 @@ class SourceContext:
         self._memory: dict[str, Any] = {}
 
     def report(self, error: MixresError) -> None:
-        """For a problem that the source can carry on after."""
+        """Report a problem after which the source can carry on."""
         raise error
 
     def recovered(self) -> None:
-        """A live source works, so its problems so far have passed."""
+        """Report that the source works, so that its problems so far have passed."""
 
     def count(self, counts: Mapping[str, int]) -> None:
-        pass
+        """Add to the device's counts, by name."""
 
     def gap(self, seconds: float) -> None:
-        """A live source goes on after that long without samples."""
+        """Report that a live source goes on after that many seconds without samples."""
 
     def label(self) -> tuple[str, float] | None:
-        """What `device label` says now, and since when, in seconds since 1970. Safe to call from any thread."""
+        """Return the label in force, and since when in seconds since 1970. Safe to call from any thread."""
         return None
 
     def recall(self, what: str) -> Any:
-        """What was remembered under that name, also by an earlier run with the same source; else None."""
+        """Return what was remembered under that name, in this run or an earlier one with the same source, or None."""
         return self._memory.get(what)
 
     def remember(self, what: str, value: Any) -> None:
-        """Anything small that JSON can hold."""
+        """Keep a small value that JSON can hold under that name."""
         self._memory[what] = value
 
     def is_done(self, key: int) -> bool:
+        """Return whether `mark_done` was called with this key, in this run or an earlier one."""
         return False
 
     def mark_done(self, key: int) -> None:
@@ -74,46 +81,47 @@ class SourceContext:
 
 
 class Source(BaseModel, ABC):
-    """A source's fields are its keys in the config."""
+    """Something that gives a stream its samples. A source's fields are its keys in the config."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     reads_stdin: ClassVar[bool] = False
-    is_sensor: ClassVar[bool] = True
-    """False for a replay or a made-up signal, whose content the user has chosen."""
+    is_playback: ClassVar[bool] = False
+    """True for a replay or a made-up signal, whose content the user chose. Other sources record their surroundings."""
+
+    @property
+    def is_backlog(self) -> bool:
+        """Whether it plays as fast as it can and then ends. Its problems are reported once, at that end."""
+        return self.is_playback and self.pace is None
 
     @property
     def can_wait(self) -> bool:
         """Whether nothing is lost if it is read late. The agent then waits for room rather than evicting."""
-        return False
-
-    @property
-    def is_backlog(self) -> bool:
-        """Whether it is a job that someone waits for, so that problems are said once, at its end."""
-        return self.can_wait
+        return self.is_backlog
 
     @property
     def pace(self) -> float | None:
-        """How many times faster than real time the agent should play it, if it has no pace of its own."""
+        """How many times faster than real time the agent should play it, or None to take samples as they come."""
         return None
 
     def stream(self, context: SourceContext) -> Stream | None:
-        """The stream, if it is known before the first capture. Raises MixresError if the source cannot work."""
+        """Return the stream, if it is known before the first capture. Raises MixresError if the source cannot work."""
         return None
 
     @abstractmethod
-    def captures(self, context: SourceContext) -> Iterator[Capture]: ...
+    def captures(self, context: SourceContext) -> Iterator[Capture]:
+        """Yield each file or unbroken run in turn, until the source ends or `context.stop` is set."""
 
     def trial(self, context: SourceContext) -> Iterator[Capture]:
-        """What `device run --check` reads."""
+        """Yield the captures that `device run --check` reads."""
         return self.captures(context)
 
 
 class TableSource(Source):
-    """A source of tables, with the readers' flags as keys."""
+    """A source of tables. Its keys are those of ReadOptions, and settle how the tables are read."""
 
     rate_hz: Positive | None = None
-    """The rate of tables that give none. By default, the stream's."""
+    """The rate of tables that give none. By default, it is the stream's."""
     time_column: str | None = None
     time_unit: str | None = None
     label_column: str | None = None
@@ -121,9 +129,11 @@ class TableSource(Source):
     timezone: str | None = None
 
     def read_options(self, settings: StreamSettings) -> ReadOptions:
-        rate_hz = self.rate_hz or settings.rate_hz
-        return ReadOptions(rate_hz, self.time_column, self.time_unit, self.label_column, self.decimal, self.timezone)
+        """Return this source's keys in the form that the file readers take."""
+        keys = self.model_dump(include={each.name for each in fields(ReadOptions)})
+        return ReadOptions(**keys | {"rate_hz": self.rate_hz or settings.rate_hz})
 
 
 def random_identity() -> int:
+    """Return a signed 64-bit id for a recording that has no file to be known by."""
     return secrets.randbits(64) - 2**63

@@ -1,4 +1,4 @@
-"""The synthetic wearable, going through its activities in turn."""
+"""The source that makes up a signal, so that a device can be tried without a sensor."""
 
 import itertools
 import time
@@ -18,16 +18,14 @@ from mixres_shared.windowing.settings import Positive
 
 
 class Synthetic(Source):
+    """A made-up wearable that goes through its activities in turn, and labels them. Each device moves differently."""
+
     type: Literal["synthetic"] = "synthetic"
     seconds: Positive | None = None
-    """By default it never ends, and so runs in real time."""
+    """How much signal it makes. By default it never ends, and so runs in real time."""
     speed: Positive | None = None
     seed: int = Field(default=0, ge=0)
-    is_sensor: ClassVar[bool] = False
-
-    @property
-    def can_wait(self) -> bool:
-        return self.pace is None
+    is_playback: ClassVar[bool] = True
 
     @property
     def pace(self) -> float | None:

@@ -11,14 +11,14 @@ from pathlib import Path
 
 from pydantic import Field
 
+from mixres_device.state import read_state
 from mixres_shared.disk import sync
-from mixres_shared.errors import MixresError
-from mixres_shared.wire.message import Damaged, Invalid, Message, NewerFormat, add_digest
+from mixres_shared.wire.message import Message, add_digest
 
 _log = logging.getLogger(__name__)
 
 _FILE_BYTES = 4096
-"""Room for 64 counts, which is all that a heartbeat carries."""
+"""Each file has room for 64 counts, which is all that a heartbeat carries."""
 _REPEAT_SECONDS = 3600
 _JUMP_SECONDS = 2.0
 _MEANINGS = {
@@ -31,12 +31,14 @@ _MEANINGS = {
 }
 
 
-class Saved(Message):
+class _Saved(Message):
+    """The content of each of the two files."""
+
     counts: dict[str, int] = Field(default={})
     removing: list[str] = Field(default=[])
-    """Files whose rows are in `counts` already, and that a crash may have left behind."""
+    """The files whose rows are in `counts` already, but which a crash may have left behind."""
     generation: int = 0
-    """Rises with each save."""
+    """This rises with each save, and so tells which of the two files is newer."""
 
 
 class Counters:
@@ -49,20 +51,23 @@ class Counters:
     def __init__(self, folder: Path) -> None:
         self._paths = (folder / "tally.json", folder / "tally-2.json")
         self._lock = threading.Lock()
-        found = {turn: saved for turn, path in enumerate(self._paths) if (saved := _read(path))}
-        newest = max(found, key=lambda turn: found[turn].generation, default=1)
-        saved = found.get(newest, Saved())
+        found = [read_state(path, _Saved) for path in self._paths]
+        newest = int(found[1].generation > found[0].generation)
+        saved = found[newest]
         self._counts, self._generation, self._turn = Counter(saved.counts), saved.generation, 1 - newest
         self.left_behind = saved.removing
+        """The names of files that the last run had counted, and may not have deleted."""
         for _ in self._paths:  # takes the room while there is some
             self._write(self.left_behind)
         sync(folder)
 
     def counts(self) -> dict[str, int]:
+        """Return every count that is above zero, by name."""
         with self._lock:
             return dict(+self._counts)
 
     def add(self, counts: Mapping[str, int]) -> None:
+        """Add to the counts in memory. They reach the disk at the next `save` or `remove`."""
         if any(counts.values()):
             with self._lock:
                 self._counts.update(counts)
@@ -73,16 +78,17 @@ class Counters:
         with self._lock:
             self._counts.update(counts)
             self._write([path.name])
-        path.unlink(missing_ok=True)
+            path.unlink(missing_ok=True)  # under the lock, or a save could drop its name while it still exists
 
     def save(self) -> None:
+        """Write the counts to the disk, if they have changed."""
         with self._lock:
             if not self._is_saved:
                 self._write([])
 
     def _write(self, removing: list[str]) -> None:
         self._is_saved = False
-        saved = Saved(counts=self._counts, removing=removing, generation=self._generation + 1)
+        saved = _Saved(counts=self._counts, removing=removing, generation=self._generation + 1)
         with suppress(OSError):  # the disk has never had room for the file, so the counts wait in memory
             _overwrite(self._paths[self._turn], add_digest(saved.header().ljust(_FILE_BYTES)))
             self._generation, self._turn, self._is_saved = saved.generation, 1 - self._turn, True
@@ -96,19 +102,9 @@ def _overwrite(path: Path, content: bytes) -> None:
         os.fsync(file.fileno())
 
 
-def _read(path: Path) -> Saved | None:
-    try:
-        return Saved.decode(path.read_bytes())
-    except FileNotFoundError:
-        return None
-    except NewerFormat as error:
-        raise MixresError(f"Cannot open the spool {path.parent}: {error}.") from None
-    except (Damaged, Invalid):
-        _log.warning("%s was damaged, so the latest counts may be missing", path)
-        return None
-
-
 class Alarms:
+    """Warns in the log when a count of losses rises, once an hour at most for each, and when the clock jumps."""
+
     def __init__(self, device: str, counters: Counters) -> None:
         self._device = device
         self._counters = counters
@@ -117,6 +113,7 @@ class Alarms:
         self._clock_offset = time.time() - time.monotonic()
 
     def check(self) -> None:
+        """Log whatever has happened since the last call."""
         now, counts = time.monotonic(), self._counters.counts()
         for name, meaning in _MEANINGS.items():
             if counts.get(name, 0) > self._said.get(name, 0) and now >= self._quiet_until.get(name, now):

@@ -1,4 +1,4 @@
-"""A batch in the making: a header, then groups of rows, each framed so that damage costs only that group."""
+"""A journal is a batch in the making: a header, then groups of rows, each framed so that damage costs only that group."""
 
 import os
 import struct
@@ -15,26 +15,31 @@ from mixres_shared.wire.message import Damaged, Message
 
 _MAGIC = b"MXJ1"
 _FRAME = struct.Struct("<4sIII")
-"""The magic, the CRC-32 of all that follows it, the body's length, and the rows before this frame."""
+"""A frame begins with the magic, the CRC-32 of all that follows, its body's length, and the number of rows before it.
+"""
 _FRAMES_AT_ONCE = 64
 """An opened frame takes some 6 kB however few its rows, so frames are joined as they are read."""
 
 
 class JournalHeader(Message):
+    """A journal's first frame, which holds the header of the batch that it will become."""
+
     batch: BatchHeader
     lane: str
-    """Names what the rows are, so that a restart can tell which windows it has done."""
+    """The key of the rows' lane, by which a restart can tell which windows it has spooled."""
     is_detail: bool = False
 
 
 class Journal:
+    """A new journal file that is open for appending. `size` is its length in bytes."""
+
     def __init__(self, path: Path, header: JournalHeader) -> None:
         self.path = path
         self.header = header
         self.rows = 0
         self.size = 0
         self.estimate = 0.0
-        """About how many bytes the batch will have."""
+        """About how many bytes the sealed batch will have."""
         self.last_starts: dict[int, int] = {}
         self.opened = time.monotonic()
         self._is_synced = self._is_listed = False
@@ -47,12 +52,14 @@ class Journal:
             raise
 
     def append(self, rows: pa.RecordBatch, estimate: float) -> None:
+        """Write rows as one frame. `estimate` is how many bytes they will add to the batch."""
         self._write(rows.serialize().to_pybytes())
         self.rows += len(rows)
         self.estimate += estimate
         self.last_starts |= last_starts(rows)
 
     def sync(self) -> None:
+        """Make the rows so far, and the file's name, survive a power cut."""
         if not self._is_synced:
             os.fsync(self._descriptor)
             if not self._is_listed:
@@ -60,10 +67,11 @@ class Journal:
             self._is_synced = self._is_listed = True
 
     def close(self) -> None:
+        """Close the file, without syncing it."""
         os.close(self._descriptor)
 
     def _write(self, body: bytes) -> None:
-        """All or nothing, also on a full disk."""
+        """Write a whole frame, or on a full disk, nothing."""
         checked = struct.pack("<II", len(body), self.rows) + body
         left = memoryview(_MAGIC + struct.pack("<I", zlib.crc32(checked)) + checked)
         try:
@@ -78,14 +86,17 @@ class Journal:
 
 @dataclass(frozen=True)
 class JournalContent:
+    """All that could be read from a journal file."""
+
     header: JournalHeader
     rows: pa.Table
     lost: int
-    """Rows in damaged frames. A last frame that a crash cut short never reached the spool, and is not one."""
+    """How many rows were in damaged frames. A last frame that a crash cut short was never spooled, and is not counted.
+    """
 
 
 def read_journal(path: Path) -> JournalContent | None:
-    """None if a crash cut it short within its header. Raises Damaged if the header is lost otherwise."""
+    """Read a journal. Returns None if a crash cut its header short, and raises Damaged if the header is corrupt."""
     data = path.read_bytes()
     frames: list[tuple[int, memoryview]] = []
     at = 0
@@ -98,7 +109,7 @@ def read_journal(path: Path) -> JournalContent | None:
         else:
             at = data.find(_MAGIC, at + 1)
     if not frames:
-        if _whole_frame_at(data, 0) is not None:
+        if _is_whole_frame(data, 0):
             raise Damaged("its header is damaged")
         return None
     header = JournalHeader.decode(bytes(frames[0][1]))
@@ -111,17 +122,17 @@ def read_journal(path: Path) -> JournalContent | None:
         written = some[-1][0] + len(groups[-1])
     rows = pa.Table.from_batches(joined, schema)
     # A whole last frame that fails its check held at least one row; how many is lost with it.
-    return JournalContent(header, rows, written - len(rows) + (_whole_frame_at(data, good_until) is not None))
+    return JournalContent(header, rows, written - len(rows) + _is_whole_frame(data, good_until))
 
 
-def _whole_frame_at(data: bytes, at: int) -> int | None:
-    """The length of the frame that starts there, if all its bytes are present. Power cuts can leave zeros."""
+def _is_whole_frame(data: bytes, at: int) -> bool:
+    """Return whether a frame that starts there was written to its end. A power cut can leave zeros instead."""
     if len(data) - at < _FRAME.size or not data[at:].strip(b"\0"):
-        return None
+        return False
     magic, _, length, _ = _FRAME.unpack_from(data, at)
-    return length if magic != _MAGIC or at + _FRAME.size + length <= len(data) else None
+    return bool(magic != _MAGIC or at + _FRAME.size + length <= len(data))
 
 
 def last_starts(rows: pa.RecordBatch | pa.Table) -> dict[int, int]:
-    """For each recording, where its last window in these rows starts."""
+    """Return, for each recording, the sample at which its last window in these rows starts."""
     return dict(zip(rows["recording"].to_pylist(), rows["start"].to_pylist(), strict=True))

@@ -11,7 +11,10 @@ MAX_RECORDINGS = 1_000_000
 
 
 class Progress:
-    """Losing this costs bytes but no data: windows are sent again, and datasets count each once."""
+    """An SQLite table of the last window that was spooled, for each lane and recording.
+
+    Losing it costs bytes but no data: windows are sent again, and datasets count each once.
+    """
 
     def __init__(self, path: Path) -> None:
         self._unsaved: dict[tuple[str, int], int] = {}
@@ -26,7 +29,7 @@ class Progress:
             self._database = _open(path)
 
     def last_start(self, lane: str, recording: int) -> int:
-        """−1 for a recording that has not been begun, which is before every window's start."""
+        """Return the sample at which a recording's last window starts, or −1 if none was spooled."""
         query = "SELECT start FROM progress WHERE lane = ? AND recording = ?"
         try:
             saved: tuple[int] = self._database.execute(query, (lane, recording)).fetchone() or (-1,)
@@ -35,9 +38,11 @@ class Progress:
         return self._unsaved.get((lane, recording), saved[0])
 
     def advance(self, lane: str, starts: Mapping[int, int]) -> None:
+        """Raise the recordings' last starts to these, and lower none."""
         self.set(lane, {recording: max(start, self.last_start(lane, recording)) for recording, start in starts.items()})
 
     def set(self, lane: str, starts: Mapping[int, int]) -> None:
+        """Store the recordings' last starts, and forget the oldest entries past `MAX_RECORDINGS`."""
         self._unsaved |= {(lane, recording): start for recording, start in starts.items()}
         try:
             with self._database as database:
@@ -52,6 +57,7 @@ class Progress:
                 del self._unsaved[next(iter(self._unsaved))]
 
     def close(self) -> None:
+        """Close the database."""
         self._database.close()
 
 

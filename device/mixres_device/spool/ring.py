@@ -1,4 +1,4 @@
-"""A stream's latest windows at full resolution, on disk, for requests. The oldest make way."""
+"""A ring keeps a stream's latest windows on disk at full resolution, so that ingest can request them."""
 
 import json
 import shutil
@@ -23,7 +23,10 @@ _FRAMING_BYTES = 1000
 
 
 class Ring:
-    """Journals that are never sealed. One thread keeps windows, and any may read them."""
+    """A folder of journals that are never sealed, in which the oldest file makes way for new windows.
+
+    One thread adds windows, and any thread may read them. With `max_bytes` of zero, the folder is deleted.
+    """
 
     def __init__(self, folder: Path, max_bytes: int) -> None:
         self._folder, self._max_bytes = folder, max_bytes
@@ -37,10 +40,11 @@ class Ring:
 
     @property
     def is_kept(self) -> bool:
+        """Whether the config gives this ring any room."""
         return self._max_bytes > 0
 
     def keep(self, windows: Sequence[Window], stream: Stream) -> None:
-        """On a full disk it keeps nothing, and gives its oldest file up to the spool."""
+        """Add windows. On a full disk they are not kept, and the oldest file is deleted to make room for the spool."""
         file_bytes = min(_MOST_FILE_BYTES, self._max_bytes // _LEAST_FILES)
         step = max(1, file_bytes // (4 * windows[0].samples.size + _FRAMING_BYTES))
         for first in range(0, len(windows), step):
@@ -54,7 +58,7 @@ class Ring:
                 self._drop_oldest()
 
     def read(self) -> Iterator[tuple[Stream, list[Summary]]]:
-        """Oldest first, as those go first."""
+        """Yield each file's stream and windows. The oldest come first, since they are the next to be deleted."""
         for path in sorted(self._folder.glob("[0-9]*.journal")):
             content = None
             with suppress(OSError, MixresError, pa.ArrowException):  # then its windows are gone
@@ -63,6 +67,7 @@ class Ring:
                 yield content.header.batch.stream, _summaries(content.rows)
 
     def close(self) -> None:
+        """Close the open journal. The next window begins another."""
         if journal := self._journal:
             journal.close()
             self._files.append((journal.path, journal.size))
@@ -93,6 +98,7 @@ class Ring:
 
 
 def _summaries(rows: pa.Table) -> list[Summary]:
+    """Turn a journal's rows back into summaries."""
     lists = ("steps", "offsets", "codes")
     times = [each.value for each in rows["time"]]
     summaries = []

@@ -1,4 +1,4 @@
-"""The spool. Rows enter a journal, leave in a batch, and are counted whichever way they go."""
+"""The spool itself. Rows enter a journal, leave in a batch, and are counted whichever way they go."""
 
 import logging
 import math
@@ -35,37 +35,41 @@ from mixres_shared.wire.message import Damaged, Invalid, NewerFormat, check_dige
 _log = logging.getLogger(__name__)
 
 _MAX_JOURNAL_BYTES = 1_500_000
-"""Sealing holds a journal in memory."""
+"""A journal is sealed at this size, because sealing holds all of it in memory."""
 _ROW_BYTES = 12
 _BATCH_NAME = re.compile(r"([0-9]+)-([0-9a-f]{16})-(summaries|predictions|details)-([0-9]+)\.parquet")
 
 
 @dataclass(frozen=True)
 class Lane:
-    """Rows that can share a batch."""
+    """Names the rows that can share a batch. The spool keeps one open journal for each lane."""
 
     table: TableName
     stream: Stream
     key: str
-    """Windows that were spooled under this key are not spooled under it again."""
+    """The name under which progress is kept, so that a window is spooled in this lane only once."""
     is_detail: bool = False
-    """Full-resolution copies of windows. They are sent last, and evicted first."""
+    """Whether the rows are full-resolution copies of windows, which are sent last and evicted first."""
 
 
 @dataclass(eq=False)
 class Batch:
+    """A sealed batch that awaits its receipt. `size` is in bytes, and `sealed` in seconds since 1970."""
+
     path: Path
-    """Its Parquet file or, if the disk was too full for that, its journal."""
+    """The batch's Parquet file or, if the disk was too full for that, its journal."""
     number: int
     table: TableName
     rows: int
     size: int
     maybe_sent: bool
+    """Whether any of it may have reached ingest. If so, evicting it counts as unconfirmed rather than evicted."""
     is_detail: bool = False
     sealed: float = field(default_factory=time.time)
 
     @classmethod
     def found_at(cls, path: Path) -> Self | None:
+        """Describe a batch that an earlier run left, by its file's name. Returns None for any other file."""
         if not (name := _BATCH_NAME.fullmatch(path.name)):
             return None
         table: TableName = "predictions" if name[3] == "predictions" else "summaries"
@@ -74,7 +78,7 @@ class Batch:
 
 
 class Spool:
-    """Safe to use from several threads."""
+    """A folder of journals and batches, which takes over what earlier runs left. Safe to use from several threads."""
 
     def __init__(self, folder: Path, *, max_bytes: int, batch_delay_seconds: float) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -84,7 +88,7 @@ class Spool:
         self.batch_delay_seconds = batch_delay_seconds
         self.batch_target_bytes: float = BATCH_TARGET_BYTES
         self.backlog_bytes = self.detail_bytes = 0
-        """Of the sealed batches: all but the details, and those."""
+        """`detail_bytes` is the size of the sealed batches of details, and `backlog_bytes` that of all the others."""
         self._lock = threading.RLock()
         self._progress = Progress(folder / "progress.sqlite")
         self._epoch = secrets.token_hex(8)
@@ -94,30 +98,33 @@ class Spool:
 
     @property
     def size(self) -> int:
+        """The bytes in all journals and batches."""
         with self._lock:
             return self.backlog_bytes + self.detail_bytes + sum(each.size for each in self._journals.values())
 
     @property
     def fullness(self) -> float:
+        """The spool's size as a share of its cap."""
         return self.size / self._max_bytes
 
     def waiting_rows(self) -> int:
+        """Return how many rows await a receipt, sealed or not."""
         with self._lock:
             return sum(each.rows for each in self._batches) + sum(each.rows for each in self._journals.values())
 
     def batches(self) -> list[Batch]:
-        """The sealed ones in the order to send them: oldest first, and details last."""
+        """Return the sealed batches in the order to send them: oldest first, and details last."""
         with self._lock:
             return sorted(self._batches, key=lambda each: each.is_detail) if self.detail_bytes else list(self._batches)
 
     def last_start(self, lane: Lane, recording: int) -> int:
-        """Where the recording's last spooled window starts; −1, before all of them, if there is none."""
+        """Return the sample at which a recording's last spooled window starts, or −1 if there is none."""
         with self._lock:
             unsealed = self._journals[lane].last_starts.get(recording, -1) if lane in self._journals else -1
             return max(unsealed, self._progress.last_start(lane.key, recording))
 
     def take_edition(self, lane: Lane, recording: int, edition: int) -> None:
-        """If a recording's labels are not those that it was spooled with, let it be spooled again."""
+        """Note the edition of a recording's labels. If it was spooled with another, let it be spooled again."""
         with self._lock:
             if self._progress.last_start(f"{lane.key}/edition", recording) != edition:
                 if self.last_start(lane, recording) >= 0:
@@ -126,6 +133,7 @@ class Spool:
                 self._progress.set(f"{lane.key}/edition", {recording: edition})
 
     def is_done(self, stream: str, key: int) -> bool:
+        """Return whether `mark_done` was called with this key, in this run or an earlier one."""
         with self._lock:
             return self._progress.last_start(f"done/{stream}", key) >= 0
 
@@ -136,24 +144,20 @@ class Spool:
             self._progress.advance(f"done/{stream}", {key: 0})
 
     def append(self, lane: Lane, items: Sequence[Summary] | Sequence[Prediction]) -> int:
-        """Returns how many were taken: all, or only the first few if the disk is full."""
+        """Journal some rows, evicting old batches past the cap. Returns how many were taken, which is fewer on a full
+        disk.
+        """
         summaries = [each for each in items if isinstance(each, Summary)]
-        rows = (
-            summary_rows(summaries)
-            if summaries
-            else prediction_rows([each for each in items if isinstance(each, Prediction)])
-        )
+        predictions = [each for each in items if isinstance(each, Prediction)]
+        rows = summary_rows(summaries) if summaries else prediction_rows(predictions)
         costs = [_estimate_bytes(each) for each in summaries] or [_ROW_BYTES] * len(rows)
         most_rows = max(1, self._max_bytes // 8 * len(rows) // rows.get_total_buffer_size())
         done = 0
         with self._lock, suppress(OSError):
             while done < len(rows):
                 journal = self._journals.get(lane) or self._open_journal(lane)
-                end, cost = done + 1, costs[done]
-                while (
-                    end < min(len(rows), done + most_rows)
-                    and journal.estimate + cost + costs[end] <= self.batch_target_bytes
-                ):
+                end, cost, limit = done + 1, costs[done], min(len(rows), done + most_rows)
+                while end < limit and journal.estimate + cost + costs[end] <= self.batch_target_bytes:
                     end, cost = end + 1, cost + costs[end]
                 journal.append(rows[done:end], cost)
                 done = end
@@ -164,7 +168,7 @@ class Spool:
         return done
 
     def tend(self, *, seal_all: bool = False, seal_details: bool = False) -> None:
-        """Seal the journals that have waited for the batch delay."""
+        """Seal the journals that have waited for the batch delay, or with the flags, all of them or those of details."""
         with self._lock:
             for lane, journal in list(self._journals.items()):
                 is_due = time.monotonic() - journal.opened >= self.batch_delay_seconds
@@ -172,14 +176,14 @@ class Spool:
                     self._seal(lane)
 
     def sync(self) -> None:
-        """Make all that was appended survive a power cut."""
+        """Make all that was appended or counted survive a power cut."""
         with self._lock, suppress(OSError):
             for journal in self._journals.values():
                 journal.sync()
         self.counters.save()
 
     def payload(self, batch: Batch) -> bytes | None:
-        """The batch as it is sent. None if it was evicted meanwhile, or is corrupt and has been set aside."""
+        """Return a batch's bytes. Returns None if it was evicted meanwhile, or is corrupt and has now been set aside."""
         with self._lock:
             if batch not in self._batches:
                 return None
@@ -202,10 +206,11 @@ class Spool:
         with self._lock:
             if batch in self._batches:
                 del self._batches[batch]
-                self._count(batch, -batch.size)
+                self._add_bytes(batch, -batch.size)
                 self.counters.remove(batch.path, {_count_name(batch.table, batch.is_detail, reason): batch.rows})
 
     def close(self) -> None:
+        """Seal every journal, and save the counts."""
         self.tend(seal_all=True)
         self.counters.save()
         self._progress.close()
@@ -213,11 +218,9 @@ class Spool:
     def _open_journal(self, lane: Lane) -> Journal:
         batch = BatchHeader(table=lane.table, epoch=self._epoch, number=self._next_number, stream=lane.stream)
         path = self.folder / f"{batch.number:010}-{batch.epoch}.journal"
-        journal = self._journals[lane] = Journal(
-            path, JournalHeader(batch=batch, lane=lane.key, is_detail=lane.is_detail)
-        )
+        self._journals[lane] = Journal(path, JournalHeader(batch=batch, lane=lane.key, is_detail=lane.is_detail))
         self._next_number += 1
-        return journal
+        return self._journals[lane]
 
     def _seal(self, lane: Lane) -> None:
         journal = self._journals.pop(lane)
@@ -227,7 +230,7 @@ class Spool:
         self._seal_file(journal.path, maybe_sent=False)
 
     def _seal_file(self, path: Path, *, maybe_sent: bool) -> None:
-        """Every step can be repeated after a crash, since a journal always gives the same batch."""
+        """Turn a journal into a batch. A crash at any step is safe, since a journal always gives the same batch."""
         try:
             content = read_journal(path)
         except NewerFormat as error:
@@ -236,15 +239,16 @@ class Spool:
             self._set_aside(path, error)
             self.counters.remove(path, {"corrupt_journals": 1})
             return
-        if content and content.lost:
-            _log.warning("%d rows of %s were corrupt; the others are kept", content.lost, path)
-            self.counters.add(
-                {_count_name(content.header.batch.table, content.header.is_detail, "corrupt"): content.lost}
-            )
-        if not content or not len(content.rows):
+        if content is None:
             path.unlink()
             return
         header, rows, is_detail = content.header.batch, content.rows, content.header.is_detail
+        if content.lost:
+            _log.warning("%d rows of %s were corrupt; the others are kept", content.lost, path)
+            self.counters.add({_count_name(header.table, is_detail, "corrupt"): content.lost})
+        if not len(rows):
+            path.unlink()
+            return
         sealed = path.with_name(f"{path.stem}-{'details' if is_detail else header.table}-{len(rows)}.parquet")
         try:
             write_atomically(sealed, encode_batch(header, rows), secret=True)
@@ -257,9 +261,9 @@ class Spool:
 
     def _list(self, batch: Batch) -> None:
         self._batches[batch] = None
-        self._count(batch, batch.size)
+        self._add_bytes(batch, batch.size)
 
-    def _count(self, batch: Batch, size: int) -> None:
+    def _add_bytes(self, batch: Batch, size: int) -> None:
         if batch.is_detail:
             self.detail_bytes += size
         else:
@@ -274,7 +278,7 @@ class Spool:
             self.remove(oldest, "unconfirmed" if oldest.maybe_sent else "evicted")
 
     def _set_aside(self, path: Path, error: Exception) -> None:
-        """Only the last corrupt file is kept, which is enough to see what the disk is doing."""
+        """Keep a corrupt file in place of the last one, which is enough to see what the disk is doing."""
         _log.warning("%s is corrupt (%s); it is counted, and kept as last-corrupt", path, error)
         with suppress(OSError):
             path.replace(self.folder / "last-corrupt")
@@ -301,7 +305,10 @@ def _count_name(table: TableName, is_detail: bool, reason: str) -> str:
 
 
 def _estimate_bytes(summary: Summary) -> float:
-    """Codes seldom take more than the bits that their range needs. The floor bounds a batch's values."""
+    """Estimate what a summary adds to a batch.
+
+    Codes seldom take more than the bits that their range needs. Half a bit at least bounds the values in one batch.
+    """
     codes = summary.quantised.codes
     bits = max(0.5, math.log2(int(codes.max(initial=0)) + 1))
     return _ROW_BYTES + 3 * len(summary.quantised.steps) + codes.size * bits / 8

@@ -15,9 +15,11 @@ from mixres_shared.wire.message import Message
 from mixres_shared.wire.transport import PART_BYTES
 
 _SAVED_SHARE = 0.03
+"""At most this share of one period's budget can be saved up."""
 _PIECE_SHARE = 0.01
 _LEAST_PIECE_BYTES = 1000
 _LENT_BYTES = 1000
+"""A device may go this far into debt for the first probe on a connection."""
 
 
 class _Saved(Message):
@@ -27,11 +29,14 @@ class _Saved(Message):
 
 
 class BudgetMeter:
+    """A token bucket of bytes that lasts across restarts. `now` is in seconds, by the monotonic clock."""
+
     def __init__(self, path: Path, budget: Budget | None, now: float) -> None:
         self._path, self._budget, self._at = path, budget, now
         self._credit, self._traffic = 0.0, 0
         self.bookmark = ("", 0)
-        """The digest of the batch that is going out in parts, and its next part. A cut must not waste the others."""
+        """The digest of the batch that is going out in parts, and its next part, so that a cut wastes no earlier part.
+        """
         if budget:
             with suppress(OSError, MixresError):  # without it, nothing has been saved up
                 saved = _Saved.decode(path.read_bytes())
@@ -40,16 +45,21 @@ class BudgetMeter:
 
     @property
     def piece_bytes(self) -> int:
-        """The most to send or ask for at once."""
+        """The most bytes to send or ask for at once."""
         return max(_LEAST_PIECE_BYTES, int(_PIECE_SHARE * self._budget.bytes)) if self._budget else 8 * PART_BYTES
 
     def heartbeat_seconds(self, usual: float, size: int) -> float:
-        """Longer than usual, if heartbeats would take over a tenth of the budget."""
+        """Return the time between heartbeats of `size` bytes: the usual, or longer if they would take over a tenth of
+        the budget.
+        """
         budget = self._budget
         return max(usual, size * budget.seconds / (HEARTBEAT_BUDGET_SHARE * budget.bytes)) if budget else usual
 
     def update(self, budget: Budget | None, traffic: int, now: float) -> None:
-        """`traffic` is all that the connection has carried. What is spent is on the disk when this returns."""
+        """Earn credit up to now, and spend what was carried since the last call, saving the result to the disk.
+
+        `traffic` is the total of bytes that the connection has ever carried.
+        """
         spent, self._traffic = traffic - self._traffic, traffic
         self._credit = self._credit - spent if self._budget else 0.0
         self._earn(now - self._at)
@@ -61,17 +71,17 @@ class BudgetMeter:
                 write_atomically(self._path, saved.encode(), durable=False)
 
     def affords(self, size: int) -> bool:
-        """Something larger than all that can be saved goes once that has been, and leaves a debt."""
+        """Return whether `size` bytes may go now. More than can ever be saved goes on a full bucket, and leaves a debt."""
         return self._budget is None or self._credit >= min(size, _SAVED_SHARE * self._budget.bytes)
 
     @property
     def lends_a_probe(self) -> bool:
-        """A device that cannot ask would never hear that its budget has been raised."""
+        """Whether a probe may go on credit. A device that cannot ask would never hear that its budget was raised."""
         return self._credit > -_LENT_BYTES
 
     @property
     def debt_seconds(self) -> float:
-        """How long it takes to earn what it has spent beyond that loan."""
+        """How long it will take to earn back what was spent beyond that credit."""
         budget = self._budget
         return max(0, -self._credit - _LENT_BYTES) * budget.seconds / budget.bytes if budget else 0
 

@@ -2,9 +2,10 @@
 
 import logging
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 from mixres_device.config import DeviceConfig
 from mixres_device.control.controller import Controller
@@ -15,24 +16,30 @@ from mixres_shared.errors import MixresError
 from mixres_shared.mqtt import Connection, packet_bytes
 from mixres_shared.wire.control import Answer, Heartbeat, Piece, Receipt
 from mixres_shared.wire.message import check_digest
+from mixres_shared.wire.signed import Kind
 from mixres_shared.wire.transport import Assembler, Topic, parse_topic, split
 
 _log = logging.getLogger(__name__)
 
 _ANSWER_BYTES = 250
-"""About what a receipt, an answer or a piece's header will take."""
+"""About how much of the budget a receipt, an answer or a piece's header will take."""
 _NEWS_SECONDS = 0.2
 
 
 @dataclass
 class _Outgoing:
+    """The batch that is being sent, with the index, topic kind and payload of each part that has yet to go."""
+
     batch: Batch
     digest: str
     parts: deque[tuple[int, tuple[str, bytes]]]
 
 
 class Uplink:
-    """`describe` gives the heartbeat as of now, and a value that changes when ingest should hear it at once."""
+    """Sends batches, heartbeats and fetches within the budget, and handles what comes back. One thread drives it.
+
+    `describe` returns the heartbeat as of now, and a value that changes whenever ingest should hear it at once.
+    """
 
     def __init__(
         self,
@@ -42,13 +49,14 @@ class Uplink:
         control: Controller,
         describe: Callable[[], tuple[Heartbeat, object]],
     ) -> None:
-        self.sent_bytes: Counter[str] = Counter()
-        """Payloads by what they carried, resends included: summaries, predictions or control."""
+        self.summary_bytes = 0
+        """The size of all payloads that carried summaries, resends included."""
         self.last_progress = time.monotonic()
-        """When something last moved, or waited for the budget; or when the wait that ingest asked for ends."""
+        """The monotonic time at which something last moved or waited for the budget, or at which ingest's wait ends."""
         self.retry_reason: str | None = None
+        """Why ingest last asked for a batch to be sent again, until it settles one."""
         self.is_rationed = False
-        """Whether something is waiting for the budget."""
+        """Whether a message is waiting for the budget."""
         self._config, self._connection, self._spool, self._control = config, connection, spool, control
         self._describe = describe
         self._delivery = Delivery()
@@ -61,14 +69,17 @@ class Uplink:
         self._heartbeat_bytes = 400
         self._outgoing: _Outgoing | None = None
         self._fetching_lead = 0
-        """While batches and a model both wait for the budget, they get half each."""
+        """How many bytes of batches go before the next fetch, so that batches and a model get half of the budget each.
+        """
 
     @property
     def is_heard(self) -> bool:
+        """Whether the broker is connected, and ingest is known to be listening."""
         return self._connection.ready.is_set() and self._delivery.is_heard
 
     @property
     def is_up_to_date(self) -> bool:
+        """Whether ingest has nothing more for this device, and every model has been fetched."""
         return not self._is_pending and all(each.is_whole for each in self._control.releases.downloads.values())
 
     @property
@@ -77,14 +88,14 @@ class Uplink:
         return self._is_pending and self.is_heard
 
     def step(self, timeout: float) -> None:
-        """Wait for a message at most that long, then send whatever is due."""
+        """Wait at most `timeout` seconds for a message and handle it, then send whatever is due."""
         if (message := self._connection.receive(timeout)) and (topic := parse_topic(message[0])):
             try:
                 self._handle(topic.kind, message[1])
             except MixresError as error:
                 _log.warning("%s passed over a %s: %s", self._config.name, topic.kind, error)
         now, self.is_rationed = time.monotonic(), False
-        self._count()
+        self._update_meter()
         if not self._connection.ready.is_set():
             return
         self._connection.wait_after_a_cut(self._meter.debt_seconds)
@@ -100,6 +111,7 @@ class Uplink:
             self._send_bulk(now)
 
     def send_heartbeat(self, *, stopping: bool = False) -> None:
+        """Send a heartbeat now, if the budget allows. `stopping` tells ingest that it is the last one."""
         is_lent = self._is_first_probe and self._meter.lends_a_probe and not stopping
         if not is_lent and not self._affords(self._heartbeat_bytes + _ANSWER_BYTES):
             return
@@ -110,12 +122,13 @@ class Uplink:
         payload = heartbeat.model_copy(update=own).encode()
         self._must_probe, self._has_changed, self._last_heartbeat = False, False, time.monotonic()
         self._heartbeat_bytes = packet_bytes(self._topic("heartbeat"), len(payload))
-        self._send("heartbeat", payload, "control")
+        self._send("heartbeat", payload)
 
     def _heartbeat_seconds(self) -> float:
         return self._meter.heartbeat_seconds(self._config.heartbeat_seconds, self._heartbeat_bytes)
 
     def _has_news(self, now: float) -> bool:
+        """Return whether a heartbeat is due, by the clock or because the device's state has changed."""
         if now >= self._last_heartbeat + self._heartbeat_seconds():
             return True
         if now >= self._next_look:
@@ -123,6 +136,7 @@ class Uplink:
         return self._has_changed
 
     def _send_bulk(self, now: float) -> None:
+        """Send parts of batches, and ask for pieces of a model, as far as the budget goes."""
         downloads = self._control.releases.downloads.values() if self._delivery.is_heard else ()
         asks = [(each, fetch) for each in downloads if (fetch := each.due(now, self._meter.piece_bytes))][:1]
         while (outgoing := self._next_outgoing(now)) and not (asks and self._fetching_lead <= 0):
@@ -130,7 +144,8 @@ class Uplink:
             if not self._affords(len(part) + _ANSWER_BYTES):
                 return
             outgoing.batch.maybe_sent, self._meter.bookmark = True, (outgoing.digest, index + 1)
-            is_sent = self._send(kind, part, outgoing.batch.table)
+            if (is_sent := self._send(kind, part)) and outgoing.batch.table == "summaries":
+                self.summary_bytes += len(part)
             outgoing.parts.popleft()
             self._fetching_lead = max(0, self._fetching_lead - len(part))
             if not outgoing.parts or not is_sent:
@@ -140,15 +155,13 @@ class Uplink:
             if self._affords((size := fetch.pieces * fetch.piece_bytes) + _ANSWER_BYTES):
                 self._fetching_lead = size
                 download.on_asked(fetch, now)
-                self._send("fetch", fetch.encode(), "control")
+                self._send("fetch", fetch.encode())
 
     def _next_outgoing(self, now: float) -> _Outgoing | None:
         for batch in self._delivery.due(self._spool.batches(), now):
             if self._outgoing is None and (payload := self._spool.payload(batch)):
-                digest, parts = (
-                    check_digest(payload),
-                    deque(enumerate(split("batch", payload, self._meter.piece_bytes))),
-                )
+                digest = check_digest(payload)
+                parts = deque(enumerate(split("batch", payload, self._meter.piece_bytes)))
                 if self._meter.bookmark[0] == digest:  # ingest has probably kept the earlier parts, so they go last
                     parts.rotate(-self._meter.bookmark[1])
                 self._outgoing = _Outgoing(batch, digest, parts)
@@ -161,7 +174,7 @@ class Uplink:
             return False
         return True
 
-    def _count(self) -> None:
+    def _update_meter(self) -> None:
         self._meter.update(self._control.policies.current.budget, self._connection.traffic, time.monotonic())
 
     def _handle(self, kind: str, payload: bytes) -> None:
@@ -179,12 +192,8 @@ class Uplink:
                 piece, body = Piece.decode_with_body(encoded)
                 self._control.releases.add_piece(piece.number, piece.offset, body)
                 self.last_progress = max(self.last_progress, time.monotonic())
-            case ("release", signed):
-                self._control.offer("release", signed)
-            case ("policy", signed):
-                self._control.offer("policy", signed)
-            case ("request", signed):
-                self._control.offer("request", signed)
+            case (("release" | "policy" | "request") as document, signed):
+                self._control.offer(cast(Kind, document), signed)
 
     def _on_receipt(self, receipt: Receipt) -> None:
         if receipt.status == "retry":
@@ -195,17 +204,12 @@ class Uplink:
             if self._outgoing and self._outgoing.batch is batch:
                 self._outgoing = None
             if receipt.status == "rejected":
-                _log.warning(
-                    "ingest rejected %d rows of %s, and keeps them in quarantine: %s",
-                    batch.rows,
-                    self._config.name,
-                    receipt.reason,
-                )
+                message = "ingest rejected %d rows of %s, and keeps them in quarantine: %s"
+                _log.warning(message, batch.rows, self._config.name, receipt.reason)
 
-    def _send(self, kind: str, payload: bytes, counted_as: str) -> bool:
-        if is_sent := self._connection.publish(self._topic(kind), payload):
-            self.sent_bytes[counted_as] += len(payload)
-        self._count()
+    def _send(self, kind: str, payload: bytes) -> bool:
+        is_sent = self._connection.publish(self._topic(kind), payload)
+        self._update_meter()
         return is_sent
 
     def _topic(self, kind: str) -> str:

@@ -1,4 +1,4 @@
-"""When to send which batch, and when only to probe. A state machine that knows neither sockets nor clocks."""
+"""Delivery decides when to send which batch, and when only to probe. It knows neither sockets nor clocks."""
 
 import random
 from collections.abc import Iterable
@@ -19,11 +19,13 @@ class _Attempt:
     digest: str
     tries: int = 0
     deadline: float | None = None
-    """Set while a receipt is awaited."""
+    """When to stop waiting for the receipt. It is None while the batch is not in flight."""
     not_before: float = 0.0
 
 
 class Delivery:
+    """Tracks the batches in flight, and retries them after pauses that grow. `now` is in seconds, by any steady clock."""
+
     def __init__(self, jitter: random.Random | None = None) -> None:
         self.is_heard = False
         """Whether ingest is known to be listening."""
@@ -35,13 +37,13 @@ class Delivery:
         self._paused_until = 0.0
 
     def on_connected(self, now: float) -> None:
-        """What was in flight may be lost, so begin again with a probe."""
+        """Begin again with a probe, since what was in flight on the last connection may be lost."""
         self.is_heard, self._probes, self._next_probe = False, 0, now
         for attempt in self._attempts.values():
             attempt.deadline = None
 
     def should_probe(self, now: float, *, is_pending: bool = False) -> bool:
-        """If so, the caller sends a probe."""
+        """Return whether to send a probe now, which is a heartbeat that ingest answers. The caller must then send it."""
         if self.is_heard and not is_pending:
             self._probes = 0
             return False
@@ -52,11 +54,12 @@ class Delivery:
         return True
 
     def on_answer(self, now: float, wait_seconds: float = 0.0) -> None:
+        """Note that ingest has answered a probe, and how long it wants the device to hold its batches."""
         self.is_heard = True
         self._paused_until = max(self._paused_until, now + wait_seconds)
 
     def due(self, batches: Iterable[Batch], now: float) -> list[Batch]:
-        """The batches to send now, of all that the spool holds. The caller reports each through `on_sent`."""
+        """Return which of the spool's batches to send now. The caller reports each through `on_sent`."""
         batches = list(batches)
         self._attempts = {batch: self._attempts[batch] for batch in batches if batch in self._attempts}
         for attempt in self._attempts.values():
@@ -65,19 +68,17 @@ class Delivery:
                 attempt.not_before = now + self._pause(attempt.tries - 1, _LONGEST_PAUSE_SECONDS)
         if not self.is_heard or now < self._paused_until:
             return []
-        room = MAX_IN_FLIGHT - len(self._in_flight())
-        ready = (
-            each
-            for each in batches
-            if not (a := self._attempts.get(each)) or (a.deadline is None and now >= a.not_before)
-        )
-        return [batch for _, batch in zip(range(room), ready, strict=False)]
+        held = {batch for batch, each in self._attempts.items() if each.deadline is not None or now < each.not_before}
+        return [batch for batch in batches if batch not in held][: max(0, MAX_IN_FLIGHT - len(self._in_flight()))]
 
     def on_begun(self, batch: Batch, digest: str) -> None:
-        """Its receipt may come before its last part has gone, if ingest kept some from an earlier try."""
+        """Note that a batch has begun to go. If ingest kept parts of an earlier try, its receipt may precede its last
+        part.
+        """
         self._attempts.setdefault(batch, _Attempt(digest))
 
     def on_sent(self, batch: Batch, digest: str, now: float) -> None:
+        """Note that all of a batch has gone, and start waiting for its receipt."""
         attempt = self._attempts.setdefault(batch, _Attempt(digest))
         queued_bytes = batch.size + sum(each.size for each in self._in_flight())
         patience = _RECEIPT_SECONDS + queued_bytes / _SLOW_LINK_BYTES_PER_SECOND
@@ -85,7 +86,7 @@ class Delivery:
         attempt.tries += 1
 
     def on_receipt(self, receipt: Receipt, now: float) -> Batch | None:
-        """The batch that this receipt settles for good, if any. Only its exact digest can do that."""
+        """Return the batch that a receipt settles for good, if any. Only the batch's exact digest can do that."""
         batch = next((each for each, attempt in self._attempts.items() if attempt.digest == receipt.batch), None)
         if batch is None:
             return None

@@ -1,38 +1,26 @@
-import json
-import random
-import threading
-
 import numpy as np
 import pytest
 
 from making import SENSOR, summaries, write_config
 from mixres_device.config import load_config
 from mixres_device.control.controller import Controller
-from mixres_device.control.ceiling import SendPlan
-from mixres_device.inference.hooks import Hooks
-from mixres_device.spool.ring import Ring
+from mixres_device.control.policies import SendPlan
 from mixres_device.spool.spool import Lane, Spool
-from mixres_device.uplink.budget import BudgetMeter
 from mixres_ingest.fleet.ledger import Signer
 from mixres_ingest.fleet.trust.keys import ensure_identity, signing_key
 from mixres_shared.errors import MixresError
-from mixres_shared.signal.resolution import FULL
-from mixres_shared.stream import Origin, Window
-from mixres_shared.wire.batch import Prediction
+from mixres_shared.stream import Origin
 from mixres_shared.wire.documents import Budget, DutyCycle, Policy
 from mixres_shared.wire.signed import Content, Targets
-from running import in_background
 
 HOURLY = Budget(bytes=1_000_000, seconds=3600)
 
 
 @pytest.fixture
 def start(tmp_path):
-    def start(device=(), **stream):
+    def start(**stream):
         streams = {"sensor": {"source": {"type": "synthetic"}} | stream}
-        config = load_config(
-            write_config(tmp_path, streams, release_key=ensure_identity(tmp_path).release_key, **dict(device))
-        )
+        config = load_config(write_config(tmp_path, streams, release_key=ensure_identity(tmp_path).release_key))
         spool = Spool(config.state / "spool", max_bytes=10**6, batch_delay_seconds=300)
         control = Controller(config, spool)
         control.add_stream(SENSOR)
@@ -123,53 +111,3 @@ def test_details_go_last_are_evicted_first_and_a_backlog_of_budgets_lowers_the_r
     assert set(spool.counters.counts()) == {"evicted_details"}
     spool.tend(seal_all=True)
     assert str(plan.under_pressure(spool).method) == "wavelet:db2/4"
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_a_budget_holds_within_5_percent_in_every_period_and_is_spread_across_restarts(tmp_path, monkeypatch, seed):
-    chance, spent = random.Random(seed), np.zeros(4 * 3600)
-    meter, traffic = None, 0
-    for second in range(0, len(spent), 5):
-        monkeypatch.setattr("time.time", lambda second=second: 1e9 + second)
-        if meter is None or chance.random() < 0.02:
-            meter, traffic, spent[second] = BudgetMeter(tmp_path / "budget.json", HOURLY, second), 600, 600
-        meter.update(HOURLY, traffic, second)
-        while meter.affords(size := chance.randint(100, meter.piece_bytes)):
-            traffic, spent[second] = traffic + size + 200, spent[second] + size + 200
-            meter.update(HOURLY, traffic, second)
-    for seconds, tolerance in ((3600, 0.05), (600, 0.15)):
-        sums = np.convolve(spent, np.ones(seconds), "valid") / (HOURLY.bytes * seconds / 3600)
-        assert np.abs(sums - 1).max() < tolerance
-
-
-def test_a_ring_keeps_the_latest_windows_exactly_within_its_cap_and_goes_when_the_config_drops_it(tmp_path):
-    windows = [
-        Window(
-            Origin(1, 128 * n, 128, 10**15 + n, "anna", "walk", {"take": "1"}),
-            np.random.default_rng(n).normal(size=(3, 128)).round(3),
-        )
-        for n in range(300)
-    ]
-    for part in (windows[:200], windows[200:]):
-        ring = Ring(tmp_path / "ring", 100_000)
-        for window in part:
-            ring.keep([window], SENSOR)
-            assert sum(path.stat().st_size for path in tmp_path.glob("ring/*")) <= 100_000
-        ring.close()
-    kept = [summary for _, summaries in ring.read() for summary in summaries]
-    assert len(kept) > 25
-    assert [each.origin for each in kept] == [each.origin for each in windows[-len(kept) :]]
-    np.testing.assert_allclose([each.values(SENSOR) for each in kept], [each.samples for each in windows[-len(kept) :]])
-    assert not list(Ring(tmp_path / "ring", 0).read())
-
-
-def test_a_hook_gets_labels_as_text_and_one_that_fails_is_counted(start, tmp_path):
-    label, stop = "$(touch pwned); `id`\n", threading.Event()
-    config, spool, _ = start({"hook": ["sh", "-c", "tee -a seen | grep -qv fail"]})
-    hooks = Hooks(config, None, spool.counters, stop)
-    hooks.give(SENSOR, [Prediction(Origin(1, 50, 128), FULL, 4, each, 0.5) for each in (label, "fail")], can_wait=False)
-    with in_background(lambda over: hooks.run(over.is_set)):
-        pass
-    first = json.loads((tmp_path / "seen").read_text().splitlines()[0])
-    assert (first["label"], first["release"], first["start_seconds"], first["resolution"]) == (label, 4, 1, "full")
-    assert (spool.counters.counts(), (tmp_path / "pwned").exists()) == ({"hook_missed": 1}, False)

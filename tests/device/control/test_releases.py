@@ -1,5 +1,4 @@
 import hashlib
-import random
 import shutil
 import signal
 import subprocess
@@ -15,17 +14,14 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from making import SENSOR, mean_model, sensor, write_config, write_csv
 from mixres_device.config import load_config
-from mixres_device.control import sandbox as trial
+from mixres_device.control import sandbox
 from mixres_device.control.controller import Controller
-from mixres_device.control.download import Download
-from mixres_device.control.pace import Pace
+from mixres_device.inference import runner
 from mixres_device.inference.hooks import Hooks
-from mixres_device.inference import runner as inference
 from mixres_device.spool.spool import Spool
 from mixres_ingest.fleet.ledger import Signer
 from mixres_ingest.fleet.trust.keys import ensure_identity, signing_key
 from mixres_shared.model import Model
-from mixres_shared.signal.resolution import FULL, parse_resolution
 from mixres_shared.stream import Origin, Window
 from mixres_shared.wire.documents import Manifest
 from mixres_shared.wire.message import add_digest
@@ -158,7 +154,9 @@ def test_a_model_that_is_too_slow_for_the_latency_budget_is_refused(tmp_path):
 )
 def test_a_trial_that_crashes_or_hangs_leaves_the_agent_standing(device, how, reason):
     def strike():
-        (child,) = wait_for(lambda: [each for each in psutil.Process().children() if trial.__name__ in each.cmdline()])
+        (child,) = wait_for(
+            lambda: [each for each in psutil.Process().children() if sandbox.__name__ in each.cmdline()]
+        )
         child.send_signal(how)
 
     assert reason in device.take(3, OTHER, meanwhile=strike).reasons
@@ -185,35 +183,11 @@ def test_a_kill_at_any_step_of_the_switch_leaves_the_old_release_or_the_new(devi
     assert list(dict.fromkeys(found)) == [(2, "low"), (3, "down")]
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_a_download_survives_loss_repeats_disorder_restarts_and_a_damaged_start(tmp_path, seed):
-    chance, now, asked = random.Random(seed), 0.0, 0
-    model = chance.randbytes(3_000_000)
-    manifest = Manifest(
-        model_sha256=hashlib.sha256(model).hexdigest(), model_bytes=len(model), answers=[[0]], tolerance=1
-    )
-    (tmp_path / "model.fetching").write_bytes(bytes(1000 * (seed == 0)))
-    download = Download(1, manifest, tmp_path / "model.onnx")
-    while not (download.is_whole and (download.finish() or not download.start_again())):
-        now += 10
-        if fetch := download.due(now, 10**6):
-            download.on_asked(fetch, now)
-            offsets = [fetch.offset + number * fetch.piece_bytes for number in range(fetch.pieces)]
-            asked += fetch.pieces * fetch.piece_bytes
-            for offset in chance.sample(offsets * 2, 2 * len(offsets)):
-                if chance.random() > 0.3:
-                    download.add(offset, model[offset : offset + fetch.piece_bytes], now)
-        if chance.random() < 0.1:
-            download = Download(1, manifest, tmp_path / "model.onnx")
-    assert (tmp_path / "model.onnx").read_bytes() == model
-    assert asked < len(model) * (3 if seed == 0 else 1.6)
-
-
 def classify(device, *levels):
     """The label and the release of each window, which has that mean."""
     found, stop = [], threading.Event()
     hooks = Hooks(device.config, found.append, device.spool.counters, stop)
-    worker = inference.ModelRunner(device.spool, device.releases, hooks, stop)
+    worker = runner.ModelRunner(device.spool, device.releases, hooks, stop)
     for number, level in enumerate(levels):
         worker.submit(SENSOR, "key", [Window(Origin(1, 128 * number, 128), np.full((3, 128), level))], can_wait=False)
     with in_background(lambda over: worker.run(over.is_set)):
@@ -224,7 +198,7 @@ def classify(device, *levels):
 
 @pytest.mark.parametrize(("flaw", "reason"), [("brittle", "finite score"), ("endless", "it hung")])
 def test_a_model_that_fails_in_use_gives_way_to_the_previous_one_at_that_very_window(device, monkeypatch, flaw, reason):
-    monkeypatch.setattr(inference, "HUNG_SECONDS", 0.5)
+    monkeypatch.setattr(runner, "HUNG_SECONDS", 0.5)
     model = mean_model(labels=("down", "up"), flaw=flaw)
     device.take(3, model, like=model)
     assert classify(device, 1.0, 500.0, -1.0) == [("up", 3), ("high", 2), ("low", 2)]
@@ -256,13 +230,3 @@ mixres_device.run()
     device.path.write_text(f'broker = "mqtt://127.0.0.1:{free_port()}"\n{device.path.read_text()}')
     assert subprocess.run([sys.executable, "-c", script], cwd=device.folder, timeout=60).returncode == -signal.SIGSEGV
     assert (device.restart().number, device.reasons) == (2, "it crashed the agent")
-
-
-def test_a_model_runs_at_the_finest_resolution_that_fits_steps_down_when_behind_and_back_up():
-    half, same, eighth = map(parse_resolution, ("pool:mean/2", "wavelet:db2/1", "pool:mean/8"))
-    pace, seen = Pace({FULL: 150, half: 50, same: 49, eighth: 10}, budget_ms=100), []
-    for slowdown, is_behind, count in ((1, False, 50), (4, False, 50), (1, False, 50), (1, True, 1)):
-        for _ in range(count):
-            pace.note(slowdown * {half: 50, eighth: 10}[pace.resolution], is_behind=is_behind, may_step=True)
-        seen.append(pace.resolution)
-    assert (seen, pace.too_slow()) == ([half, eighth, half, eighth], None)

@@ -155,7 +155,7 @@ def test_a_torn_write_of_the_counts_loses_only_the_last(tmp_path, torn):
         counters.add({"evicted": 1})
         counters.save()
     (tmp_path / torn).write_bytes(bytes(4096))
-    assert open_spool(tmp_path).counters.counts() == {"evicted": 3 if torn == "tally-2.json" else 4}
+    assert open_spool(tmp_path).counters.counts() == {"evicted": 3 if torn == "tally.json" else 4}
 
 
 def test_a_newer_spool_is_refused_by_name_and_left_alone(crashed):

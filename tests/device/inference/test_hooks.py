@@ -1,0 +1,26 @@
+import json
+import threading
+
+from making import SENSOR, write_config
+from mixres_device.config import load_config
+from mixres_device.inference.hooks import Hooks
+from mixres_device.spool.counters import Counters
+from mixres_shared.signal.resolution import FULL
+from mixres_shared.stream import Origin
+from mixres_shared.wire.batch import Prediction
+from running import in_background
+
+
+def test_a_hook_gets_labels_as_text_and_one_that_fails_is_counted(tmp_path):
+    label, stop = "$(touch pwned); `id`\n", threading.Event()
+    streams, hook = {"sensor": {"source": {"type": "synthetic"}}}, ["sh", "-c", "tee -a seen | grep -qv fail"]
+    config, counters = load_config(write_config(tmp_path, streams, hook=hook)), Counters(tmp_path)
+    hooks = Hooks(config, None, counters, stop)
+    hooks.submit(
+        SENSOR, [Prediction(Origin(1, 50, 128), FULL, 4, each, 0.5) for each in (label, "fail")], can_wait=False
+    )
+    with in_background(lambda over: hooks.run(over.is_set)):
+        pass
+    first = json.loads((tmp_path / "seen").read_text().splitlines()[0])
+    assert (first["label"], first["release"], first["start_seconds"], first["resolution"]) == (label, 4, 1, "full")
+    assert (counters.counts(), (tmp_path / "pwned").exists()) == ({"hook_missed": 1}, False)
