@@ -1,4 +1,19 @@
-"""Fits models that work at any resolution on a fleet's store, and deploys them to its devices."""
+"""Fits models that work at any resolution on a fleet's store, and deploys them to its devices.
+
+Windows pass through these packages, which are best read in this order:
+
+1. `data` reads windows from a store or from arrays, splits them, and loads them as a model's inputs.
+2. `training` trains one of the `models` on all of their resolutions at once.
+3. `evaluation` scores the model on the held-out windows, at each resolution.
+4. `onnx_export` writes it as one ONNX file, and checks that file against torch.
+5. `runs` ties those steps together as `fit`, `evaluate`, `export` and `deploy`. For an overview, start at its `fit.py`.
+
+The rest builds on them. `trials` trains many small models, with which `planning` chooses what devices should send and
+`theory` measures what a summary loses. `papers` repeats the published experiments, `demo` runs the whole loop, and
+`cli` is the `trainer` command.
+
+The names in `__all__` are the public API. Each is imported on first use, so importing this package does not load torch.
+"""
 
 from typing import TYPE_CHECKING
 

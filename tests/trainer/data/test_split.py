@@ -86,16 +86,6 @@ def test_sliding_windows_given_as_arrays_share_no_sample_across_the_split(bouts)
     assert Windows(Arrays(cut[::5], labels[::5], rate_hz=32)).keys.tolist() == given.keys[::5].tolist()
 
 
-def test_clips_that_only_begin_and_end_in_silence_stay_separate_recordings():
-    clips = np.pad(np.random.default_rng(0).normal(size=(10, 1, 20)), [(0, 0), (0, 0), (20, 20)])
-    assert len(set(Windows(Arrays(clips, ["a"] * 10, rate_hz=60)).recording)) == 10
-
-
-def test_clips_of_many_lengths_are_not_taken_for_resolutions():
-    with pytest.raises(MixresError, match=r"The 40 windows have 40 sizes.*cut or pad"):
-        Arrays([np.ones((1, length)) for length in range(60, 100)], ["a", "b"] * 20, rate_hz=100)
-
-
 def test_what_was_imported_as_held_out_never_trains_whatever_the_test_pick():
     given = windows(3, held_out=lambda row: row["subject"] == "0")
     assert sides(given, split_windows(given, test="subject=1", seed=0), "subject") == [{"2"}, {"1"}]

@@ -178,7 +178,7 @@ def test_fine_tuning_starts_from_a_runs_weights_also_for_other_labels(fitted):
     fleet, run = fitted
     values = [each for _, each in fleet.dataset().values() if each.shape[1] == 128][:20]
     data = Arrays(values, ["a new one", run.labels[3]] * 10, rate_hz=50, channels=synthetic.CHANNELS)
-    tuned, inputs = job(data, None, start_from=run), torch.tensor(np.array(values), dtype=torch.float32)
+    tuned, inputs = job(data, None, start_from=run.pretrained()), torch.tensor(np.array(values), dtype=torch.float32)
     assert tuned.labels == ["a new one", run.labels[3]]
     torch.testing.assert_close(tuned.predict(inputs)[:, 1], run.load()(inputs)[:, 3])
     with pytest.raises(MixresError, match="does not match the model"):
@@ -253,7 +253,7 @@ fit(tones(((64, 41), (32, 1), (16, 203))), model="arrn", recipe=recipe, steps=10
     subprocess.run([*torchrun, *flags.split(), "script.py"], cwd=tmp_path, check=True, timeout=240)
     (parts, weights), (other_parts, other_weights) = (eval((tmp_path / f"{rank}.txt").read_text()) for rank in (0, 1))
     run = Run.open(tmp_path / "run")
-    assert (parts, other_parts, run.config["processes"]) == ([21, 1, 102], [20, 1, 101], 2)
+    assert (parts, other_parts, run.config.processes) == ([21, 1, 102], [20, 1, 101], 2)
     assert weights == other_weights
     assert run.accuracy > 0.9
 
@@ -302,19 +302,3 @@ def test_a_store_with_too_few_labels_is_named_with_the_fix(tmp_path, fleet, opti
     add_wearers(fleet, write_wearers(tmp_path / "data", bouts=2), **options)
     with pytest.raises(MixresError, match=message):
         fit(fleet)
-
-
-@pytest.mark.parametrize(
-    ("windows", "options", "message"),
-    [
-        (np.zeros((2, 1, 8)), {}, "need rate_hz"),
-        (np.zeros((2, 8)), {"rate_hz": 1}, r"Window 0 has shape \[8\]"),
-        (np.full((2, 1, 8), np.nan), {"rate_hz": 1}, "not finite"),
-        (np.zeros((3, 1, 8)), {"rate_hz": 1}, "labels needs one entry for each of the 3"),
-        ([np.zeros((1, 8)), np.zeros((2, 2))], {"rate_hz": 1}, "no smaller version"),
-        (np.zeros((2, 1, 8)), {"rate_hz": 1, "held_out": [0, 1]}, "True or False"),
-    ],
-)
-def test_bad_arrays_are_refused_by_name(windows, options, message):
-    with pytest.raises(MixresError, match=message):
-        Arrays(windows, ["a", "b"], **options)

@@ -1,112 +1,197 @@
-"""The commands `trainer deploy` and `trainer rollback`, which show a rollout's progress as devices report in."""
+"""The commands that make and use a run: `fit`, `evaluate`, `export`, `deploy` and `rollback`."""
 
+import logging
+import os
+import shlex
 import sys
 import time
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
-from mixres_ingest import Fleet, Release
+import mixres_trainer
+from mixres_ingest import Fleet, Release, Selection
 from mixres_shared import flags
 from mixres_shared.amounts import about_bytes, parse_seconds
+from mixres_shared.command_line import FlagGroup
 from mixres_shared.errors import MixresError
 from mixres_shared.terminal import print_json, printable
-from mixres_trainer.runs import deploy as releasing
+from mixres_trainer.evaluation import tables
+from mixres_trainer.evaluation.metrics import Evaluation
+from mixres_trainer.runs.deploy import log_cost
+from mixres_trainer.runs.run import Run, latest_run
+
+_log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
-Devices = Annotated[list[str] | None, Option("--device", metavar="A,B", help="Only these devices.")]
-Wait = Annotated[str, Option(metavar="TIME", help="Show progress until nothing has changed for this long; 0 for none.")]
+_HALT_SECONDS = 2.5
+"""After a device fails, `ingest serve` takes up to this long to halt the release."""
+_DEVICE_STATES = {
+    "fetching": "fetching",
+    "waiting": "to come",
+    "later": "in later stages",
+    "offline": "offline",
+    "failed": "failed",
+}
+
+Steps = Annotated[int | None, Option(min=1, metavar="N", help="Optimiser steps. [default: the recipe's]")]
 
 
-def follow(fleet: Fleet, number: int, patience_seconds: float) -> dict[str, Any]:
-    """Until it halts, or no online device is left to come, or nothing has changed for that long. Gives its state."""
-    said, failed, deadline, settled = "", set[str](), time.monotonic() + patience_seconds, None
-    while True:
-        release, now = next(each for each in fleet.releases() if each["number"] == number), time.monotonic()
-        for device in release["failed"].keys() - failed:
-            print(printable(f"{device} refused it: {release['failed'][device]}"), file=sys.stderr)
-            failed.add(device)
-        if (line := describe(release)) != said:
-            print(said := line, file=sys.stderr)
-            deadline = now + patience_seconds
-        if release["state"] != "rolling out":  # after a failure, `serve` takes a moment to halt it
-            settled = settled or now + (2.5 if failed and not release["halted"] else 0)
-        if now >= min(deadline, settled or deadline):
-            return release
-        time.sleep(_POLL_SECONDS)
+@dataclass(frozen=True, kw_only=True)
+class TrainingFlags(FlagGroup):
+    """The flags that say what to train and how to test it. The fields are named as the arguments of `fit`."""
+
+    title = "Training"
+
+    model: flags.ModelName = None
+    recipe: Annotated[
+        str | None, Option(metavar="NAME|FILE", help="A paper's recipe, like vit-cifar, or a TOML file of your own.")
+    ] = None
+    start_from: Annotated[Path | None, Option("--from", metavar="RUN", help="Fine-tune this run's model.")] = None
+    test: flags.TestPick = None
+    folds: Annotated[int | None, Option(min=2, metavar="K", help="Also cross-validate, by subject.")] = None
+    full_only: Annotated[bool, Option("--full-only", help="Leave the summaries out, as a baseline.")] = False
+    steps: Steps = None
+    seed: flags.Seed = 0
 
 
-def describe(release: dict[str, Any]) -> str:
-    names = {
-        "fetching": "fetching",
-        "waiting": "to come",
-        "later": "in later stages",
-        "offline": "offline",
-        "failed": "failed",
-    }
-    parts = [f"{len(release[key]):,} {name}" for key, name in names.items() if release[key]]
-    if release["fetched_bytes"]:
-        parts[0] += f" ({about_bytes(release['fetched_bytes'])} so far)"
-    stage = f", stage {release['stage']} of {release['stages']}" if release["stages"] > 1 else ""
-    return ", ".join([f"Release {release['number']}{stage}: {len(release['running']):,} running", *parts])
+@dataclass(frozen=True, kw_only=True)
+class ReleaseFlags(FlagGroup):
+    """The flags that `deploy` and `rollback` share."""
+
+    title = "Releasing"
+
+    device: Annotated[list[str] | None, Option(metavar="A,B", help="Release to these devices only.")] = None
+    dry_run: flags.DryRun = False
+    wait: Annotated[
+        str, Option(metavar="TIME", help="Show progress until nothing has changed for this long; 0 for none.")
+    ] = "30s"
 
 
-def deploy(
-    run: flags.RunFolder = None,
-    device: Devices = None,
-    percent: Annotated[str | None, Option(metavar="P", help="Only this percentage of the devices.")] = None,
-    stages: Annotated[str | None, Option(metavar="10,50", help="Percentages to go through first.")] = None,
-    soak: Annotated[str, Option(metavar="TIME", help="How long a stage must run it before the next.")] = "10min",
-    force: Annotated[bool, Option("--force", help="Even if it fails its checks, or cannot be checked.")] = False,
-    dry_run: flags.DryRun = False,
-    wait: Wait = "30s",
+def fit(
+    training: TrainingFlags,
+    dataset: flags.DatasetFlags,
+    out: Annotated[Path | None, Option(metavar="DIR", help="The run's folder. [default: in the fleet's runs]")] = None,
     fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
     as_json: flags.Json = False,
 ) -> None:
-    """Sign a run's model as a release. `ingest serve` delivers it, also to devices that connect later."""
-    patience = parse_seconds(wait)
-    release = releasing.deploy(
+    """Train on the store's mixed resolutions, test, and write an ONNX model. Repeat a killed fit to resume it."""
+    selection = Selection(**dataset.filters())
+    run = mixres_trainer.fit(
+        Fleet(fleet), stream=dataset.stream, version=dataset.version, selection=selection, out=out, **asdict(training)
+    )
+    if run.config.processes > 1 and os.environ.get("RANK") != "0":
+        return
+    if as_json:
+        paths = {"run": str(run.folder), "model": str(run.model), "report": str(run.report)}
+        print_result(run.model_dump(mode="json") | paths)
+        return
+    _print_evaluation(run, *([tables.by_fold(run.folds)] if run.folds else []))
+    command = shlex.join(["trainer", "deploy", *([str(run.folder)] if out or training.full_only else [])])
+    print(printable(f"Wrote {run.model} and {run.report.name}. Send the model to the devices with `{command}`."))
+
+
+def evaluate(
+    run: flags.RunFolder = None,
+    test: Annotated[
+        str | None, Option(metavar="FIELD=A,B", help="Test on these windows of today's store. [default: the run's own]")
+    ] = None,
+    version: Annotated[str | None, Option(metavar="V", help="The store's version. [default: the run's]")] = None,
+    resolution: Annotated[list[str] | None, Option(metavar="R,R", help="Reduce the test windows to these.")] = None,
+    fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
+    as_json: flags.Json = False,
+) -> None:
+    """Give a model's accuracy, macro F1 and latency at each resolution, by class and by subject."""
+    Run.open(run := run or latest_run(fleet).folder)  # a wrong folder is refused before torch is loaded
+    scores = mixres_trainer.evaluate(run, Fleet(fleet), test=test, version=version, resolutions=flags.names(resolution))
+    if as_json:
+        print_json(scores.model_dump(mode="json"))
+    else:
+        _print_evaluation(scores, tables.by_class(scores), tables.by_subject(scores))
+
+
+def export(
+    run: flags.RunFolder = None,
+    int8: Annotated[bool, Option("--int8", help="Quantise, if that is faster or smaller for under a point.")] = False,
+    out: Annotated[Path | None, Option(metavar="FILE", help="The model file. [default: in the run's folder]")] = None,
+    fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
+    as_json: flags.Json = False,
+) -> None:
+    """Write a run's weights as one ONNX file for all sizes, checked against torch."""
+    chosen = Run.open(run) if run else latest_run(fleet)
+    exported = mixres_trainer.export(chosen, out, int8=int8, data=Fleet(fleet))
+    if as_json:
+        print_json(asdict(exported) | {"model": str(exported.model)})
+        return
+    print(f"The float model is within {exported.onnx_max_error:.1g} of torch at every size that was tried.")
+    if exported.int8:
+        print(exported.int8)
+    print(printable(f"The model is {exported.model}"))
+
+
+def deploy(
+    releasing: ReleaseFlags,
+    run: flags.RunFolder = None,
+    percent: Annotated[str | None, Option(metavar="P", help="Release to only this percentage of the devices.")] = None,
+    stages: Annotated[str | None, Option(metavar="10,50", help="Percentages of the devices to reach first.")] = None,
+    soak: Annotated[str, Option(metavar="TIME", help="How long a stage must run the model before the next.")] = "10min",
+    force: Annotated[bool, Option("--force", help="Deploy even if the checks fail, or cannot be made.")] = False,
+    fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
+    as_json: flags.Json = False,
+) -> None:
+    """Check a run's model and sign it as a release. `ingest serve` delivers it, also to devices that connect later."""
+    wait_seconds = parse_seconds(releasing.wait)
+    release = mixres_trainer.deploy(
         Fleet(fleet),
         run,
-        devices=flags.names(device),
-        percent=None if percent is None else _percent(percent),
-        stages=[] if stages is None else list(map(_percent, stages.split(","))),
+        devices=flags.names(releasing.device),
+        percent=None if percent is None else _parse_percent(percent),
+        stages=[] if stages is None else list(map(_parse_percent, stages.split(","))),
         soak_seconds=parse_seconds(soak),
         force=force,
-        dry_run=dry_run,
+        dry_run=releasing.dry_run,
     )
-    _conclude(Fleet(fleet), release, patience, as_json)
+    _print_release(Fleet(fleet), release, wait_seconds, as_json)
 
 
 def rollback(
-    to: Annotated[int | None, Option(metavar="N", help="That release's model. [default: the one before]")] = None,
+    releasing: ReleaseFlags,
+    to: Annotated[int | None, Option(metavar="N", help="The release to go back to. [default: the one before]")] = None,
     stream: flags.StreamName = None,
-    device: Devices = None,
-    dry_run: flags.DryRun = False,
-    wait: Wait = "30s",
     fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
     as_json: flags.Json = False,
 ) -> None:
     """Sign an earlier model as a new release."""
-    own, devices, patience = Fleet(fleet), flags.names(device), parse_seconds(wait)
-    releasing.say_cost(release := own.rollback(stream=stream, to=to, devices=devices, dry_run=True))
-    _conclude(own, release if dry_run else own.rollback(stream=stream, to=to, devices=devices), patience, as_json)
+    devices, wait_seconds = flags.names(releasing.device), parse_seconds(releasing.wait)
+    log_cost(release := Fleet(fleet).rollback(stream=stream, to=to, devices=devices, dry_run=True))
+    if not releasing.dry_run:
+        release = Fleet(fleet).rollback(stream=stream, to=to, devices=devices)
+    _print_release(Fleet(fleet), release, wait_seconds, as_json)
 
 
-def _conclude(fleet: Fleet, release: Release, patience_seconds: float, as_json: bool) -> None:
+def print_result(result: dict[str, Any]) -> None:
+    """Print a result as JSON, and repeat its caveats on standard error, where a person sees them."""
+    print_json(result)
+    for caveat in result["caveats"]:
+        _log.warning("%s", printable(caveat))
+
+
+def _print_evaluation(scores: Evaluation, *more: tables.Table) -> None:
+    print(printable(tables.headline(scores)), end="\n\n")
+    tables.show([tables.by_resolution(scores), *more], scores.caveats)
+
+
+def _print_release(fleet: Fleet, release: Release, wait_seconds: float, as_json: bool) -> None:
+    """Say what was signed, follow its rollout, and fail if the rollout halts. A dry run has no number to follow."""
     what = f"the model of release {release.restores}" if release.restores else "the model"
     if not as_json:
         print(f"Signed {what} as release {release.number}." if release.number else f"Would sign {what}.", flush=True)
-    rollout = follow(fleet, release.number, patience_seconds) if release.number else None
+    rollout = _follow_rollout(fleet, release.number, wait_seconds) if release.number else None
     if as_json:
-        print_json(
-            {
-                "release": release.number,
-                **{k: v for k, v in asdict(release).items() if k != "number"},
-                "rollout": rollout,
-            }
-        )
+        keys = asdict(release)
+        print_json({"release": keys.pop("number"), **keys, "rollout": rollout})
     if rollout and rollout["halted"]:
         advice = " Some devices run it: roll back, or deploy another." if rollout["running"] else ""
         raise MixresError(f"Release {release.number} has halted: {rollout['halted']}.{advice}")
@@ -114,7 +199,36 @@ def _conclude(fleet: Fleet, release: Release, patience_seconds: float, as_json: 
         print("`ingest serve` goes on delivering it, and `ingest status` shows how far it has come.")
 
 
-def _percent(text: str) -> float:
+def _follow_rollout(fleet: Fleet, number: int, wait_seconds: float) -> dict[str, Any]:
+    """Print a release's progress as it changes, and return its last entry in `Fleet.releases`.
+
+    This ends when the release halts, when no online device is left to take it, or after `wait_seconds` with no change.
+    """
+    last_line, failed, deadline, settled = "", set[str](), time.monotonic() + wait_seconds, None
+    while True:
+        rollout, now = next(each for each in fleet.releases() if each["number"] == number), time.monotonic()
+        for device in rollout["failed"].keys() - failed:
+            print(printable(f"{device} refused it: {rollout['failed'][device]}"), file=sys.stderr)
+            failed.add(device)
+        if (line := _progress_line(rollout)) != last_line:
+            print(last_line := line, file=sys.stderr)
+            deadline = now + wait_seconds
+        if rollout["state"] != "rolling out":
+            settled = settled or now + (_HALT_SECONDS if failed and not rollout["halted"] else 0)
+        if now >= min(deadline, settled or deadline):
+            return rollout
+        time.sleep(_POLL_SECONDS)
+
+
+def _progress_line(rollout: dict[str, Any]) -> str:
+    parts = [f"{len(rollout[key]):,} {words}" for key, words in _DEVICE_STATES.items() if rollout[key]]
+    if rollout["fetched_bytes"]:
+        parts[0] += f" ({about_bytes(rollout['fetched_bytes'])} so far)"
+    stage = f", stage {rollout['stage']} of {rollout['stages']}" if rollout["stages"] > 1 else ""
+    return ", ".join([f"Release {rollout['number']}{stage}: {len(rollout['running']):,} running", *parts])
+
+
+def _parse_percent(text: str) -> float:
     try:
         return float(text.strip().removesuffix("%"))
     except ValueError:

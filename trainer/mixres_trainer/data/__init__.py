@@ -1,1 +1,11 @@
-"""From a store or from arrays to the examples on each side of a split."""
+"""The trainer's first step: from a store or from arrays to the inputs on each side of a split.
+
+Read in this order:
+
+1. `windows.py` holds what is known of each window, such as its subject, label and resolution, but not its values.
+2. `arrays.py` offers a program's own arrays in the same form as a dataset of the store.
+3. `split.py` decides which windows train and which test.
+4. `examples.py` loads the values of those windows, and turns them into a model's inputs.
+
+`archives.py` reads and writes the .npz files in which splits, weights and checkpoints are kept.
+"""

@@ -1,4 +1,4 @@
-"""Arrays on disk, as NumPy archives, which hold no code."""
+"""Named arrays as .npz archives. Pickling is off, so reading a run from elsewhere cannot execute code."""
 
 import io
 import zipfile
@@ -14,11 +14,13 @@ from mixres_shared.errors import MixresError
 
 
 def pack(arrays: Mapping[str, NDArray[Any]]) -> bytes:
+    """Return the content of an .npz file that holds these arrays."""
     np.savez(file := io.BytesIO(), allow_pickle=False, **arrays)
     return file.getvalue()
 
 
 def unpack(path: Path) -> dict[str, NDArray[Any]]:
+    """Read all the arrays of an .npz file, or raise MixresError if it is missing or damaged."""
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
             return {name: archive[name] for name in archive.files}

@@ -1,4 +1,4 @@
-"""Windows that a program already holds, for fitting without a store."""
+"""`Arrays`: windows that a program already holds, so that it can fit a model without a store."""
 
 import hashlib
 import math
@@ -17,21 +17,35 @@ from mixres_shared.signal.methods.lowpass import Lowpass
 from mixres_shared.signal.quantisers.uniform import Bits
 from mixres_shared.signal.resolution import FULL, Resolution
 from mixres_shared.stream import MAX_TEXT_LENGTH, Kind, Samples, Stream
-from mixres_trainer.data.windows import NO_SUBJECT, window_keys
+from mixres_trainer.data.windows import NO_SUBJECT, Integers, window_keys
 
-_Each = Sequence[Any] | NDArray[Any]
+_PerWindow = Sequence[Any] | NDArray[Any]
 _LEAST_OVERLAP = 8
 _FEW_SIZES = 8
 _LEAST_WINDOWS_A_SIZE = 10
 
 
 class Arrays:
-    """Each window is [channels, samples] or [channels, height, width], and spans the same duration or scene.
+    """Labelled windows in memory, which `fit`, `evaluate`, `plan` and `influence` take in place of a fleet.
 
-    The largest are at full resolution, and smaller ones are taken for low-pass versions. Signals need `rate_hz`,
-    the rate at full resolution. `labels`, `subjects`, `recordings` and `held_out` have one entry a window.
-    Give windows that overlap or adjoin one name in `recordings`, so that they stay on one side of a split.
-    Without `recordings`, a window that repeats the last samples of the one before it is taken to continue that one.
+    Each window has the shape [channels, samples] or [channels, height, width], and all span the same duration or scene.
+    The largest are at full resolution, and smaller ones are taken for low-pass versions. Signals need `rate_hz`, the
+    sample rate at full resolution. `kind` ("sensor", "audio" or "image"), `channels` and `stream` describe and name the
+    signal, and must match a device's stream if the model is to run there.
+
+    `labels`, `subjects`, `recordings` and `held_out` have one entry for each window. Windows whose `held_out` is true
+    test the model and never train it. Give windows that overlap or adjoin the same name in `recordings`, so that they
+    stay on one side of a split. Without `recordings`, a window that repeats the last samples of the one before it is
+    taken to continue that one.
+
+    These are one-second windows of three channels, two at 50 Hz and one at half that rate:
+
+    >>> import numpy as np
+    >>> from mixres_trainer import Arrays
+    >>> windows = [np.zeros((3, 50)), np.ones((3, 50)), np.ones((3, 25))]
+    >>> data = Arrays(windows, ["still", "moving", "moving"], rate_hz=50, subjects=["a", "a", "b"])
+    >>> data.table["resolution"].to_pylist()
+    ['full', 'full', 'lowpass:25@bits16']
     """
 
     version = None
@@ -39,15 +53,15 @@ class Arrays:
     def __init__(
         self,
         windows: Sequence[ArrayLike] | NDArray[Any],
-        labels: _Each,
+        labels: _PerWindow,
         *,
         rate_hz: float | None = None,
         kind: Kind | None = None,
         channels: Sequence[str] | None = None,
         stream: str | None = None,
-        subjects: _Each | None = None,
-        recordings: _Each | None = None,
-        held_out: _Each | None = None,
+        subjects: _PerWindow | None = None,
+        recordings: _PerWindow | None = None,
+        held_out: _PerWindow | None = None,
     ) -> None:
         self._windows = [_checked(window, number) for number, window in enumerate(windows)]
         if not (count := len(self._windows)):
@@ -58,6 +72,7 @@ class Arrays:
                 f"The {count:,} windows have {len(shapes):,} sizes, as uncut clips or pictures do. A smaller window "
                 "stands for the same duration or scene at a lower resolution, so cut or pad them to one size."
             )
+
         full = max(shapes, key=math.prod)
         if len(full) == 2 and rate_hz is None:
             raise MixresError("Windows of [channels, samples] need rate_hz, the sample rate at full resolution.")
@@ -72,23 +87,13 @@ class Arrays:
                 f"Windows of shape {list(full)}, channels first, do not suit: {explain(error)}."
             ) from None
         resolutions = {shape: str(self._resolution(shape)) for shape in shapes}
-        contents = [_digest(window.astype(np.float32).tobytes()) for window in self._windows]
-        owners = _texts("recordings", recordings, count)
-        flags = np.zeros(count, bool) if held_out is None else np.asarray(held_out)
-        if flags.dtype != bool or flags.shape != (count,):
+
+        is_held_out = np.zeros(count, bool) if held_out is None else np.asarray(held_out)
+        if is_held_out.dtype != bool or is_held_out.shape != (count,):
             raise MixresError(f"held_out needs True or False for each of the {count:,} windows.")
-        people, names_given = _texts("subjects", subjects, count), _texts("labels", labels, count)
-        recording = np.array(
-            [_digest(name.encode()) if name else own for name, own in zip(owners, contents, strict=True)]
-        )
-        start, length = np.array(contents) >> 2, np.ones(count, np.int64)
-        keys = window_keys(recording, start)  # by content, so that a run knows a window among any neighbours
-        traits = list(zip(people, names_given, flags.tolist(), strict=True))
-        for number in range(1, count if recordings is None else 0):
-            before = number - 1
-            if traits[before] == traits[number] and (hop := _hop(self._windows[before], self._windows[number])):
-                recording[number], start[number] = recording[before], start[before] + hop
-                length[before] = length[number] = self._windows[number].shape[1]
+        subject_names, label_names = _texts("subjects", subjects, count), _texts("labels", labels, count)
+        traits = list(zip(subject_names, label_names, is_held_out.tolist(), strict=True))
+        keys, recording, start, length = _locate(self._windows, recordings, traits)
         self.table = pa.table(
             {
                 "key": keys,
@@ -97,18 +102,20 @@ class Arrays:
                 "start": start,
                 "length": length,
                 "time": pa.nulls(count, pa.int64()),
-                "subject": [name or NO_SUBJECT for name in people],
-                "label": pa.array(names_given, pa.string()),
+                "subject": [name or NO_SUBJECT for name in subject_names],
+                "label": pa.array(label_names, pa.string()),
                 "fields": pa.nulls(count, pa.string()),
                 "resolution": [resolutions[window.shape] for window in self._windows],
-                "held_out": flags,
+                "held_out": is_held_out,
             }
         )
 
     def values(self) -> Iterator[tuple[int, Samples]]:
+        """Yield each window's index and its values as float64, as a dataset of the store does."""
         return ((number, window.astype(np.float64)) for number, window in enumerate(self._windows))
 
     def _resolution(self, shape: tuple[int, ...]) -> Resolution:
+        """Return the resolution that a window of this shape stands for, or refuse the shape."""
         stream = self.stream
         full = (len(stream.channels), *stream.shape)
         if shape == full:
@@ -121,6 +128,7 @@ class Arrays:
 
 
 def _checked(window: ArrayLike, number: int) -> NDArray[Any]:
+    """Return a window as an array, or refuse it by its number if its shape or its values will not do."""
     try:
         values = np.asarray(window)
     except ValueError:
@@ -134,10 +142,34 @@ def _checked(window: ArrayLike, number: int) -> NDArray[Any]:
     return values
 
 
+def _locate(
+    windows: Sequence[NDArray[Any]], recordings: _PerWindow | None, traits: Sequence[object]
+) -> tuple[Integers, Integers, Integers, Integers]:
+    """Make up each window's key, recording, start and length, such that a split sees which windows belong together.
+
+    A window with no named recording is a recording by itself. If none is named, a window that slides on from the one
+    before it, and has the same `traits`, joins that one's recording.
+    """
+    contents = [_digest(window.astype(np.float32).tobytes()) for window in windows]
+    names = _texts("recordings", recordings, len(windows))
+    recording = np.array([_digest(name.encode()) if name else contents[row] for row, name in enumerate(names)])
+    start, length = np.array(contents) >> 2, np.ones(len(windows), np.int64)
+    keys = window_keys(recording, start)  # by content, so that a run knows a window among any neighbours
+    for row in range(1, len(windows) if recordings is None else 0):
+        if traits[row - 1] == traits[row] and (hop := _hop(windows[row - 1], windows[row])):
+            recording[row], start[row] = recording[row - 1], start[row - 1] + hop
+            length[row - 1] = length[row] = windows[row].shape[1]
+    return keys, recording, start, length
+
+
 def _hop(before: NDArray[Any], after: NDArray[Any]) -> int | None:
-    """By how many samples `after` follows `before`, if it begins with the other's last ones and those are not flat."""
+    """Return by how many samples `after` follows `before`, if it begins with the last samples of `before`.
+
+    A flat overlap does not count, since unrelated clips often begin and end in silence.
+    """
     if before.ndim != 2 or before.shape != after.shape:
         return None
+    # `change` is where the window first varies. Comparing the samples there rules out nearly every hop at once.
     size, change = after.shape[1], int((after != after[:, :1]).any(0).argmax())
     if not change:
         return None
@@ -147,8 +179,8 @@ def _hop(before: NDArray[Any], after: NDArray[Any]) -> int | None:
     return next((hop for hop in hops.tolist() if np.array_equal(before[:, hop:], after[:, : size - hop])), None)
 
 
-def _texts(name: str, given: _Each | None, count: int) -> list[str | None]:
-    """None and NaN are missing."""
+def _texts(name: str, given: _PerWindow | None, count: int) -> list[str | None]:
+    """Return one text for each window from the argument `name`. None, NaN and empty entries become None."""
     if given is None:
         return [None] * count
     entries = np.asarray(given, object)
@@ -161,4 +193,5 @@ def _texts(name: str, given: _Each | None, count: int) -> list[str | None]:
 
 
 def _digest(content: bytes) -> int:
+    """Hash bytes into a signed 64-bit number."""
     return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)

@@ -1,4 +1,4 @@
-"""Windows as a model reads them: in memory while they fit the cache, and past that in a scratch file."""
+"""Windows as a model's inputs. They are held in memory while they fit the cache, and beyond that in scratch files."""
 
 import logging
 import math
@@ -29,7 +29,12 @@ _LARGEST_VALUE = 1e30
 
 
 class Examples:
-    """Some windows at one resolution. Those that are stored at full resolution are reduced as a device would."""
+    """The model inputs of some windows at one resolution, which `loaded` fills in.
+
+    `rows` are the windows' rows, in ascending order, and a *place* is an index into `rows`. A window that is stored at
+    full resolution is reduced to `resolution` as a device would reduce it. Each input is float32, and its `shape` is
+    [channels, *size].
+    """
 
     def __init__(
         self, front_end: FrontEnd, resolution: Resolution, rows: Integers, *, keeps_sample: bool = False
@@ -39,7 +44,7 @@ class Examples:
         self.shape = (len(front_end.stream.channels), *self.size)
         self.row_bytes = 4 * math.prod(self.shape)
         self.sample: dict[int, Samples] = {}
-        """With `keeps_sample`, the stored values of a few from all over, by row."""
+        """With `keeps_sample`, this maps a few evenly spread rows to their values as the store has them."""
         full_values = self.shape[0] * math.prod(front_end.stream.shape)
         most = max(1, min(_SAMPLE_WINDOWS, _SAMPLE_VALUES // full_values))
         self._sampled = set(self.spaced(most).tolist() if keeps_sample else ())
@@ -49,7 +54,7 @@ class Examples:
         return len(self.rows)
 
     def take(self, places: Integers) -> Tensor:
-        """[places, channels, *size]"""
+        """Return the inputs at these places, with the shape [places, channels, *size]."""
         if isinstance(self._held, np.ndarray):
             return torch.from_numpy(self._held[places])
         # Mapping the file would be as quick, but its pages would count as this process's memory.
@@ -59,22 +64,21 @@ class Examples:
         return torch.from_numpy(taken)
 
     def batches(self, places: Integers | None = None) -> Iterator[Tensor]:
+        """Yield the inputs at these places, by default at all, in batches of at most 64 and about a megabyte."""
         places = np.arange(len(self)) if places is None else places
         step = max(1, min(64, 2**18 // math.prod(self.shape)))
         return (self.take(places[first : first + step]) for first in range(0, len(places), step))
 
     def spaced(self, most: int) -> Integers:
-        """Places that are spread evenly over all."""
+        """Return up to `most` places, spread evenly from the first to the last."""
         return np.unique(np.linspace(0, len(self) - 1, min(most, len(self))).astype(np.int64))
 
-    def hold_in(self, file: IO[bytes] | None) -> None:
-        self._held = file or np.empty((len(self), *self.shape), np.float32)
-
-    def hold(self, inputs: NDArray[np.float32]) -> None:
-        """Inputs that are ready, one for each of `rows`."""
+    def hold(self, inputs: NDArray[np.float32] | IO[bytes]) -> None:
+        """Keep the inputs in this array of the shape [rows, channels, *size], or in this scratch file."""
         self._held = inputs
 
-    def offer(self, row: int, values: Samples, stored_at: Resolution) -> None:
+    def put(self, row: int, values: Samples, stored_at: Resolution) -> None:
+        """Turn a window's stored values into its input and keep that, unless the row is not one of `rows`."""
         place = int(self.rows.searchsorted(row))
         if place == len(self) or self.rows[place] != row:
             return
@@ -93,14 +97,18 @@ class Examples:
 
 @contextmanager
 def loaded(windows: Windows, groups: Sequence[Examples], *, cache_mb: float, scratch: Path | None) -> Iterator[None]:
-    """Fills the groups in one pass over the source. Scratch files have no name, and so end with the process."""
+    """Fill the groups with their inputs in one pass over the source, for the length of a `with` block.
+
+    The smallest groups stay in memory, up to `cache_mb` MiB in all. The others go to files in the folder `scratch`, by
+    default the system's temporary one. Those files have no name, so even a killed process leaves none behind.
+    """
     with ExitStack() as stack:
         room, files, wanted = cache_mb * 2**20, [], np.zeros(len(windows), bool)
         for group in sorted(groups, key=lambda each: len(each) * each.row_bytes):
             room -= len(group) * group.row_bytes
             if room < 0:
                 files.append(stack.enter_context(tempfile.TemporaryFile(dir=scratch)))
-            group.hold_in(files[-1] if room < 0 else None)
+            group.hold(files[-1] if room < 0 else np.empty((len(group), *group.shape), np.float32))
             wanted[group.rows] = True
         resolutions = list(map(parse_resolution, windows.resolution.names))
         with progress_bar("Loading", len(windows)) as update:
@@ -108,7 +116,7 @@ def loaded(windows: Windows, groups: Sequence[Examples], *, cache_mb: float, scr
                 if wanted[row]:
                     check_values(windows, row, values)
                     for group in groups:
-                        group.offer(row, values, resolutions[windows.resolution.codes[row]])
+                        group.put(row, values, resolutions[windows.resolution.codes[row]])
                 if done % 500 == 0 or done == len(windows):
                     update(done, "")
         for file in files:
@@ -117,23 +125,25 @@ def loaded(windows: Windows, groups: Sequence[Examples], *, cache_mb: float, scr
 
 
 def check_values(windows: Windows, row: int, values: Samples) -> None:
+    """Refuse a window whose values are so large that float32 arithmetic would overflow."""
     if np.abs(values).max() > _LARGEST_VALUE:
-        subject = windows.subject.names[windows.subject.codes[row]]
-        raise MixresError(f"A window of '{subject}' holds values too large for a model.")
+        raise MixresError(f"A window of '{windows.subject[row]}' holds values too large for a model.")
 
 
 def feeding(windows: Windows, view: View) -> Mask:
-    """The windows whose resolution can feed a view."""
-    resolutions = map(parse_resolution, windows.resolution.names)
-    return windows.at(*(each for each in resolutions if view in each.method.views(windows.stream)))
+    """Return the mask of the windows whose resolution can feed a view."""
+    return windows.feeding(view)
 
 
 def choose_view(windows: Windows, train: Mask, wanted: View | None) -> View:
-    """Unless one is wanted, the view that the most windows can feed; on a tie, the stream's usual one."""
+    """Return the view that the model will read, and warn of the training windows that cannot feed it.
+
+    Unless one is `wanted`, it is the view that the most windows can feed. A tie goes to the stream's usual view.
+    """
     views: list[View] = [windows.stream.default_view, "waveform", "spectrum"]
-    view = wanted or max(views, key=lambda each: int((train & feeding(windows, each)).sum()))
-    if not (train & feeding(windows, view)).any():
+    view = wanted or max(views, key=lambda each: int((train & windows.feeding(each)).sum()))
+    if not (train & windows.feeding(view)).any():
         raise MixresError(f"No training window can feed the {view} view. Choose another recipe.")
-    if unused := windows.resolution.among(train & ~feeding(windows, view)):
+    if unused := windows.resolution.among(train & ~windows.feeding(view)):
         _log.warning("left out the windows at %s, which cannot feed the %s view", ", ".join(unused), view)
     return view

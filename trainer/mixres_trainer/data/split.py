@@ -20,20 +20,29 @@ _CLOCK_SLACK_US = 1000
 
 @dataclass(frozen=True)
 class Split:
+    """The windows that train and those that test. Some may do neither, such as those that overlap a test window."""
+
     train: Mask
     test: Mask
     how: str
+    """How the test windows were chosen, in words for the user, such as 'subject=7,8'."""
 
 
 def labelled(windows: Windows) -> Mask:
+    """Return the mask of the windows that have a label, or raise MixresError if none has."""
     if not windows.label.names:
         raise MixresError("No window has a label. Give --pattern a {label} field, or the files a label column.")
     return windows.label.codes >= 0
 
 
 def held_out(windows: Windows, test: str | None) -> Split:
-    """What the user has held out, which may be nothing, and what may train beside it."""
+    """Return the split that the user has asked for, whose test side may be empty.
+
+    The test windows are those that the pick `test` matches, or else those that were imported as held out. The latter
+    never train, whatever `test` says.
+    """
     usable = labelled(windows)
+    # A recording is held out as a whole if any of its windows was imported as held out.
     marked = usable & np.isin(windows.recording, windows.recording[windows.held_out])
     pick = Pick.parse(test) if test else None
     chosen = usable & windows.picked(pick) if pick else marked
@@ -42,14 +51,20 @@ def held_out(windows: Windows, test: str | None) -> Split:
 
 
 def split_windows(windows: Windows, *, test: str | None, seed: int, earlier: Split | None = None) -> Split:
-    """`earlier` is the split of the run that this one starts from. What that trained on cannot test."""
+    """Return the split for a fit: the user's, or else one that holds out about a fifth, chosen by `seed`.
+
+    `earlier` is the split of the run that this fit starts from. Its test windows are kept unless `test` picks others,
+    and the windows that it trained on never test.
+    """
     split = held_out(windows, test)
     if not test and earlier and earlier.test.any():
         subjects = set(windows.subject.among(earlier.test)) - {*windows.subject.among(earlier.train), NO_SUBJECT}
         chosen = earlier.test | (labelled(windows) & windows.subject.is_in(list(subjects)))
         split = Split(apart_from(windows, split.train & ~chosen, chosen), chosen, earlier.how)
     elif not test and not split.test.any():
-        chosen, how = _choose(windows, split.train & ~earlier.train if earlier else split.train, random.Random(seed))
+        chosen, how = _choose_test(
+            windows, split.train & ~earlier.train if earlier else split.train, random.Random(seed)
+        )
         split = Split(apart_from(windows, split.train & ~chosen, chosen), chosen, how)
     if earlier:
         split = Split(split.train, unseen(windows, split.test, earlier.train), split.how)
@@ -63,7 +78,7 @@ def split_windows(windows: Windows, *, test: str | None, seed: int, earlier: Spl
 
 
 def unseen(windows: Windows, test: Mask, trained: Mask) -> Mask:
-    """The test windows, less those that a model has trained on."""
+    """Return the `test` windows that neither are nor overlap `trained` ones, and warn of how many that leaves out."""
     kept = apart_from(windows, test & ~trained, trained)
     if test.any() and not kept.any():
         raise MixresError("The run has trained on all of these test windows. Choose others with --test.")
@@ -73,7 +88,11 @@ def unseen(windows: Windows, test: Mask, trained: Mask) -> Mask:
 
 
 def fold_windows(windows: Windows, usable: Mask, folds: int, seed: int, earlier: Split | None = None) -> list[Split]:
-    """Each window tests once. Folds keep subjects apart if there are enough of them, and else recordings."""
+    """Return the splits for cross-validation, in which each of the `usable` windows tests once.
+
+    Folds keep subjects apart if there are enough subjects, and otherwise recordings. Windows that the `earlier` run
+    trained on only train.
+    """
     trainable, usable = usable, unseen(windows, usable, earlier.train) if earlier else usable
     by_subject = len(windows.subject.among(usable)) >= folds
     groups = windows.subject.codes if by_subject else windows.recording
@@ -86,20 +105,25 @@ def fold_windows(windows: Windows, usable: Mask, folds: int, seed: int, earlier:
     for fold in range(folds):
         test = usable & np.isin(groups, order[fold::folds])
         train = trainable & ~np.isin(windows.recording, windows.recording[test])
-        how = _subjects(windows, test) if by_subject else "recordings, as there are fewer subjects than folds"
+        how = _name_subjects(windows, test) if by_subject else "recordings, as there are fewer subjects than folds"
         splits.append(Split(apart_from(windows, train if train.any() else trainable & ~test, test), test, how))
     return splits
 
 
 def apart_from(windows: Windows, mask: Mask, others: Mask) -> Mask:
-    """Those of `mask` that share no sample with `others`, and no moment of one subject's with the same label."""
-    mask = mask & ~_touching(windows.recording, windows.start, windows.start + windows.length, others)
+    """Return the windows of `mask` that do not overlap any of `others`.
+
+    Two windows overlap if they share a sample of one recording. They also overlap if they have the same subject and
+    label at the same time, as when a person wears two devices.
+    """
+    mask = mask & ~_overlapping(windows.recording, windows.start, windows.start + windows.length, others)
     is_placed = windows.is_timed & ~windows.subject.is_in([NO_SUBJECT])
     if not windows.stream.rate_hz or not (is_placed & others).any():
         return mask
+    # One group for each pair of a subject and a label.
     groups = windows.subject.codes * (len(windows.label.names) + 1) + windows.label.codes
     ends = windows.time_us + (windows.length * 1e6 / windows.stream.rate_hz).astype(np.int64) - _CLOCK_SLACK_US
-    same_moment = mask & is_placed & _touching(groups, windows.time_us, ends, others & is_placed)
+    same_moment = mask & is_placed & _overlapping(groups, windows.time_us, ends, others & is_placed)
     if 2 * same_moment.sum() > mask.sum() and (doubtful := same_moment & ~_worn_together(windows)).any():
         # One device cannot record a moment twice, so its clock must start anew with each recording.
         _log.warning("most recordings of a subject claim the same time, so their times were not used to split them")
@@ -108,38 +132,44 @@ def apart_from(windows: Windows, mask: Mask, others: Mask) -> Mask:
 
 
 def _worn_together(windows: Windows) -> Mask:
-    """The timed windows of subjects who have several devices, and so may be recorded twice at one moment."""
+    """Return the timed windows of subjects who have several devices, and so may be recorded twice at one moment."""
     is_sent = windows.is_timed & (windows.device.codes >= 0)
     devices_of = _labels_of(windows.subject.codes[is_sent], windows.device.codes[is_sent])
     return is_sent & np.isin(windows.subject.codes, [subject for subject, own in devices_of.items() if len(own) > 1])
 
 
-def _touching(groups: Integers, begins: Integers, ends: Integers, marked: Mask) -> Mask:
-    """The spans that overlap the marked one before or after them in their group."""
+def _overlapping(groups: Integers, begins: Integers, ends: Integers, marked: Mask) -> Mask:
+    """Return the mask of the spans that overlap the nearest `marked` span before or after them in their group."""
     order, count = np.lexsort((begins, groups)), len(groups)
     places = np.where(marked[order], np.arange(count), -1)
     before = np.maximum.accumulate(places)
     after = np.minimum.accumulate(np.where(places < 0, count, places)[::-1])[::-1]
-    touching = np.zeros(count, bool)
+    overlapping = np.zeros(count, bool)
     for near in (before, after):
         other = order[near.clip(0, count - 1)]
         overlaps = (groups[other] == groups[order]) & (begins[other] < ends[order]) & (begins[order] < ends[other])
-        touching[order] |= marked[other] & overlaps
-    return touching
+        overlapping[order] |= marked[other] & overlaps
+    return overlapping
 
 
-def _choose(windows: Windows, usable: Mask, chance: random.Random) -> tuple[Mask, str]:
+def _choose_test(windows: Windows, usable: Mask, rng: random.Random) -> tuple[Mask, str]:
+    """Choose about a fifth of the `usable` windows to test, and say how.
+
+    It holds out whole subjects if it can, or else whole recordings, or else the end of each label's windows.
+    """
     labels = windows.label.codes[usable]
     labels_of = _labels_of(windows.subject.codes[usable], labels)
-    if len(labels_of) >= _FEWEST_SUBJECTS and (subjects := _spare(labels_of, chance)):
+    if len(labels_of) >= _FEWEST_SUBJECTS and (subjects := _sample_groups(labels_of, rng)):
         chosen = usable & np.isin(windows.subject.codes, subjects)
-        return chosen, _subjects(windows, chosen)
+        return chosen, _name_subjects(windows, chosen)
 
     labels_of, together = _labels_of(windows.recording[usable], labels), usable & _worn_together(windows)
+    # Recordings with the same set of labels are sampled together, so that the test set has every label.
     alike: defaultdict[frozenset[int], dict[int, set[int]]] = defaultdict(dict)
-    for recording, own in labels_of.items():
-        alike[frozenset(own)][recording] = own
-    if recordings := [each for group in alike.values() for each in _spare(group, chance)] or _spare(labels_of, chance):
+    for recording, label_set in labels_of.items():
+        alike[frozenset(label_set)][recording] = label_set
+    recordings = [each for group in alike.values() for each in _sample_groups(group, rng)]
+    if recordings := recordings or _sample_groups(labels_of, rng):
         chosen = usable & np.isin(windows.recording, recordings)
         rest = usable & ~chosen
         # Devices that were worn together share their moments, so holding out one's recording may leave too little.
@@ -156,6 +186,7 @@ def _choose(windows: Windows, usable: Mask, chance: random.Random) -> tuple[Mask
 
 
 def _labels_of(groups: Integers, labels: Integers) -> dict[int, set[int]]:
+    """Map each group's code to the set of label codes that occur with it."""
     labels_of: defaultdict[int, set[int]] = defaultdict(set)
     for label in np.unique(labels).tolist():
         for group in np.unique(groups[labels == label]).tolist():
@@ -163,16 +194,17 @@ def _labels_of(groups: Integers, labels: Integers) -> dict[int, set[int]]:
     return labels_of
 
 
-def _spare(labels_of: dict[int, set[int]], chance: random.Random) -> list[int]:
-    """About a fifth of the groups, at random, passing over any that holds the last of a label."""
+def _sample_groups(labels_of: dict[int, set[int]], rng: random.Random) -> list[int]:
+    """Choose about a fifth of the groups at random, but never the last one that has some label."""
     holders = Counter(label for labels in labels_of.values() for label in labels)
-    wanted, spared = max(1, round(_TEST_SHARE * len(labels_of))), list[int]()
-    for group in chance.sample(sorted(labels_of), len(labels_of)):
-        if len(spared) < wanted and all(holders[each] > 1 for each in labels_of[group]):
-            spared.append(group)
+    wanted, chosen = max(1, round(_TEST_SHARE * len(labels_of))), list[int]()
+    for group in rng.sample(sorted(labels_of), len(labels_of)):
+        if len(chosen) < wanted and all(holders[each] > 1 for each in labels_of[group]):
+            chosen.append(group)
             holders.subtract(labels_of[group])
-    return spared
+    return chosen
 
 
-def _subjects(windows: Windows, mask: Mask) -> str:
+def _name_subjects(windows: Windows, mask: Mask) -> str:
+    """Spell the subjects of a mask as a pick, such as 'subject=7,8'."""
     return f"subject={','.join(windows.subject.among(mask))}"

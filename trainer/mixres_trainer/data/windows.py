@@ -1,4 +1,7 @@
-"""What is known of each window, as columns, so that millions of them take little memory."""
+"""What is known of each window, held as columns so that millions of windows take little memory.
+
+Throughout the trainer, a window's *row* is its index in these columns, and a set of windows is a mask over them.
+"""
 
 import json
 from collections.abc import Iterator
@@ -13,50 +16,70 @@ from numpy.typing import NDArray
 
 from mixres_shared.picks import Pick, natural_order
 from mixres_shared.signal.resolution import Resolution, parse_resolution
-from mixres_shared.stream import Samples, Stream
+from mixres_shared.stream import Samples, Stream, View
 
 Mask = NDArray[np.bool_]
-"""One flag a window."""
+"""A set of windows, as one boolean for each row."""
 Integers = NDArray[np.int64]
 
 NO_SUBJECT = "(imported)"
-"""What the store calls the subject of imported recordings that name none."""
+"""The store gives this subject to imported recordings that name none."""
 
 
 class Source(Protocol):
-    """A `Dataset`, or `Arrays`."""
+    """Anything that windows can be read from, such as ingest's `Dataset`, or `Arrays`."""
 
     @property
-    def stream(self) -> Stream: ...
+    def stream(self) -> Stream:
+        """The stream that the windows belong to."""
 
     @property
-    def version(self) -> str | None: ...
+    def version(self) -> str | None:
+        """The version of the store that they come from, or None if there is no store."""
 
     @property
-    def table(self) -> pa.Table: ...
+    def table(self) -> pa.Table:
+        """One row for each window, with the fields of ingest's `StoredWindow` as its columns."""
 
-    def values(self) -> Iterator[tuple[int, Samples]]: ...
+    def values(self) -> Iterator[tuple[int, Samples]]:
+        """Yield each window's row and its values at the stored resolution, with the shape [channels, *size]."""
 
 
 @dataclass(frozen=True)
 class Column:
+    """A categorical column: the distinct texts, and one integer code for each window."""
+
     names: list[str]
+    """The distinct texts, in natural order."""
     codes: Integers
-    """For each window, its place in `names`, or -1."""
+    """Each window's text as an index into `names`, or -1 if it has none."""
 
     @classmethod
     def of(cls, texts: pa.ChunkedArray) -> Self:
+        """Encode an Arrow column of strings, which may hold nulls."""
         names = sorted(texts.unique().drop_null().to_pylist(), key=natural_order)
         return cls(names, pc.index_in(texts, pa.array(names, pa.string())).fill_null(-1).to_numpy().astype(np.int64))
 
+    def __getitem__(self, row: int) -> str:
+        """Return the text of a window that has one."""
+        return self.names[self.codes[row]]
+
     def among(self, mask: Mask) -> list[str]:
+        """Return the distinct texts of the windows in a mask."""
         return [self.names[code] for code in np.unique(self.codes[mask]) if code >= 0]
 
     def is_in(self, names: list[str] | tuple[str, ...]) -> Mask:
+        """Return the mask of the windows whose text is one of `names`."""
         return np.array([*(name in names for name in self.names), False])[self.codes]
 
 
 class Windows:
+    """The attributes of a source's windows as NumPy columns. The values stay in `source` until they are loaded.
+
+    `start` and `length` count samples within the `recording`. `time_us` is in microseconds since 1970, and has meaning
+    only where `is_timed` is set.
+    """
+
     def __init__(self, source: Source) -> None:
         self.source, self.stream, table = source, source.stream, source.table
         self.recording: Integers = table["recording"].to_numpy()
@@ -74,34 +97,44 @@ class Windows:
 
     @cached_property
     def keys(self) -> Integers:
-        """One number for each window, by which a run remembers its split."""
+        """One number that identifies each window, by which a run remembers its split."""
         table = self.source.table
         return table["key"].to_numpy() if "key" in table.column_names else window_keys(self.recording, self.start)
 
     @cached_property
     def device(self) -> Column:
+        """The device that sent each window."""
         return Column.of(self.source.table["device"])
 
     def at(self, *resolutions: Resolution) -> Mask:
+        """Return the mask of the windows that are stored at one of these resolutions."""
         return self.resolution.is_in(list(map(str, resolutions)))
 
+    def feeding(self, view: View) -> Mask:
+        """Return the mask of the windows from whose resolution a model's input in this view can be made."""
+        resolutions = map(parse_resolution, self.resolution.names)
+        return self.at(*(each for each in resolutions if view in each.method.views(self.stream)))
+
     def resolutions(self, mask: Mask) -> list[Resolution]:
+        """Return the resolutions at which the windows in a mask are stored, the finest first."""
         return finest_first(list(map(parse_resolution, self.resolution.among(mask))), self.stream)
 
     def picked(self, pick: Pick) -> Mask:
-        own = {"subject": self.subject, "label": self.label, "device": self.device}
+        """Return the mask of the windows that match a pick such as subject=7,8. Refuse values that none has."""
+        columns = {"subject": self.subject, "label": self.label, "device": self.device}
         paths = Column.of(self.source.table["fields"])
         fields = [json.loads(text) for text in paths.names]
-        pick.check([*fields, *({name: each} for name, column in own.items() for each in column.names)])
-        if pick.field in own:
-            return own[pick.field].is_in(pick.values)
+        pick.check([*fields, *({name: each} for name, column in columns.items() for each in column.names)])
+        if pick.field in columns:
+            return columns[pick.field].is_in(pick.values)
         return np.array([*map(pick, fields), False])[paths.codes]
 
 
 def window_keys(recordings: Integers, starts: Integers) -> Integers:
-    """Fold each window's recording and start into one number."""
+    """Hash each window's recording and start into one 64-bit number. Runs store these, so it must never change."""
     return recordings + starts * 0x1E3779B97F4A7C15
 
 
 def finest_first(resolutions: list[Resolution], stream: Stream) -> list[Resolution]:
+    """Return the distinct resolutions, sorted from the finest to the coarsest."""
     return sorted(set(resolutions), key=lambda each: (each.fineness(stream), str(each)), reverse=True)

@@ -1,22 +1,38 @@
-"""The demo's steps, in the order of the loop."""
+"""The demo's steps in the order of the loop, and the child processes in which it runs each command."""
 
+import json
 import os
+import shlex
+import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Self
 
 import pyarrow.compute as pc
 
 from mixres_ingest import Fleet
+from mixres_shared.command_line import PARENT_VARIABLE
 from mixres_shared.errors import MixresError
 from mixres_shared.terminal import printable
-from mixres_trainer.demo.processes import CommandFailed, Processes
 from mixres_trainer.demo.task import AUTO, Task
 from mixres_trainer.trials import TRIAL_STEPS
+
+_GRACE_SECONDS = 8.0
+
+_Child = subprocess.Popen[bytes]
+
+
+class CommandFailed(Exception):
+    """A child process has failed, and has already said why on standard error."""
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """The demo's results, which `--json` prints with these keys. The manual explains each of them."""
+
     data: str
     resolution: str
     devices: int
@@ -34,60 +50,55 @@ class Outcome:
     model: str
 
 
-def walk(
-    task: Task, out: Path, *, model: str, steps: int | None, seed: int, broker: str | None, trusted_network: bool
+def run_demo(
+    task: Task, out: Path, *, model: str, steps: int | None, seed: int, broker: str | None, is_trusted: bool
 ) -> Outcome:
+    """Take a task's recordings once round the loop, keeping the fleet and both runs in the folder `out`.
+
+    Without a `broker`, ingest starts its embedded one. `is_trusted` allows a broker without TLS on another machine.
+    """
+    import joblib  # it is slow to load, and every `trainer` command imports this module
+
     fleet = Fleet(out / "fleet")
     in_fleet = ["--fleet", fleet.folder]
-    trust = ["--trusted-network"] * trusted_network
+    trust = ["--trusted-network"] * is_trusted
+    training = ["--model", model, "--seed", seed]
     _say(f"The demo runs on {task.description}.")
-    with Processes() as processes:
+    with _Commands() as commands:
         _say("1. Start ingest, and import what is held at full resolution and what is held out.")
-        service = processes.start(
-            "ingest", "serve", *(["--broker", broker] if broker else ["--port", 0]), "--http", 0, *trust, *in_fleet
-        )
-        emulate = ["emulate", *task.flags(), "--broker", processes.first_line(service)["broker"], *trust, *in_fleet]
-        processes.run("ingest", "import", *task.flags(), *in_fleet)
+        listen = ["--broker", broker] if broker else ["--port", 0]
+        service = commands.start("ingest", "serve", *listen, "--http", 0, *trust, *in_fleet)
+        emulate = ["emulate", *task.arguments(), "--broker", _first_line(service)["broker"], *trust, *in_fleet]
+        commands.run("ingest", "import", *task.arguments(), *in_fleet)
         resolution = task.resolution
         if resolution == AUTO:
-            _say(
-                "   Find the fewest bytes that lose at most a point, on the imported recordings that are not held out."
-            )
-            asked = ["--within", 1, "--full-share", 0, "--model", model, "--seed", seed]
-            plan = processes.run(
-                "trainer",
-                "plan",
-                *asked,
-                *(["--steps", min(steps, TRIAL_STEPS)] if steps else []),
-                "--out",
-                out / "plan.toml",
-                *in_fleet,
-            )
+            _say("   Find the fewest bytes that lose at most a point, on the imported recordings that may train.")
+            goal = ["--within", 1, "--full-share", 0, *(["--steps", min(steps, TRIAL_STEPS)] if steps else [])]
+            plan = commands.run("trainer", "plan", *goal, *training, "--out", out / "plan.toml", *in_fleet)
             resolution = plan["recommended"]["resolution"]
 
         _say("2. Emulated devices summarise the other recordings, and send them as Parquet batches over MQTT.")
-        sent = processes.run("device", *emulate, "--resolution", resolution)
-        stored = processes.run("ingest", "status", *in_fleet)["devices"]
+        sent = commands.run("device", *emulate, "--resolution", resolution)
+        stored = commands.run("ingest", "status", *in_fleet)["devices"]
 
         _say("3. Train on the mix and, as a baseline with as many steps, on the full-resolution windows alone.")
-        fit = ["fit", "--model", model, "--seed", seed, *(["--steps", steps] if steps else []), *in_fleet]
-        half = {"OMP_NUM_THREADS": str(max(1, min(4, _cores() // 2)))}
-        fitting = processes.start("trainer", *fit, "--out", out / "mixed", environment=half)
-        # Two bars would overwrite each other, so the baseline is told that it has no terminal.
-        baseline = processes.start(
-            "trainer", *fit, "--full-only", "--out", out / "full-only", environment=half | {"TTY_COMPATIBLE": "0"}
+        fit = ["fit", *training, *(["--steps", steps] if steps else []), *in_fleet]
+        threads = {"OMP_NUM_THREADS": str(max(1, min(4, joblib.cpu_count() // 2)))}
+        # Two progress bars would overwrite each other, so the baseline is told that it has no terminal.
+        mixed, full_only = _results(
+            commands.start("trainer", *fit, "--out", out / "mixed", **threads),
+            commands.start("trainer", *fit, "--full-only", "--out", out / "full-only", **threads, TTY_COMPATIBLE="0"),
         )
-        mixed, full_only = processes.results(fitting, baseline)
 
         _say("4. Deploy the model. Devices verify it, classify the held-out recordings and send their predictions.")
         deploy, is_forced = ["deploy", out / "mixed", "--wait", 0, *in_fleet], False
         try:
-            processes.run("trainer", *deploy)
+            commands.run("trainer", *deploy)
         except CommandFailed:
             _say("   A real fleet would not get this model. These devices are only emulated, so the demo forces it.")
-            processes.run("trainer", *deploy, "--force")
+            commands.run("trainer", *deploy, "--force")
             is_forced = True
-        processes.run("device", *emulate, "--held-out")
+        commands.run("device", *emulate, "--held-out")
 
     predictions = fleet.predictions().filter(pc.field("label").is_valid())
     if not len(predictions):
@@ -110,8 +121,71 @@ def walk(
     )
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+class _Commands:
+    """Runs mixres commands with --json as child processes, and stops them all at the end of its `with` block."""
+
+    def __init__(self) -> None:
+        self._children: list[_Child] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            for child in reversed(self._children):  # devices first, so that they need not wait for ingest
+                child.terminate()
+                with suppress(subprocess.TimeoutExpired):
+                    child.wait(_GRACE_SECONDS)
+        finally:
+            for child in self._children:
+                child.kill()
+                child.wait()
+
+    def start(self, program: str, *arguments: object, **environment: str) -> _Child:
+        """Print a command as a user would type it, and start it."""
+        words = list(map(str, arguments))
+        _say(f"  $ {program} {shlex.join(words)}")
+        child = subprocess.Popen(
+            # -P keeps a user's own modules in the current folder from standing in for installed ones.
+            [sys.executable, "-P", "-m", f"mixres_{program}", *words, "--json"],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            env=os.environ | {PARENT_VARIABLE: str(os.getpid())} | environment,
+            process_group=0,  # Ctrl-C reaches the demo alone, which then stops its children in order
+        )
+        self._children.append(child)
+        return child
+
+    def run(self, program: str, *arguments: object) -> Any:
+        """Run a command to its end, and return the JSON that it printed."""
+        return _result(self.start(program, *arguments))
+
+
+def _first_line(child: _Child) -> Any:
+    """Return the JSON that a service prints once it is ready."""
+    assert child.stdout is not None
+    line = child.stdout.readline()
+    return json.loads(line) if line else _result(child)
+
+
+def _result(child: _Child) -> Any:
+    """Wait for a child to end, and return the JSON that it printed."""
+    output, _ = child.communicate()
+    if child.returncode < 0:
+        raise MixresError(f"A command of the demo was killed by signal {-child.returncode}. Is memory short?")
+    if child.returncode or not output:
+        raise CommandFailed
+    return json.loads(output)
+
+
+def _results(*children: _Child) -> list[Any]:
+    """Wait for children that run side by side, and return their JSON. The first to fail ends the wait."""
+    pool = ThreadPoolExecutor(len(children))
+    futures = [pool.submit(_result, child) for child in children]
+    pool.shutdown(wait=False)
+    for future in as_completed(futures):
+        future.result()
+    return [future.result() for future in futures]
 
 
 def _say(text: str) -> None:

@@ -1,1 +1,11 @@
-"""What a model scores, and how people are shown it."""
+"""Scoring a trained model on held-out windows, and showing the scores.
+
+Read in this order:
+
+1. `metrics.py` defines the scores, and computes them from a model's answers.
+2. `evaluator.py` runs a model over the test windows at each resolution.
+3. `costs.py` measures what a resolution costs on the wire, which is shown beside its accuracy.
+4. `tables.py` lays the scores out for the terminal and the report.
+
+`confidence.py` and `plots.py` hold the intervals and the style of plots, which plans and experiments use too.
+"""

@@ -1,4 +1,4 @@
-"""What rows cost on the wire, found by encoding them as a device does."""
+"""What summaries and predictions cost on the wire, measured by encoding them as a device does."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,23 +13,27 @@ from mixres_shared.wire.batch import BatchHeader, Prediction, TableName, encode_
 
 
 class Cost(NamedTuple):
+    """The size of a batch, split into a part for each row and a fixed part."""
+
     row_bytes: float
     batch_bytes: float
-    """What a batch takes whatever it holds: Parquet's footer, and the header."""
+    """The bytes that a batch takes whatever it holds: its header and Parquet's footer."""
 
 
 def summary_cost(summaries: Sequence[Summary], stream: Stream) -> Cost:
-    """Of these in one batch."""
+    """Return the cost of sending these summaries in one batch."""
     first = summaries[0]
     blank = replace(first, quantised=first.quantised._replace(codes=np.zeros(1, np.int32)))
     return _cost("summaries", summary_rows(summaries), summary_rows([blank]), stream)
 
 
 def prediction_cost(predictions: Sequence[Prediction], stream: Stream) -> Cost:
+    """Return the cost of sending these predictions in one batch."""
     return _cost("predictions", prediction_rows(predictions), prediction_rows(predictions[:1]), stream)
 
 
 def _cost(table: TableName, rows: pa.RecordBatch, least: pa.RecordBatch, stream: Stream) -> Cost:
+    """Encode `rows`, and take the size of `least`, a nearly empty batch, as the fixed part."""
     header = BatchHeader(table=table, epoch="0123456789abcdef", number=100, stream=stream)
     size, overhead = (len(encode_batch(header, pa.table(each))) for each in (rows, least))
     return Cost(max(0, size - overhead) / len(rows), overhead)

@@ -1,4 +1,4 @@
-"""What all plots share. They are SVG, whose text stays text in any script."""
+"""The style and the tools that all plots share. Plots are SVG, in which text stays text in any script."""
 
 import io
 import warnings
@@ -27,18 +27,18 @@ _STYLE = {
 
 
 def styled() -> AbstractContextManager[None]:
-    """Draw and save within this."""
+    """Return a context that applies the common style. Both draw and save a plot inside it."""
     return matplotlib.rc_context(_STYLE)  # type: ignore[arg-type]
 
 
 def panels(columns: int = 1, rows: int = 1, *, width: float = 4.6, height: float = 3.1) -> list[Axes]:
-    """Row by row. The sizes are those of one, in inches."""
+    """Make a figure with a grid of axes, and return them row by row. The sizes are for one panel, in inches."""
     figure = Figure(figsize=(columns * width, rows * height), layout="constrained")
     return list(figure.subplots(rows, columns, squeeze=False).flat)
 
 
 def logarithmic(axes: Axes, which: Literal["x", "y"], spell: Callable[[float], str] = "{:,.10g}".format) -> None:
-    """Call it once the data is drawn."""
+    """Make an axis logarithmic, with ticks that `spell` writes. Call this after drawing, as it reads the range."""
     axes.set(**{f"{which}scale": "log"})
     axis = axes.xaxis if which == "x" else axes.yaxis
     least, most = axis.get_view_interval()
@@ -48,12 +48,11 @@ def logarithmic(axes: Axes, which: Literal["x", "y"], spell: Callable[[float], s
 
 
 def to_svg(axes: Axes) -> bytes:
-    """Of the whole figure that holds them."""
+    """Return the whole figure that holds these axes as an SVG file, which is the same for the same drawing."""
     file, figure = io.BytesIO(), axes.get_figure(root=True)
     assert figure is not None
     with warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", "Glyph .* missing from|Matplotlib currently does not support"
-        )  # the viewer's fonts draw it
+        # The viewer's fonts draw the text, so it does not matter which scripts matplotlib's own fonts lack.
+        warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
         figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
     return file.getvalue()

@@ -1,4 +1,4 @@
-"""`trainer deploy`: checking a run's model, saying what it will cost, and signing it."""
+"""`deploy`: checks a run's model, says what sending it will cost, and signs it as a release."""
 
 import logging
 from collections.abc import Sequence
@@ -10,14 +10,14 @@ from mixres_shared.amounts import about_bytes, about_seconds
 from mixres_shared.errors import MixresError
 from mixres_shared.model import Model
 from mixres_trainer.runs.release_checks import check_model
-from mixres_trainer.runs.run import Run, RunGiven, fleet_runs, latest_run, model_file, open_run
+from mixres_trainer.runs.run import Run, RunLike, fleet_runs, latest_run, model_file, open_run
 
 _log = logging.getLogger(__name__)
 
 
 def deploy(
     fleet: Fleet,
-    run: RunGiven | None = None,
+    run: RunLike | None = None,
     *,
     devices: Sequence[str] = (),
     percent: float | None = None,
@@ -26,13 +26,26 @@ def deploy(
     force: bool = False,
     dry_run: bool = False,
 ) -> Release:
-    """Release a run's model, by default the latest run's.
+    """Check a run's model and sign it as a release, which `ingest serve` then delivers to the devices.
 
-    Unless `force` is set, the model must clearly beat always answering the commonest label, and must not be clearly
-    worse than a model that it replaces. It is also refused if there are too few held-out windows to tell.
+    `run` is a `Run`, its folder, or a model file in that folder. By default it is the fleet's latest run. The release
+    goes to all devices that have the model's stream, or only to the named `devices` or to a `percent` of them. `stages`
+    are percentages to reach first, each of which must run the model for `soak_seconds`. A `dry_run` makes the checks
+    and signs nothing.
+
+    Unless `force` is set, this raises MixresError if the model does not clearly beat always answering the commonest
+    label, if it is clearly worse than a model that it replaces, or if there are too few held-out windows to tell.
+
+    This deploys the run of the example in `fit` to a new fleet:
+
+    >>> from mixres_ingest import Fleet
+    >>> from mixres_trainer import deploy
+    >>> release = deploy(Fleet("fleet"), "runs/loudness", stages=[10, 50])
+    >>> release.number, release.stream
+    (1, 'sensor')
     """
     given = _default_run(fleet) if run is None else run
-    path, opened = model_file(given), open_run(given)
+    opened, path = open_run(given), model_file(given)
     try:
         model = Model(content := path.read_bytes())
     except MixresError as error:
@@ -49,28 +62,28 @@ def deploy(
     planned = release(dry_run=True)
     if not force:
         check_model(fleet, opened, path, model, _replaced(fleet, planned, content))
-    say_cost(planned)
+    log_cost(planned)
     return planned if dry_run else release()
 
 
-def say_cost(planned: Release) -> None:
+def log_cost(planned: Release) -> None:
+    """Log how many bytes a release will take to deliver, and how long under the tightest budget."""
     size, count = about_bytes(planned.model_bytes), len(planned.devices)
     if count:
         cost = f"reaching {count:,} known device{'s' * (count > 1)} takes {about_bytes(planned.total_bytes)} at most"
     else:
         cost = f"no known device has the stream '{planned.stream}' and the fleet's key, and each that comes takes that"
-    slowest = f"; the tightest budget needs {about_seconds(planned.slowest_seconds)} or more for it" * (
-        planned.slowest_seconds > 0
-    )
-    _log.info("the model has %s: %s%s", size, cost, slowest)
+    if planned.slowest_seconds > 0:
+        cost += f"; the tightest budget needs {about_seconds(planned.slowest_seconds)} or more for it"
+    _log.info("the model has %s: %s", size, cost)
 
 
 def _default_run(fleet: Fleet) -> Run:
-    """The latest run. A baseline is fitted to be measured, so it is not taken unnamed while there is another."""
+    """Return the latest run. A baseline is fitted only to be measured, so refuse one while there is another run."""
     latest = latest_run(fleet.folder)
-    if latest.is_baseline:
+    if latest.config.full_only:
         for other in fleet_runs(fleet.folder):
-            if not other.is_baseline and other.stream == latest.stream:
+            if not other.config.full_only and other.stream == latest.stream:
                 raise MixresError(
                     f"The latest run, {latest.folder}, is a --full-only baseline, which left the summaries out. "
                     f"Name the run to deploy: that one, or {other.folder}."
@@ -79,18 +92,18 @@ def _default_run(fleet: Fleet) -> Run:
 
 
 def _replaced(fleet: Fleet, planned: Release, content: bytes) -> list[dict[str, Any]]:
-    """One release for each other model that the planned devices run or are about to get, the newest first.
+    """Return one release for each other model that the planned devices run or are about to get, the newest first.
 
     If none of the devices has been heard from, the latest release that has not halted stands for what they run.
     """
-    own = [each for each in reversed(fleet.releases()) if each["stream"] == planned.stream]
-    left, found = set(planned.devices), []
-    for release in own:
+    releases = [each for each in reversed(fleet.releases()) if each["stream"] == planned.stream]
+    left, replaced = set(planned.devices), []
+    for release in releases:
         due = [] if release["halted"] else [*release["fetching"], *release["waiting"], *release["offline"]]
         if holders := left & {*release["running"], *due}:
-            found.append(release)
+            replaced.append(release)
             left -= holders
     if not planned.devices:
-        found = [each for each in own if not each["halted"]][:1]
-    by_model = {fleet.model(each["number"]): each for each in reversed(found)}
+        replaced = [each for each in releases if not each["halted"]][:1]
+    by_model = {fleet.model(each["number"]): each for each in reversed(replaced)}
     return [release for model, release in reversed(by_model.items()) if model != content]

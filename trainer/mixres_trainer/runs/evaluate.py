@@ -1,4 +1,4 @@
-"""`trainer evaluate`: testing a run's model file again, at other resolutions or on other windows."""
+"""`evaluate`: tests a run's model file again, at other resolutions or on other windows."""
 
 from collections.abc import Sequence
 
@@ -11,36 +11,50 @@ from mixres_trainer.data.examples import loaded
 from mixres_trainer.data.split import Split, held_out, labelled, unseen
 from mixres_trainer.evaluation.evaluator import Test, resolutions_to_test
 from mixres_trainer.evaluation.metrics import Evaluation
-from mixres_trainer.runs.origin import Data, open_as_run, parse_resolutions, recorded_split
-from mixres_trainer.runs.run import RunGiven, model_file, open_run, trained_resolutions
-from mixres_trainer.training.initialisation import load_classifier, recipe_of
+from mixres_trainer.runs.origin import Data, parse_resolutions, recorded_split, reopen_windows
+from mixres_trainer.runs.run import RunLike, model_file, open_run
 
 
 def evaluate(
-    run: RunGiven,
+    run: RunLike,
     data: Data,
     *,
     test: str | None = None,
     version: str | None = None,
     resolutions: Sequence[str] = (),
 ) -> Evaluation:
-    """By default on the run's own test windows; with `test`, on those that it picks from today's store.
+    """Test a run's ONNX file, and return its scores at each resolution, by class and by subject.
 
-    Windows that the run has trained on are always left out. Of arrays that hold none of its test windows, all
-    others are taken. `resolutions` are those to reduce the full-resolution windows to.
+    `run` is a `Run`, its folder, or a model file in that folder. `data` is a `Fleet` or `Arrays`. By default the run's
+    own test windows are used, at the store's version that it read. `test` picks others from today's store, as in
+    "subject=7,8", and `version` names another version. Arrays that hold none of the run's test windows are tested on
+    their held-out windows or, if none is marked, on all. Windows that the run trained on are always left out.
+
+    Full-resolution windows are also reduced to each of `resolutions`, by default to the trained ones and two coarser.
+    This tests the run of the example in `fit` on new windows:
+
+    >>> import numpy as np
+    >>> from mixres_trainer import Arrays, evaluate
+    >>> windows = np.random.default_rng(1).normal(size=(40, 1, 32))
+    >>> windows[20:] *= 10
+    >>> data = Arrays(windows, ["quiet"] * 20 + ["loud"] * 20, rate_hz=32)
+    >>> scores = evaluate("runs/loudness", data, resolutions=["pool:mean/4"])
+    >>> scores.test_windows, list(scores.accuracy_by_resolution)
+    (40, ['full', 'pool:mean/4@bits4'])
     """
-    path, run = model_file(run), open_run(run)
+    run, path = open_run(run), model_file(run)
     try:
         Model(content := path.read_bytes())
     except MixresError as error:
         raise MixresError(f"{path} cannot be tested, as {error}.") from None
-    trained, front_end = trained_resolutions(run), run.front_end
+    saved, front_end = run.pretrained(), run.front_end
+    trained, recipe = saved.resolutions, saved.recipe
     asked = parse_resolutions(resolutions, front_end.stream)
     for each in asked:
         if front_end.view not in each.method.views(front_end.stream):
             raise MixresError(f"{each} cannot feed the {front_end.view} view, which this model reads.")
 
-    windows = open_as_run(run, data, version or (None if test else run.store_version))
+    windows = reopen_windows(run, data, version or (None if test else run.store_version))
     split = recorded_split(run, windows)
     if test or not split.test.any():
         chosen = held_out(windows, test)
@@ -49,15 +63,14 @@ def evaluate(
         if isinstance(data, Arrays) and not chosen.test.any():
             chosen = Split(chosen.train, labelled(windows), "all that the run has not trained on")
         split = Split(split.train, unseen(windows, chosen.test, split.train), chosen.how)
-    trial = Test(windows, split, front_end, run.labels, asked or resolutions_to_test(trained, front_end))
-    if FULL not in trial.stored and (missing := [str(each) for each in asked if each not in trial.stored]):
+    tester = Test(windows, split, front_end, run.labels, asked or resolutions_to_test(trained, front_end))
+    if FULL not in tester.stored and (missing := [str(each) for each in asked if each not in tester.stored]):
         raise MixresError(f"No test window is at full resolution, so none can be reduced to {', '.join(missing)}.")
-    recipe = recipe_of(run)
-    enlarge = load_classifier(run).enlarge if recipe.model and recipe.model.family == "arrn" else None
-    with loaded(windows, trial.groups, cache_mb=recipe.cache_mb, scratch=None):
-        found = trial.evaluate(content, trained, run.train_subjects, enlarge)
+    enlarge = saved.load().enlarge if recipe.model and recipe.model.family == "arrn" else None
+    with loaded(windows, tester.groups, cache_mb=recipe.cache_mb, scratch=None):
+        scores = tester.evaluate(content, trained, run.train_subjects, enlarge)
     if isinstance(data, Arrays) and not split.train.any():
-        found.caveats.append(
+        scores.caveats.append(
             "The run knows its training windows by their values, so altered copies would count as new."
         )
-    return found
+    return scores

@@ -1,4 +1,4 @@
-"""`trainer export`: from a run's weights to a checked model file."""
+"""`export`: turns a run's weights into an ONNX file that is checked against torch, in 8 bits if that pays."""
 
 import os
 from dataclasses import dataclass
@@ -10,52 +10,68 @@ from torch import nn
 
 from mixres_shared.disk import write_atomically
 from mixres_shared.errors import MixresError
-from mixres_shared.signal.resolution import FULL
+from mixres_shared.model import ModelCard
+from mixres_shared.signal.resolution import FULL, parse_resolution
 from mixres_trainer.data.examples import Examples, loaded
 from mixres_trainer.evaluation.evaluator import Test
 from mixres_trainer.onnx_export.graph import check_runs, finish, largest_error, trace, trial_batches
 from mixres_trainer.onnx_export.int8 import Int8Trial, compare, quantise
-from mixres_trainer.runs.origin import Data, open_as_run, recorded_split
-from mixres_trainer.runs.run import Run, RunGiven, model_card, open_run
-from mixres_trainer.training.initialisation import load_classifier, recipe_of
+from mixres_trainer.runs.origin import Data, recorded_split, reopen_windows
+from mixres_trainer.runs.run import INT8_MODEL, Run, RunLike, open_run
 
 _CALIBRATION_WINDOWS = 256
 
 
 @dataclass(frozen=True)
 class Exported:
+    """The result of `export`: the path of the model file, and what was measured on the way."""
+
     model: Path
     onnx_max_error: float
-    """Of the float model."""
+    """The largest difference between the float model's logits and torch's."""
     int8: Int8Trial | None
+    """How the 8-bit model compared and whether it was kept, if one was asked for."""
 
 
 def export(
-    run: RunGiven,
+    run: RunLike,
     out: str | os.PathLike[str] | None = None,
     *,
     int8: bool = False,
     data: Data | None = None,
     network: nn.Module | None = None,
 ) -> Exported:
-    """To `out`, or by default in the run's folder. Nothing is overwritten but an earlier int8 file there.
+    """Write a run's weights as one ONNX file that takes any batch and size, after checking it against torch.
 
-    `int8` needs the `data` that the run was fitted on. If it is not worth it, the float model is given instead.
+    `run` is a `Run` or its folder. The file goes to `out`, which must not exist, or else into the run's folder. There,
+    an existing model.onnx is checked and left as it is, and only an earlier model.int8.onnx is ever overwritten.
+
+    `int8` quantises the model, for which it needs the `data` that the run was fitted on. The 8-bit model is kept only
+    if it is faster or smaller and loses under a point of accuracy; otherwise you get the float model. If the run
+    trained a network of your own, pass one of the same structure as `network`.
+
+    This exports the run of the example in `fit`:
+
+    >>> from mixres_trainer import export
+    >>> exported = export("runs/loudness", "loudness.onnx")
+    >>> exported.model.name, exported.onnx_max_error < 0.001
+    ('loudness.onnx', True)
     """
     run = open_run(run)
     if out is not None and Path(out).exists():
         raise MixresError(f"{out} exists, and is left as it is. Name another file.")
     if int8 and data is None:
         raise MixresError("int8 is calibrated and tested on the run's own windows. Pass them as `data`.")
-    classifier, card = load_classifier(run, network), model_card(run)
+    classifier = run.load(network)
+    card = ModelCard(tuple(run.labels), run.front_end, tuple(map(parse_resolution, run.validated)))
     traced, batches = trace(classifier, card), trial_batches(classifier, card)
     content, path, trial = finish(traced, card), run.model, None
     error = largest_error(classifier, content, batches)
     if int8 and data:
-        small, trial = _try_int8(run, data, traced, content)
+        small, trial = _try_int8(run, data, card, traced, content)
         if trial.kept:
             check_runs(small, batches)
-            content, path = small, run.folder / "model.int8.onnx"
+            content, path = small, run.folder / INT8_MODEL
     path = path if out is None else Path(out)
     if path == run.model and path.exists():
         try:
@@ -68,9 +84,12 @@ def export(
     return Exported(path, error, trial)
 
 
-def _try_int8(run: Run, data: Data, traced: onnx.ModelProto, plain: bytes) -> tuple[bytes, Int8Trial]:
-    """Training windows set the ranges. The test windows only have a veto."""
-    windows, card = open_as_run(run, data, run.store_version), model_card(run)
+def _try_int8(run: Run, data: Data, card: ModelCard, traced: onnx.ModelProto, plain: bytes) -> tuple[bytes, Int8Trial]:
+    """Quantise a traced model, and compare the result with `plain`, the float model's file.
+
+    The ranges are calibrated on training windows. The test windows only decide whether the result is kept.
+    """
+    windows = reopen_windows(run, data, run.store_version)
     split = recorded_split(run, windows)
     rows = {each: np.flatnonzero(split.train & windows.at(each, FULL)) for each in card.resolutions}
     if not split.test.any() or not all(map(len, rows.values())):
@@ -78,6 +97,6 @@ def _try_int8(run: Run, data: Data, traced: onnx.ModelProto, plain: bytes) -> tu
     seen = [Examples(run.front_end, each, own[:: 1 + len(own) // _CALIBRATION_WINDOWS]) for each, own in rows.items()]
     test = Test(windows, split, run.front_end, run.labels, card.resolutions)
     groups = [group for group in test.groups if group.resolution in card.resolutions] or test.groups
-    with loaded(windows, [*seen, *groups], cache_mb=recipe_of(run).cache_mb, scratch=None):
+    with loaded(windows, [*seen, *groups], cache_mb=run.pretrained().recipe.cache_mb, scratch=None):
         small = finish(traced, card, quantise(traced, (batch for group in seen for batch in group.batches())))
         return small, compare(plain, small, test, groups)

@@ -1,12 +1,10 @@
-"""`trainer fit`: from the store, or from arrays, to a run."""
+"""`fit`: splits the windows of a store or of arrays, trains a model, exports it, tests it, and writes the run."""
 
 import hashlib
-import logging
 import os
 from contextlib import nullcontext
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -19,16 +17,14 @@ from mixres_trainer.data.split import Split, fold_windows, held_out, split_windo
 from mixres_trainer.evaluation.metrics import Fold, Point
 from mixres_trainer.models.arrn import ARRN
 from mixres_trainer.onnx_export.graph import finish, largest_error, trace, trial_batches
-from mixres_trainer.runs.origin import Data, check_seed, open_windows, pack_split, recorded_split, runs_folder
-from mixres_trainer.runs.report import report
-from mixres_trainer.runs.run import SPLIT, UNFINISHED, WEIGHTS, Run, RunGiven, note_if_elsewhere, open_run, save_run
+from mixres_trainer.runs.origin import Data, check_data, check_seed, open_windows, pack_split, recorded_split
+from mixres_trainer.runs.report import render_report
+from mixres_trainer.runs.run import UNFINISHED, Run, RunConfig, RunLike, note_if_elsewhere, open_run, save_run
 from mixres_trainer.runs.workspace import find_folder, working_in
 from mixres_trainer.training.checkpoint import pack
 from mixres_trainer.training.job import Job, JobSpec
 from mixres_trainer.training.process_group import joined
 from mixres_trainer.training.recipe import Recipe, RecipeGiven, load_recipe
-
-_log = logging.getLogger(__name__)
 
 
 def fit(
@@ -39,7 +35,7 @@ def fit(
     selection: Selection | None = None,
     model: str | nn.Module | None = None,
     recipe: RecipeGiven | None = None,
-    start_from: RunGiven | None = None,
+    start_from: RunLike | None = None,
     test: str | None = None,
     folds: int | None = None,
     full_only: bool = False,
@@ -47,89 +43,116 @@ def fit(
     seed: int = 0,
     out: str | os.PathLike[str] | None = None,
 ) -> Run:
-    """Train on all labelled windows but the held-out ones, export, test, and write a run folder.
+    """Train a classifier on labelled windows of mixed resolutions, test it, and write it as a run.
 
-    `model` is "cnn", "vit", "arrn", or a network of your own, of which a copy is trained. `test` picks the held-out
-    windows, as in "subject=7,8". A fit that was killed goes on when it is called again in the same way.
+    `data` is a `Fleet` or `Arrays`. In a fleet's store, `stream`, `version` and `selection` choose the windows. `test`
+    picks those to hold out, as in "subject=7,8". By default they are the ones marked as held out, or else about a
+    fifth. `folds` also cross-validates, and `full_only` leaves the summaries out, as a baseline.
+
+    `model` is "cnn" (the default), "vit", "arrn", or a network of your own, of which a copy is trained. `recipe` says
+    how to train, as a recipe's name, a TOML file or a dict, and `steps` overrides its length. `start_from` is a run to
+    fine-tune.
+
+    The run goes into the new or empty folder `out`. By default that is a new one in the fleet's `runs` or, for arrays,
+    in `./runs`. A fit that was killed resumes when it is called again with the same arguments.
+
+    >>> import numpy as np
+    >>> from mixres_trainer import Arrays, fit
+    >>> windows = np.random.default_rng(0).normal(size=(100, 1, 32))
+    >>> windows[50:] *= 10
+    >>> data = Arrays(windows, ["quiet"] * 50 + ["loud"] * 50, rate_hz=32)
+    >>> run = fit(data, steps=30, out="runs/loudness")
+    >>> run.accuracy > 0.9
+    True
+    >>> print(run.model)
+    runs/loudness/model.onnx
     """
-    runs, earlier = runs_folder(data), None if start_from is None else open_run(start_from)
+    check_data(data)
+    runs = data.folder / "runs" if isinstance(data, Fleet) else Path("runs")
+    earlier = None if start_from is None else open_run(start_from)
     network = model if isinstance(model, nn.Module) else None
-    settings = _settle_recipe(model, recipe, steps, earlier)
+    settings = _choose_recipe(model, recipe, steps, earlier)
     if isinstance(data, Arrays) and (stream or version or selection):
         raise MixresError("stream, version and selection choose within a store. Leave them out for arrays.")
     if folds is not None and folds < 2:
         raise MixresError(f"Cross-validation needs two folds or more, not {folds}.")
     check_seed(seed)
-    stream = stream or (earlier.config["stream"] or earlier.stream if earlier else None)
+    stream = stream or (earlier.config.stream or earlier.stream if earlier else None)
 
     with joined() as team, torch.random.fork_rng(devices=[] if team.device == "cpu" else [team.device]):
-        config = {
-            "model": settings.model.name if settings.model else type(network).__name__,
-            "recipe": settings.model_dump(mode="json", exclude_none=True),
-            "start_from": earlier and {"run": earlier.folder.name, "created": earlier.created.isoformat()},
-            "stream": stream,
-            "version": version,
-            "selection": (selection or Selection()).describe(),
-            "arrays": _digest(data) if isinstance(data, Arrays) else None,
-            "test": test,
-            "folds": folds,
-            "full_only": full_only,
-            "seed": seed,
-            "processes": team.size,
-        }
+        config = RunConfig(
+            model=settings.model.name if settings.model else type(network).__name__,
+            recipe=settings.model_dump(mode="json", exclude_none=True),
+            start_from={"run": earlier.folder.name, "created": earlier.created.isoformat()} if earlier else None,
+            stream=stream,
+            version=version,
+            selection=(selection or Selection()).describe(),
+            arrays=_digest(data) if isinstance(data, Arrays) else None,
+            test=test,
+            folds=folds,
+            full_only=full_only,
+            seed=seed,
+            processes=team.size,
+        )
         folder, begun_at = team.follow(lambda: find_folder(None if out is None else Path(out), runs, config))
         windows = open_windows(data, stream, begun_at or version, selection)
+        # The store may have grown between two processes' reads, and all must train on the same version.
         if (agreed := team.follow(lambda: windows.source.version)) != windows.source.version:
             windows = open_windows(data, stream, agreed, selection)
         before = recorded_split(earlier, windows) if earlier else None
         split = split_windows(windows, test=test, seed=seed, earlier=before)
         splits = fold_windows(windows, held_out(windows, test).train, folds, seed, before) if folds else []
-        order = JobSpec(
+        spec = JobSpec(
             windows=windows,
             recipe=settings,
             seed=seed,
             full_only=full_only,
             network=network,
-            start_from=earlier,
+            start_from=earlier.pretrained() if earlier else None,
             team=team,
         )
-        job, own = Job(order, split), folder / UNFINISHED
+        job, workspace = Job(spec, split), folder / UNFINISHED
         with working_in(folder, config, windows.source.version) if team.leads else nullcontext():
-            if network is not None:  # now, rather than after hours of training
+            if network is not None:  # find out now whether it exports, and not after hours of training
                 team.follow(lambda: _export(job)[1])
-            scores = [_fold(order, each, own, number) for number, each in enumerate(splits, start=1)]
-            with job.loaded(own if own.is_dir() else None):
-                curve = job.train(own / "checkpoint.npz")
-                run = team.follow(lambda: _finish(job, order, split, folder, config, curve, scores))
+            scores = [_run_fold(spec, each, workspace, number) for number, each in enumerate(splits, start=1)]
+            with job.loaded(workspace if workspace.is_dir() else None):
+                curve = job.train(workspace / "checkpoint.npz")
+                run = team.follow(lambda: _finish(job, earlier, folder, config, curve, scores))
         if team.leads and isinstance(data, Fleet):
             note_if_elsewhere(run, data.folder)
         return run
 
 
-def _settle_recipe(
+def _choose_recipe(
     model: str | nn.Module | None, recipe: RecipeGiven | None, steps: int | None, earlier: Run | None
 ) -> Recipe:
-    before = earlier.config["recipe"] if earlier else None
+    """Return the recipe that the arguments of `fit` ask for, starting from the `earlier` run's if there is one.
+
+    For a network of the user's own, the recipe has no model.
+    """
+    before = earlier.config.recipe if earlier else None
     if isinstance(model, nn.Module):
         usual = None if before or not isinstance(model, ARRN) else load_recipe("arrn").model_dump(exclude_none=True)
         return load_recipe(recipe, steps=steps, earlier=before or usual).model_copy(update={"model": None})
     settings = load_recipe(recipe, model=model, steps=steps, earlier=before)
-    if earlier and "model" not in earlier.config["recipe"]:
-        raise MixresError(f"{earlier.folder} holds weights of your own {earlier.config['model']}. Pass one as `model`.")
+    if earlier and "model" not in earlier.config.recipe:
+        raise MixresError(f"{earlier.folder} holds weights of your own {earlier.config.model}. Pass one as `model`.")
     if settings.model is None:
         raise MixresError("The recipe is wrong: its model is None.")
     return settings
 
 
-def _fold(order: JobSpec, split: Split, folder: Path, number: int) -> Fold:
-    """Its last checkpoint stays until the run is finished, so a resumed fit only tests it again."""
-    job = Job(order, split, tests_reduced=False)
+def _run_fold(spec: JobSpec, split: Split, folder: Path, number: int) -> Fold:
+    """Train and score one fold. Its checkpoint stays until the run is finished, so a resumed fit only scores it."""
+    job = Job(spec, split, tests_reduced=False)
     with job.loaded(folder if folder.is_dir() else None):
         job.train(folder / f"fold-{number}.npz", f"Fold {number}")
-        return order.team.follow(lambda: Fold(**dict(job.test.overall(job.predict)), test_split=split.how))
+        return spec.team.follow(lambda: Fold(**dict(job.test.overall(job.predict)), test_split=split.how))
 
 
 def _export(job: Job) -> tuple[bytes, float, ModelCard]:
+    """Return a job's classifier as the content of an ONNX file, its largest difference from torch, and its card."""
     validated = job.test.validated(job.resolutions)
     classifier, card = job.classifier.cpu().eval(), ModelCard(tuple(job.labels), job.front_end, tuple(validated))
     content = finish(trace(classifier, card), card)
@@ -137,14 +160,14 @@ def _export(job: Job) -> tuple[bytes, float, ModelCard]:
 
 
 def _finish(
-    job: Job, order: JobSpec, split: Split, folder: Path, config: dict[str, Any], curve: list[Point], folds: list[Fold]
+    job: Job, earlier: Run | None, folder: Path, config: RunConfig, curve: list[Point], folds: list[Fold]
 ) -> Run:
-    classifier, windows = job.classifier, order.windows
+    """Export and test a trained job's classifier, and write the run's files into `folder`."""
+    classifier, windows = job.classifier, job.spec.windows
     content, error, card = _export(job)
+    scores = job.test.evaluate(content, job.resolutions, job.subjects, classifier.enlarge if classifier.skips else None)
     run = Run(
-        **dict(
-            job.test.evaluate(content, job.resolutions, job.subjects, classifier.enlarge if classifier.skips else None)
-        ),
+        **dict(scores),
         folder=folder,
         created=datetime.now(UTC),
         stream=windows.stream.name,
@@ -160,16 +183,12 @@ def _finish(
         folds=folds,
         onnx_max_error=error,
     )
-    files = {
-        run.model.name: content,
-        WEIGHTS: pack(classifier.state_dict()),
-        SPLIT: pack_split(windows, job.train_mask, split.test, order.start_from),
-        run.report.name: report(run),
-    }
-    save_run(run, files)
+    split = pack_split(windows, job.train_mask, job.split.test, earlier)
+    save_run(run, model=content, weights=pack(classifier.state_dict()), split=split, report=render_report(run))
     return run
 
 
 def _digest(arrays: Arrays) -> str:
+    """Hash the windows and their attributes, so that a fit is resumed only on the same arrays."""
     columns = arrays.table.select(["recording", "start", "subject", "label", "held_out"]).to_pydict()
     return hashlib.sha256(repr(columns).encode()).hexdigest()[:16]

@@ -17,21 +17,24 @@ from mixres_shared.model import Model
 from mixres_shared.signal.resolution import FULL, parse_resolution
 from mixres_trainer.data.windows import Integers, Mask, Windows
 from mixres_trainer.runs.origin import recorded_keys
-from mixres_trainer.runs.run import Run
+from mixres_trainer.runs.run import INT8_MODEL, MODEL, Run
 
 _log = logging.getLogger(__name__)
 
 _MOST_WINDOWS = 2000
 _LEAST_UNSEEN = 30
+"""With this many windows that neither of two models trained on, they are compared on those alone."""
 _MARGIN = 0.01
+"""A model is clearly worse only if its accuracy trails by more than this."""
 _MARGIN_IF_TRAINED_ON = 0.1
+"""The margin is wider on windows that the released model may have trained on, since they flatter it."""
 _STANDARD_ERRORS = 2
 _LEAST_TO_COMPARE = _STANDARD_ERRORS**2 + 1
-"""On fewer windows, even losing them all is within that many standard errors."""
+"""On fewer windows than this, even losing every one of them stays within the standard errors."""
 _MOST_LUCK = 0.025
-"""How often a model that has learned nothing may pass. It is the chance of a lead of two standard errors."""
-_TESTED_FILES = ("model.onnx", "model.int8.onnx")
-"""The files that a run's recorded score speaks for. An int8 model is kept only if it is within a point of that."""
+"""A model that has learned nothing may pass this often, which is the chance of a lead of two standard errors."""
+_TESTED_FILES = (MODEL, INT8_MODEL)
+"""A run's recorded score holds for these files. An int8 model is kept only if it is within a point of that score."""
 
 _MORE_WINDOWS = "add labelled recordings with `ingest import --test FIELD=A,B`, or label more windows and fit again"
 _FORCE = "To deploy it anyway, add --force."
@@ -53,16 +56,18 @@ def check_model(fleet: Fleet, run: Run, path: Path, model: Model, replaced: Sequ
     `replaced` holds the releases that it would replace, as `Fleet.releases` gives them. Every model must also beat
     guessing, since it is the first model of any device that has none or that joins later.
     """
-    keys = recorded_keys(run)
+    keys = recorded_keys(run)  # outside the `try`, as a damaged run is no reason to skip the store
     try:
         windows, test = _held_out(fleet, run, keys, model)
     except MixresError as error:
         reason = f"{str(error).rstrip('.')}."
         if replaced:
-            raise MixresError(f"The model cannot be compared with {_name(replaced[0])}. {reason} {_FORCE}") from None
+            name = f"release {replaced[0]['number']}"
+            raise MixresError(f"The model cannot be compared with {name}. {reason} {_FORCE}") from None
         if path.name not in _TESTED_FILES or list(model.card.labels) != run.labels:
             raise MixresError(f"{path} is not the model that its run tested. {reason} {_FORCE}") from None
-        counts = {label: own.test_windows for label, own in run.per_class.items()}
+        # With nothing to replace and no windows to test on, the run's own record is judged.
+        counts = {label: score.test_windows for label, score in run.per_class.items()}
         _check_beats_guessing(round(run.accuracy * run.test_windows), Counter(counts), "the run's own")
         return
 
@@ -71,15 +76,18 @@ def check_model(fleet: Fleet, run: Run, path: Path, model: Model, replaced: Sequ
     right, *others = _right_answers(windows, [(model, every_row), *((each.model, each.rows) for each in rivals)])
     for rival, other in zip(rivals, others, strict=True):
         _check_not_worse(right[rival.rows], other[rival.rows], rival)
-    labels = Counter(windows.label.names[code] for code in windows.label.codes[rows])
+    labels = Counter(windows.label[row] for row in rows)
     _check_beats_guessing(int(right[rows].sum()), labels, "the store's", _bout_error(windows, rows, right[rows]))
 
 
 def _check_beats_guessing(right: int, labels: Counter[str], whose: str, error: float = 0) -> None:
-    """A binomial test of `right` answers, against always giving the commonest of the test windows' `labels`.
+    """Refuse a model whose `right` answers do not clearly beat always giving the commonest of the test `labels`.
 
-    The lead must also be large beside `error`, the accuracy's standard error over bouts, where that is known.
+    The lead must pass a binomial test. It must also exceed twice `error`, the accuracy's standard error over bouts,
+    where that is known. `whose` says in the messages where the test windows come from.
     """
+    from scipy.special import bdtrc  # it is slow to load, and every `trainer` command imports this module
+
     ((commonest, most),), count = labels.most_common(1), labels.total()
     share, tested = most / count, f"{count:,} held-out window{'s' * (count > 1)}"
     if share**count > _MOST_LUCK:
@@ -95,7 +103,8 @@ def _check_beats_guessing(right: int, labels: Counter[str], whose: str, error: f
             f"The model is no better than guessing: it scores {scores}. "
             f"Check the labels, or fit with more windows or more steps. {_FORCE}"
         )
-    if _luck(right, count, share) > _MOST_LUCK or (right - most) / count <= _STANDARD_ERRORS * error:
+    luck = bdtrc(right - 1, count, share)  # the chance of that many right answers or more
+    if luck > _MOST_LUCK or (right - most) / count <= _STANDARD_ERRORS * error:
         raise MixresError(
             f"The model is not clearly better than guessing: it scores {scores}, which could be luck. "
             f"To tell, {_MORE_WINDOWS}. {_FORCE}"
@@ -104,7 +113,7 @@ def _check_beats_guessing(right: int, labels: Counter[str], whose: str, error: f
 
 
 def _bout_error(windows: Windows, rows: Integers, right: Mask) -> float:
-    """The standard error of the accuracy on `rows`, over bouts: stretches of a recording that have one label.
+    """Return the standard error of the accuracy on `rows` over bouts, the stretches of a recording with one label.
 
     A bout's windows are alike, so a lucky guess at one is mostly right for all of them.
     """
@@ -115,23 +124,11 @@ def _bout_error(windows: Windows, rows: Integers, right: Mask) -> float:
     return float(np.linalg.norm(excess)) / len(rows)
 
 
-def _luck(right: int, count: int, share: float) -> float:
-    """The chance of that many right answers or more in `count`, if each is right with the probability `share`."""
-    ways = math.lgamma(count + 1)
-    return sum(
-        math.exp(
-            ways
-            - math.lgamma(hits + 1)
-            - math.lgamma(count - hits + 1)
-            + hits * math.log(share)
-            + (count - hits) * math.log1p(-share)
-        )
-        for hits in range(right, count + 1)
-    )
-
-
 def _check_not_worse(new: Mask, old: Mask, rival: _Rival) -> None:
-    """Clearly worse is by over the rival's margin, and by more than chance would explain."""
+    """Refuse a model that trails its rival by more than the rival's margin, and by more than chance would explain.
+
+    `new` and `old` say which of the rival's rows each model got right. The test for chance is McNemar's.
+    """
     scores = f"{new.mean():.1%} against the {old.mean():.1%} of {rival.name}, on {len(new):,} held-out windows"
     if rival.margin != _MARGIN:
         scores += f" that {rival.name} may have trained on"
@@ -142,8 +139,8 @@ def _check_not_worse(new: Mask, old: Mask, rival: _Rival) -> None:
 
 
 def _held_out(fleet: Fleet, run: Run, keys: tuple[Integers, Integers], model: Model) -> tuple[Windows, Mask]:
-    """The store's windows, and those that can test the model. `keys` are the run's training and test windows."""
-    stream, remedy = run.config["stream"] or run.stream, f"To get some, {_MORE_WINDOWS}."
+    """Return the store's windows, and the mask of those that can test the model. `keys` is the run's split."""
+    stream, remedy = run.config.stream or run.stream, f"To get some, {_MORE_WINDOWS}."
     try:
         windows = Windows(fleet.dataset(stream))
     except MixresError as error:
@@ -151,21 +148,22 @@ def _held_out(fleet: Fleet, run: Run, keys: tuple[Integers, Integers], model: Mo
     if not windows.stream.matches(model.stream):
         raise MixresError(f"It reads {model.stream}, and the store holds {windows.stream}. Fit again on the store.")
     trained, tested = (np.isin(windows.keys, each) for each in keys)
-    test = (tested | windows.held_out) & ~trained & _readable(windows, model) & (windows.label.codes >= 0)
+    usable = windows.feeding(model.card.front_end.view) & (windows.label.codes >= 0)
+    test = (tested | windows.held_out) & ~trained & usable
     if not test.any():
         raise MixresError(f"The store has no labelled, held-out windows of '{stream}' that it can read. {remedy}")
     return windows, test
 
 
 def _rival(fleet: Fleet, windows: Windows, test: Mask, model: Model, release: dict[str, Any]) -> _Rival:
-    """Prefers those of the `test` windows that the released model has not trained on either."""
-    name, released = _name(release), Model(fleet.model(release["number"]))
+    """Load a released model, and choose the `test` windows to compare on, preferring those that it has not seen."""
+    name, released = f"release {release['number']}", Model(fleet.model(release["number"]))
     if not released.stream.matches(model.stream):
         raise MixresError(
             f"The model cannot be compared with {name}: it reads {model.stream}, and that reads {released.stream}. "
             f"No window suits both, so judge it with `trainer evaluate`. {_FORCE}"
         )
-    test = test & _readable(windows, released)
+    test = test & windows.feeding(released.card.front_end.view)
     if test.sum() < _LEAST_TO_COMPARE:
         raise MixresError(
             f"The model cannot be compared with {name}: that takes {_LEAST_TO_COMPARE} held-out windows that both can "
@@ -180,22 +178,14 @@ def _rival(fleet: Fleet, windows: Windows, test: Mask, model: Model, release: di
     return _Rival(name, released, _thinned(test), _MARGIN_IF_TRAINED_ON)
 
 
-def _name(release: dict[str, Any]) -> str:
-    return f"release {release['number']}"
-
-
-def _readable(windows: Windows, model: Model) -> Mask:
-    view, resolutions = model.card.front_end.view, map(parse_resolution, windows.resolution.names)
-    return windows.at(*(each for each in resolutions if view in each.method.views(windows.stream)))
-
-
 def _thinned(mask: Mask) -> Integers:
+    """Return the rows of a mask, evenly thinned to at most 2,000."""
     rows = np.flatnonzero(mask)
     return rows[:: math.ceil(len(rows) / _MOST_WINDOWS)]
 
 
 def _right_answers(windows: Windows, tests: Iterable[tuple[Model, Integers]]) -> list[Mask]:
-    """For each model, the windows among its rows that it gets right. All share one pass over the store.
+    """Return for each model the mask of those of its rows that it gets right, from one pass over the store.
 
     A model reads a full-resolution window as a device would, and a summary as it is.
     """
@@ -203,11 +193,8 @@ def _right_answers(windows: Windows, tests: Iterable[tuple[Model, Integers]]) ->
     for row, values in windows.source.values():
         for model, rows, right in tallies:
             if row in rows:
-                stored = parse_resolution(windows.resolution.names[windows.resolution.codes[row]])
-                front_end = model.card.front_end
-                inputs = (
-                    front_end.at(model.resolutions[0], values) if stored == FULL else front_end(values, stored.method)
-                )
-                answer = model.card.labels[model.logits(inputs[None]).argmax()]
-                right[row] = answer == windows.label.names[windows.label.codes[row]]
+                stored = parse_resolution(windows.resolution[row])
+                front_end, finest = model.card.front_end, model.resolutions[0]
+                inputs = front_end.at(finest, values) if stored == FULL else front_end(values, stored.method)
+                right[row] = model.card.labels[model.logits(inputs[None]).argmax()] == windows.label[row]
     return [right for _, _, right in tallies]

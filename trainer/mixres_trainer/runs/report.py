@@ -1,4 +1,4 @@
-"""A run's report: one HTML file that needs nothing else, and runs no script."""
+"""A run's report: one HTML file that needs no other file, and runs no script."""
 
 import base64
 import json
@@ -15,14 +15,16 @@ from mixres_trainer.runs.run import Run
 _MOST_CONFUSION_LABELS = 40
 
 
-def report(run: Run) -> bytes:
-    """Labels and subjects go only into the page's text, where they are escaped, and never into a plot."""
-    with styled():
-        plots = {"loss": _curve(run, "loss"), "accuracy": _curve(run, "test_accuracy"), "bytes": _against_bytes(run)}
+def render_report(run: Run) -> bytes:
+    """Return the content of a run's report.html."""
+    with styled():  # labels and subjects go only into the text, where they are escaped, and never into a plot
+        plots = {
+            "loss": _plot_curve(run, "loss"),
+            "accuracy": _plot_curve(run, "test_accuracy"),
+            "bytes": _plot_bytes(run),
+        }
     labels = list(dict.fromkeys([*run.labels, *run.confusion]))
-    mistakes = [
-        (count, true, guess) for true, row in run.confusion.items() for guess, count in row.items() if guess != true
-    ]
+    mistakes = [(n, true, guess) for true, row in run.confusion.items() for guess, n in row.items() if guess != true]
     text = resources.files(__package__).joinpath("report.html").read_text("utf-8")
     page: str = jinja2.Template(text, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True).render(
         run=run,
@@ -30,27 +32,28 @@ def report(run: Run) -> bytes:
         plots=plots,
         labels=labels if len(labels) <= _MOST_CONFUSION_LABELS else None,
         mistakes=sorted(mistakes, reverse=True)[:_MOST_CONFUSION_LABELS],
-        config=json.dumps(run.config, indent=2, ensure_ascii=False),
+        config=json.dumps(run.config.model_dump(), indent=2, ensure_ascii=False),
     )
     return page.encode(errors="replace")
 
 
-def _curve(run: Run, figure: str) -> str:
+def _plot_curve(run: Run, key: str) -> str:
+    """Plot `loss` or `test_accuracy` against the step, with a line for each resolution."""
     (axes,) = panels()
     for number, resolution in enumerate(dict.fromkeys([*run.train_windows, *run.accuracy_by_resolution])):
-        if points := [
-            (each.step, own[resolution]) for each in run.curve if resolution in (own := getattr(each, figure))
-        ]:
+        points = [(each.step, values[resolution]) for each in run.curve if resolution in (values := getattr(each, key))]
+        if points:
             axes.plot(*zip(*points, strict=True), f"C{number}", marker=".", markersize=3, label=resolution)
-    if figure == "test_accuracy":
+    if key == "test_accuracy":
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.set(xlabel="step", ylabel="training loss" if figure == "loss" else "held-out accuracy", xlim=(0, None))
+    axes.set(xlabel="step", ylabel="training loss" if key == "loss" else "held-out accuracy", xlim=(0, None))
     if axes.lines:
         axes.legend()
-    return _address(axes)
+    return _data_url(axes)
 
 
-def _against_bytes(run: Run) -> str:
+def _plot_bytes(run: Run) -> str:
+    """Plot each resolution's accuracy against its bytes on the wire."""
     (axes,), scores = panels(width=9.2), sorted(run.resolutions, key=lambda each: each.window_bytes)
     axes.plot([each.window_bytes for each in scores], [each.accuracy for each in scores], color="#bbbbbb")
     for trained, name in ((True, "trained at"), (False, "not trained at")):
@@ -65,12 +68,12 @@ def _against_bytes(run: Run) -> str:
     logarithmic(axes, "x")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.margins(0.1, 0.15)
-    axes.set_yticks(
-        [tick for tick in axes.get_yticks() if max(0, axes.get_ylim()[0]) <= tick <= min(1, axes.get_ylim()[1])]
-    )
+    bottom, top = axes.get_ylim()
+    axes.set_yticks([tick for tick in axes.get_yticks() if max(0, bottom) <= tick <= min(1, top)])
     axes.legend(loc="lower right")
-    return _address(axes)
+    return _data_url(axes)
 
 
-def _address(axes: Axes) -> str:
+def _data_url(axes: Axes) -> str:
+    """Return a figure as a URL that holds the image itself."""
     return f"data:image/svg+xml;base64,{base64.b64encode(to_svg(axes)).decode()}"

@@ -1,27 +1,31 @@
-"""A run folder: the model that a fit made, and the record of how."""
+"""A run's folder, which holds a trained model and the record of its fit. Also finds a fleet's latest run."""
 
 import itertools
 import json
 import os
-from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from pydantic import Field, ValidationError, field_validator
+from pydantic import BaseModel, Field, ValidationError
 
 from mixres_shared.disk import write_atomically
 from mixres_shared.errors import MixresError, explain
-from mixres_shared.model import ModelCard
 from mixres_shared.signal.front_end import FrontEnd
-from mixres_shared.signal.resolution import Resolution, parse_resolution
+from mixres_shared.signal.resolution import parse_resolution
 from mixres_trainer.evaluation.metrics import Evaluation, Fold, Point
 
 if TYPE_CHECKING:  # deploying a run needs no torch
     from torch import nn
 
+    from mixres_trainer.models.classifier import Classifier
+    from mixres_trainer.training.initialisation import Pretrained
+
 FORMAT = 1
+MODEL = "model.onnx"
+INT8_MODEL = "model.int8.onnx"
+REPORT = "report.html"
 RECORD = "run.json"
 WEIGHTS = "weights.npz"
 SPLIT = "split.npz"
@@ -29,49 +33,78 @@ UNFINISHED = "unfinished"
 _ELSEWHERE = "elsewhere.json"
 
 
+class RunConfig(BaseModel, frozen=True, coerce_numbers_to_str=True):
+    """What a fit was asked to do. Most fields hold the argument of `fit` that has the same name."""
+
+    model: str
+    """The name of the recipe's model, or the class name of the user's own network."""
+    recipe: dict[str, Any]
+    """The recipe with its defaults filled in. It stays a dict, since reading it as a Recipe needs torch."""
+    start_from: dict[str, str] | None = None
+    """For a fine-tuned model, the earlier run's folder name (`run`) and its time (`created`)."""
+    stream: str | None
+    version: str | None = None
+    selection: dict[str, Any]
+    """The arguments of the Selection that were given."""
+    arrays: str | None = None
+    """A digest of the data, if it was given as Arrays."""
+    test: str | None = None
+    folds: int | None = None
+    full_only: bool = False
+    seed: int = 0
+    processes: int = 1
+    """How many processes trained together."""
+
+
 class Run(Evaluation):
+    """A finished fit: its folder, what it was asked to do, and how the model scored on the held-out windows.
+
+    `fit` returns one, and `Run.open` reads one from disk. The attributes are the keys of the folder's run.json, such as
+    `accuracy`, `accuracy_by_resolution`, `per_class` and `caveats`. This opens the run of the example in `fit`:
+
+    >>> import torch
+    >>> from mixres_trainer import Run
+    >>> run = Run.open("runs/loudness")
+    >>> run.labels, run.test_windows, run.config.seed
+    (['loud', 'quiet'], 20, 0)
+    >>> run.load()(torch.zeros(5, 1, 32)).shape
+    torch.Size([5, 2])
+    """
+
     folder: Path = Field(exclude=True)
     created: datetime
     stream: str
     store_version: str | None
-    """None for arrays."""
-    config: dict[str, Any]
+    """The version of the store that the fit read, or None if it was given arrays."""
+    config: RunConfig
     front_end: FrontEnd
     labels: list[str]
+    """The model's classes, in the order of its logits."""
     train_windows: dict[str, int] = Field(min_length=1)
-    """By resolution, the finest first."""
+    """The number of training windows at each resolution, the finest first."""
     train_subjects: list[str]
-    """Those of the run that it started from too."""
+    """The subjects that the model trained on, including those of the run that it started from."""
     validated: list[str] = Field(min_length=1)
     """The resolutions at which devices may use the model, the finest first."""
     steps: int
     curve: list[Point]
     folds: list[Fold]
     onnx_max_error: float
-
-    @field_validator("config")
-    @classmethod
-    def _is_whole(cls, config: dict[str, Any]) -> dict[str, Any]:
-        if missing := {"model", "recipe", "stream", "selection"} - config.keys():
-            raise ValueError(f"it lacks {', '.join(sorted(missing))}")
-        return config
-
-    @property
-    def is_baseline(self) -> bool:
-        """Whether the fit was told to leave the summaries out."""
-        return bool(self.config.get("full_only"))
+    """The largest difference between the ONNX file's logits and torch's, at the sizes that were tried."""
 
     @property
     def model(self) -> Path:
-        return self.folder / "model.onnx"
+        """The path of the ONNX file."""
+        return self.folder / MODEL
 
     @property
     def report(self) -> Path:
-        return self.folder / "report.html"
+        """The path of the HTML report."""
+        return self.folder / REPORT
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
-        """`path` is a run's folder, or a file in it."""
+        """Read a run, given the path of its folder or of a file in it."""
         folder = Path(path).parent if Path(path).is_file() else Path(path)
         try:
             record = json.loads((folder / RECORD).read_bytes())
@@ -89,44 +122,100 @@ class Run(Evaluation):
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
             raise MixresError(f"{folder / RECORD} is damaged. Fit again.") from None
 
-    def load(self, network: "nn.Module | None" = None) -> "nn.Module":
-        """The trained model, which takes and gives what the ONNX file does. A run of your own `network` needs one."""
-        from mixres_trainer.training.initialisation import load_classifier
+    def load(self, network: "nn.Module | None" = None) -> "Classifier":
+        """Return the trained model as a torch module, which takes and gives what the ONNX file does.
 
-        return load_classifier(self, network)
+        If the run trained a network of your own, pass a network of the same structure. A copy of it gets the weights.
+        """
+        if network is None and "model" not in self.config.recipe:
+            raise MixresError(f"{self.folder} holds weights of your own {self.config.model}. Pass one as `network`.")
+        return self.pretrained().load(network)
+
+    def pretrained(self) -> "Pretrained":
+        """Describe the weights in the form that the training code takes. This is internal, and imports torch."""
+        from mixres_trainer.training.initialisation import Pretrained
+        from mixres_trainer.training.recipe import load_recipe
+
+        recipe, trained = load_recipe(None, earlier=self.config.recipe), list(map(parse_resolution, self.train_windows))
+        return Pretrained(self.folder / WEIGHTS, self.front_end, recipe, self.labels, trained, self.train_subjects)
 
 
-RunGiven = Run | str | os.PathLike[str]
+RunLike = Run | str | os.PathLike[str]
+"""A run, the path of its folder, or the path of a file in that folder."""
 
 
-def open_run(given: RunGiven) -> Run:
-    return given if isinstance(given, Run) else Run.open(given)
+def open_run(run: RunLike) -> Run:
+    """Return a run as it is, or read it from its path."""
+    return run if isinstance(run, Run) else Run.open(run)
 
 
-def model_file(given: RunGiven) -> Path:
-    """A run's model, unless another one in its folder is named, such as the int8 one."""
-    run = open_run(given)
-    path = Path(given) if not isinstance(given, Run) and Path(given).suffix == ".onnx" else run.model
+def save_run(run: Run, *, model: bytes, weights: bytes, split: bytes, report: bytes) -> None:
+    """Write a run's files into its folder. The record goes last, since it marks the run as finished."""
+    record = json.dumps({"format": FORMAT, **run.model_dump(mode="json")}, indent=1)
+    files = {MODEL: model, WEIGHTS: weights, SPLIT: split, REPORT: report, RECORD: f"{record}\n".encode()}
+    for name, content in files.items():
+        write_atomically(run.folder / name, content)
+
+
+def model_file(run: RunLike) -> Path:
+    """Return the path of a run's model. If `run` is the path of an .onnx file, such as the int8 one, return that."""
+    path = Path(run) if not isinstance(run, Run) and Path(run).suffix == ".onnx" else open_run(run).model
     if not path.is_file():
         raise MixresError(f"{path} is missing. `trainer export` makes it again.")
     return path
 
 
-def trained_resolutions(run: Run) -> list[Resolution]:
-    return list(map(parse_resolution, run.train_windows))
+def fleet_runs(fleet_folder: Path) -> list[Run]:
+    """Return the runs in a fleet's folder, the latest first. A damaged one is skipped, unless it was written last."""
+    records = sorted((fleet_folder / "runs").glob(f"*/{RECORD}"), key=lambda path: path.stat().st_mtime)
+    runs = list(map(Run.open, records[-1:]))
+    for record in records[:-1]:
+        with suppress(MixresError):
+            runs.append(Run.open(record))
+    return sorted(runs, key=lambda run: run.created, reverse=True)
 
 
-def model_card(run: Run) -> ModelCard:
-    return ModelCard(tuple(run.labels), run.front_end, tuple(map(parse_resolution, run.validated)))
+def latest_run(fleet_folder: Path) -> Run:
+    """Return the run that a command takes when none is named. Refuse if a later fit was written outside the fleet."""
+    runs, elsewhere = fleet_runs(fleet_folder), _run_elsewhere(fleet_folder)
+    if elsewhere and (not runs or elsewhere.created > runs[0].created):
+        other = f", or {runs[0].folder}" if runs else ""
+        raise MixresError(f"The latest fit was written outside the fleet. Name the run: {elsewhere.folder}{other}.")
+    if not runs:
+        raise MixresError(f"{fleet_folder} has no runs. Make one with `trainer fit`, or name a run's folder.")
+    return runs[0]
+
+
+def note_if_elsewhere(run: Run, fleet_folder: Path) -> None:
+    """If a run lies outside the fleet's `runs`, note it there, so that no older run is taken for the latest."""
+    runs = fleet_folder / "runs"
+    if run.folder.resolve().parent != runs.resolve() and not run.config.full_only:
+        note = json.dumps({"format": FORMAT, "folder": str(run.folder.resolve())})
+        with suppress(OSError):  # fitting needs only to read the fleet
+            runs.mkdir(exist_ok=True)
+            write_atomically(runs / _ELSEWHERE, note.encode())
+
+
+def _run_elsewhere(fleet_folder: Path) -> Run | None:
+    """Return the last run that was written outside the fleet, if it is still there."""
+    try:
+        return Run.open(json.loads((fleet_folder / "runs" / _ELSEWHERE).read_bytes())["folder"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
 
 
 def check_free(folder: Path) -> None:
+    """Refuse a folder for output unless it is new or empty."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise MixresError(f"{folder} is in use, and a run never overwrites anything. Choose another --out.")
 
 
 def free_file(given: str | os.PathLike[str] | None, usual: str, *beside: str) -> Path:
-    """The file that is given, or the usual one with a number if need be. `beside` are suffixes of its companions."""
+    """Return the path for an output file, such that nothing is overwritten.
+
+    A `given` path is refused if it is taken. Without one, the result is the `usual` name, with a number if need be.
+    `beside` are the suffixes of files that will be written next to it, whose names must be free too.
+    """
 
     def taken(path: Path) -> list[Path]:
         return [each for each in (path, *map(path.with_suffix, beside)) if each.exists()]
@@ -143,53 +232,8 @@ def free_file(given: str | os.PathLike[str] | None, usual: str, *beside: str) ->
 
 
 def _writable(path: Path) -> Path:
+    """Return the path, after checking that the nearest existing folder above it can be written to."""
     folder = next(each for each in path.absolute().parents if each.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
         raise MixresError(f"Cannot write into {folder}. Choose another --out.")
     return path
-
-
-def fleet_runs(fleet_folder: Path) -> list[Run]:
-    """The runs in the fleet's folder, the latest first. A damaged one is passed over, unless it was written last."""
-    records = sorted((fleet_folder / "runs").glob(f"*/{RECORD}"), key=lambda path: path.stat().st_mtime)
-    runs = list(map(Run.open, records[-1:]))
-    for record in records[:-1]:
-        with suppress(MixresError):
-            runs.append(Run.open(record))
-    return sorted(runs, key=lambda run: run.created, reverse=True)
-
-
-def latest_run(fleet_folder: Path) -> Run:
-    """The run that a command takes when none is named. If a later fit was written elsewhere, the user must choose."""
-    runs, elsewhere = fleet_runs(fleet_folder), _run_elsewhere(fleet_folder)
-    if elsewhere and (not runs or elsewhere.created > runs[0].created):
-        other = f", or {runs[0].folder}" if runs else ""
-        raise MixresError(f"The latest fit was written outside the fleet. Name the run: {elsewhere.folder}{other}.")
-    if not runs:
-        raise MixresError(f"{fleet_folder} has no runs. Make one with `trainer fit`, or name a run's folder.")
-    return runs[0]
-
-
-def note_if_elsewhere(run: Run, fleet_folder: Path) -> None:
-    """Tell the fleet of a run that was written outside its `runs`, so that an older one is not taken for the latest."""
-    runs = fleet_folder / "runs"
-    if run.folder.resolve().parent != runs.resolve() and not run.is_baseline:
-        note = json.dumps({"format": FORMAT, "folder": str(run.folder.resolve())})
-        with suppress(OSError):  # fitting needs only to read the fleet
-            runs.mkdir(exist_ok=True)
-            write_atomically(runs / _ELSEWHERE, note.encode())
-
-
-def _run_elsewhere(fleet_folder: Path) -> Run | None:
-    """The last run that was written outside the fleet, if it is still there."""
-    try:
-        return Run.open(json.loads((fleet_folder / "runs" / _ELSEWHERE).read_bytes())["folder"])
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
-
-
-def save_run(run: Run, files: Mapping[str, bytes]) -> None:
-    """The record goes last, as it is what makes the folder a run."""
-    record = json.dumps({"format": FORMAT, **run.model_dump(mode="json")}, indent=1)
-    for name, content in {**files, RECORD: f"{record}\n".encode()}.items():
-        write_atomically(run.folder / name, content)

@@ -1,4 +1,8 @@
-"""The folder of a fit that is under way, or that was killed: what was asked for, and the checkpoints."""
+"""The folder of a fit that is under way, or that was killed.
+
+Until the run is finished, its subfolder `unfinished` holds a lock, the checkpoints, and the config that was asked for.
+A later fit with the same config finds them there and resumes.
+"""
 
 import json
 import logging
@@ -12,19 +16,24 @@ from typing import Any
 
 from mixres_shared.disk import PARTIAL_SUFFIX, is_locked, locked, write_atomically
 from mixres_shared.errors import MixresError
-from mixres_trainer.runs.run import FORMAT, RECORD, SPLIT, UNFINISHED, WEIGHTS, check_free
+from mixres_trainer.runs.run import FORMAT, MODEL, RECORD, REPORT, SPLIT, UNFINISHED, WEIGHTS, RunConfig, check_free
 from mixres_trainer.training.loop import Diverged
 
 _log = logging.getLogger(__name__)
 
 _REQUEST = "request.json"
 _LOCK = "lock"
-_OWN = re.compile(rf"{UNFINISHED}(/(lock|request\.json|(checkpoint|fold-[0-9]+)\.npz))?")
+_WORKING_FILES = re.compile(rf"{UNFINISHED}(/(lock|request\.json|(checkpoint|fold-[0-9]+)\.npz))?")
 _FREE_TO_CHANGE = ("recipe.cache_mb", "recipe.checkpoint_seconds")
+"""These keys do not affect the weights, so a resumed fit may change them."""
 
 
-def find_folder(out: Path | None, runs: Path, config: dict[str, Any]) -> tuple[Path, str | None]:
-    """Where the fit goes and, if it resumes one, the store's version that that began with. Writes nothing."""
+def find_folder(out: Path | None, runs: Path, config: RunConfig) -> tuple[Path, str | None]:
+    """Return the folder for a fit and, if the fit resumes an earlier one, the store's version at which that began.
+
+    Without `out`, it takes an unfinished fit in `runs` that has the same config, or else a new name there. It writes
+    nothing.
+    """
     if out is None:
         for path in sorted(runs.glob(f"*/{UNFINISHED}/{_REQUEST}"), reverse=True):
             with suppress(MixresError):
@@ -42,7 +51,7 @@ def find_folder(out: Path | None, runs: Path, config: dict[str, Any]) -> tuple[P
         begun = json.loads((out / UNFINISHED / _REQUEST).read_bytes())
         if begun["format"] > FORMAT:
             raise MixresError(f"{out} has format {begun['format']}, and this mixres reads {FORMAT}. Upgrade it.")
-        before, now, version = _flat(begun["config"]), _flat(config), begun["store_version"]
+        before, now, version = _flat(begun["config"]), _flat(config.model_dump()), begun["store_version"]
     except (FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
         raise MixresError(f"{out / UNFINISHED / _REQUEST} is damaged. Remove {out}, or use a new --out.") from None
     for key in before | now:
@@ -56,33 +65,36 @@ def find_folder(out: Path | None, runs: Path, config: dict[str, Any]) -> tuple[P
 
 
 @contextmanager
-def working_in(folder: Path, config: dict[str, Any], version: str | None) -> Iterator[None]:
-    """Leaves behind a finished run, a fit that can be resumed, or nothing."""
-    own, is_new, is_lost = folder / UNFINISHED, not folder.exists(), False
-    with locked(own / _LOCK, if_taken=_taken(folder)):
+def working_in(folder: Path, config: RunConfig, version: str | None) -> Iterator[None]:
+    """Lock a fit's folder and note its config there, for the length of a `with` block.
+
+    However the block ends, it leaves a finished run, a fit that can be resumed, or nothing.
+    """
+    workspace, is_new, has_diverged = folder / UNFINISHED, not folder.exists(), False
+    with locked(workspace / _LOCK, if_taken=_taken(folder)):
         try:
             if (folder / RECORD).exists():  # another fit has just finished here
                 check_free(folder)
-            request = {"format": FORMAT, "config": config, "store_version": version}
-            write_atomically(own / _REQUEST, json.dumps(request, indent=1).encode())
+            request = {"format": FORMAT, "config": config.model_dump(), "store_version": version}
+            write_atomically(workspace / _REQUEST, json.dumps(request, indent=1).encode())
             yield
         except Diverged:
-            is_lost = True
+            has_diverged = True
             raise
         finally:
-            if is_lost or (folder / RECORD).exists() or not _has_checkpoint(folder):
-                shutil.rmtree(own)
+            if has_diverged or (folder / RECORD).exists() or not _has_checkpoint(folder):
+                shutil.rmtree(workspace)
                 if is_new and not any(folder.iterdir()):
                     folder.rmdir()
 
 
 def _is_unfinished(folder: Path) -> bool:
-    """Whether it holds nothing but what a fit leaves, which may then be replaced."""
+    """Tell whether a folder holds only what an unfinished fit leaves, so that all of it may be replaced."""
     if not (folder / UNFINISHED / _LOCK).is_file():
         return False
-    results = ("model.onnx", "report.html", WEIGHTS, SPLIT) if _has_checkpoint(folder) else ()
+    results = (MODEL, REPORT, WEIGHTS, SPLIT) if _has_checkpoint(folder) else ()
     names = (str(path.relative_to(folder)) for path in folder.rglob("*") if path.suffix != PARTIAL_SUFFIX)
-    return all(name in results or _OWN.fullmatch(name) for name in names)
+    return all(name in results or _WORKING_FILES.fullmatch(name) for name in names)
 
 
 def _has_checkpoint(folder: Path) -> bool:
@@ -94,6 +106,7 @@ def _taken(folder: Path) -> str:
 
 
 def _flat(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Flatten nested dicts into one whose keys are dotted paths, such as 'recipe.optimiser.name'."""
     found: dict[str, Any] = {}
     for key, value in table.items():
         found |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}

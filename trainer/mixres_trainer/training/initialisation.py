@@ -1,7 +1,9 @@
-"""Making a classifier: new, from a run, or from a run's weights for other labels and resolutions."""
+"""Making a classifier: with new weights, with saved ones, or with saved ones adapted for fine-tuning."""
 
 import copy
 from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -12,73 +14,85 @@ from mixres_shared.signal.resolution import Resolution
 from mixres_trainer.models.base import Size
 from mixres_trainer.models.classifier import Classifier
 from mixres_trainer.models.statistics import running_statistics
-from mixres_trainer.runs.run import WEIGHTS, Run, trained_resolutions
 from mixres_trainer.training.checkpoint import restore, unpack
-from mixres_trainer.training.recipe import Recipe, load_recipe
+from mixres_trainer.training.recipe import Recipe
 
-MAX_PARAMETERS = 500_000_000
+_MAX_PARAMETERS = 500_000_000
 
 
 def new_classifier(
     front_end: FrontEnd, recipe: Recipe, resolutions: Sequence[Resolution], classes: int, network: nn.Module | None
 ) -> Classifier:
-    """Around a copy of a user's own `network`, if the recipe names no model."""
+    """Build an untrained classifier with `classes` outputs, for inputs at these resolutions.
+
+    If the recipe names no model, the classifier wraps a copy of the user's own `network`.
+    """
 
     def build(channels: int, size: Size) -> nn.Module:
         if recipe.model is None:
             return _checked(copy.deepcopy(network), channels, size, classes)
         with torch.device("meta"):
             count = sum(each.numel() for each in recipe.model.build(channels, size, classes).parameters())
-        if count > MAX_PARAMETERS:
-            raise MixresError(f"The recipe's model has {count:,} weights, and the limit is {MAX_PARAMETERS:,}.")
+        if count > _MAX_PARAMETERS:
+            raise MixresError(f"The recipe's model has {count:,} weights, and the limit is {_MAX_PARAMETERS:,}.")
         return recipe.model.build(channels, size, classes)
 
     sizes = dict.fromkeys(front_end.size(each) for each in resolutions)
     return Classifier(front_end, build, list(sizes) if recipe.feed == "own" else ())
 
 
-def recipe_of(run: Run) -> Recipe:
-    return load_recipe(None, earlier=run.config["recipe"])
+@dataclass(frozen=True)
+class Pretrained:
+    """A trained classifier on disk: the file of its weights, and all that it takes to build the classifier again."""
 
+    weights: Path
+    front_end: FrontEnd
+    recipe: Recipe
+    labels: list[str]
+    resolutions: list[Resolution]
+    """The resolutions that it trained at, the finest first."""
+    subjects: list[str]
+    """The subjects that it trained on."""
 
-def load_classifier(run: Run, network: nn.Module | None = None) -> Classifier:
-    recipe = recipe_of(run)
-    if recipe.model is None and network is None:
-        raise MixresError(f"{run.folder} holds weights of your own {run.config['model']}. Pass one as `network`.")
-    with torch.random.fork_rng(devices=[]):
-        classifier = new_classifier(run.front_end, recipe, trained_resolutions(run), len(run.labels), network)
-    restore(classifier, unpack(run.folder / WEIGHTS), run.folder / WEIGHTS)
-    return classifier.eval()
+    def load(self, network: nn.Module | None = None) -> Classifier:
+        """Return the classifier in evaluation mode. `network` is needed if the recipe names no model."""
+        with torch.random.fork_rng(devices=[]):
+            classifier = new_classifier(self.front_end, self.recipe, self.resolutions, len(self.labels), network)
+        restore(classifier, unpack(self.weights), self.weights)
+        return classifier.eval()
 
+    @torch.no_grad()
+    def copy_into(self, classifier: Classifier, labels: list[str], network: nn.Module | None) -> None:
+        """Give these weights to a new classifier, which may have other `labels` and other resolutions.
 
-@torch.no_grad()
-def inherit(classifier: Classifier, labels: Sequence[str], run: Run, network: nn.Module | None) -> None:
-    """Start from a run's weights. The last layer keeps what it knew of the labels that both have."""
-    if network is not None and list(labels) != run.labels:
-        raise MixresError(f"Your own network can only go on with the labels of {run.folder}: {', '.join(run.labels)}.")
-    earlier = load_classifier(run, network)
-    weights, own = earlier.network.state_dict(), classifier.network.state_dict()
-    if list(labels) != run.labels:
-        shared = [label for label in labels if label in run.labels]
-        for name in [name for name in own if name.startswith("head.")][-2:]:
-            if name in weights and weights[name].shape[1:] == own[name].shape[1:]:
-                own[name][list(map(labels.index, shared))] = weights[name][list(map(run.labels.index, shared))]
-                weights[name] = own[name]
+        The last layer keeps its rows for the labels that both have. The rows of new labels stay as they are.
+        """
+        if network is not None and labels != self.labels:
+            known = ", ".join(self.labels)
+            raise MixresError(f"Your own network can only go on with the labels of {self.weights.parent}: {known}.")
+        earlier = self.load(network)
+        weights, new = earlier.network.state_dict(), classifier.network.state_dict()
+        if labels != self.labels:
+            shared = [label for label in labels if label in self.labels]
+            for name in [name for name in new if name.startswith("head.")][-2:]:  # the last weight and bias
+                if name in weights and weights[name].shape[1:] == new[name].shape[1:]:
+                    new[name][list(map(labels.index, shared))] = weights[name][list(map(self.labels.index, shared))]
+                    weights[name] = new[name]
 
-    def statistics_at(size: Size) -> dict[str, torch.Tensor]:
-        return (
-            earlier.statistics(torch.empty(0, 0, *size)) if earlier.statistics else running_statistics(earlier.network)
-        )
+        def statistics_at(size: Size) -> dict[str, torch.Tensor]:
+            by_size = earlier.statistics
+            return by_size(torch.empty(0, 0, *size)) if by_size else running_statistics(earlier.network)
 
-    restore(classifier.network, weights | statistics_at(classifier.grid), run.folder / WEIGHTS)
-    classifier.input.load_state_dict(earlier.input.state_dict())
-    if classifier.statistics:
-        for row, size in zip(classifier.statistics.values, classifier.statistics.sizes, strict=True):
-            row.copy_(torch.cat(list(statistics_at(size).values())))
+        restore(classifier.network, weights | statistics_at(classifier.grid), self.weights)
+        classifier.input.load_state_dict(earlier.input.state_dict())
+        if classifier.statistics:
+            for row, size in zip(classifier.statistics.values, classifier.statistics.sizes, strict=True):
+                row.copy_(torch.cat(list(statistics_at(size).values())))
 
 
 @torch.no_grad()
 def _checked(network: nn.Module | None, channels: int, size: Size, classes: int) -> nn.Module:
+    """Return a user's network, after checking that it gives one logit for each class on inputs of this size."""
     assert network is not None
     inputs = torch.zeros(2, channels, *size)
     try:
