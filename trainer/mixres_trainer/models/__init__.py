@@ -1,4 +1,9 @@
-"""The models. A new one is one module, and one entry in AnyModel."""
+"""The networks, each of which maps [batch, channels, *size] to logits at any size, on one axis or two.
+
+Read `base` first, for the settings by which a recipe names a model. `cnn` is the default model; `resnet`, `audionet`
+and `vit` are those of Frehr et al., and `arrn` is that of Demeule et al. `classifier` puts an input layer in front of
+any of them, with the help of `resize` and `statistics`. A new model takes one module, and one entry in `AnyModel`.
+"""
 
 from typing import Annotated
 
@@ -13,3 +18,4 @@ from mixres_trainer.models.vit import ViTSettings
 AnyModel = Annotated[
     CNNSettings | ResNetSettings | AudioNetSettings | ViTSettings | ARRNSettings, Field(discriminator="name")
 ]
+"""A recipe's `[model]` table, whose `name` chooses among these settings."""

@@ -1,4 +1,9 @@
-"""An adaptive resolution residual network: a chain of Laplacian residuals, which a small input enters part way."""
+"""The adaptive resolution residual network (ARRN): a chain of Laplacian residuals, which a small input enters part way.
+
+It follows Demeule, Sandhu and Berseth, "Adaptive Resolution Residual Networks", whose supplement gives the inner block
+and the recipes. The level itself is a reconstruction with the paper's defining property, that skipping a level does not
+change the result. It resamples by the cosine transform, where the paper uses windowed sinc filters.
+"""
 
 import copy
 import math
@@ -14,17 +19,32 @@ from mixres_shared.errors import MixresError
 from mixres_trainer.models.base import Count, Few, ModelSettings, Rate, Size, batch_norm, convolution
 from mixres_trainer.models.resize import along_axes, cosine_matrix, resample, size_of
 
-_LONGEST_WHOLE = 256
+_LONGEST_UNCUT = 256
+"""A signal with more samples than this is resampled in pieces of about `_PIECE` samples."""
 _PIECE = 64
 _DEFAULT_WIDTHS = (48, 32, 16, 8)
-"""From the coarsest level up."""
+"""The default channels of each level, from the coarsest up. Any finer levels repeat the last."""
 
 
 class LaplacianResidual(nn.Module):
-    """From [batch, width, *size] to [batch, next_width, *next_size]. `block` sees only what the smaller size loses.
+    """One level of an ARRN, from [batch, width, *size] to [batch, next_width, *next_size].
 
-    So on an input that has no such detail, the level is only its projection, and can be skipped. That takes a
-    block that keeps its input's shape, and answers zeros with a constant: pad by replication, never with zeros.
+    `block` sees only the detail that the smaller size loses, as in a Laplacian pyramid. For an input r:
+
+        low    = resample(r, next_size)
+        detail = gate · (r − resample(low, size))
+        y      = block(detail), less its mean over the size's axes
+        output = project(low + resample(y, next_size))
+
+    On an input without such detail the level is only its 1×1 projection, and so can be skipped. For that, the block
+    must keep its input's shape and answer zeros with a constant: pad by replication, never with zeros. Any other block
+    raises MixresError. `pieces` resamples a long signal in that many equal parts, which keeps the matrices small.
+
+    >>> import torch
+    >>> block = torch.nn.Conv1d(8, 8, 3, padding=1, padding_mode="replicate")
+    >>> level = LaplacianResidual(block, width=8, size=(64,), next_width=16, next_size=(32,))
+    >>> level(torch.randn(5, 8, 64)).shape
+    torch.Size([5, 16, 32])
     """
 
     def __init__(
@@ -35,21 +55,21 @@ class LaplacianResidual(nn.Module):
         self.block, self.pieces = block, pieces
         self.project = convolution(size)(width, next_width, 1, bias=False)
         nn.init.kaiming_normal_(self.project.weight, nonlinearity="linear")
-        self.down, self.up = _Matrices(size, next_size, pieces), _Matrices(next_size, size, pieces)
+        self.down, self.up = _Resampler(size, next_size, pieces), _Resampler(next_size, size, pieces)
 
     def forward(self, batch: Tensor, gate: Tensor | None = None) -> Tensor:
-        """`gate` is false for each sample whose detail is dropped."""
+        """Apply the level. `gate`, [batch], is False for each sample whose detail Laplacian dropout removes."""
         low = self.down(batch)
         detail = batch - self.up(low)
         if gate is not None:
             detail = detail * gate.view(-1, *[1] * (batch.dim() - 1))
-        found = self.down(self.block(detail))  # resampling keeps the mean, which is cheaper to take off after it
-        projected: Tensor = self.project(low + found - found.mean(list(range(2, batch.dim())), keepdim=True))
+        residual = self.down(self.block(detail))  # resampling keeps the mean, so it is removed at the smaller size
+        projected: Tensor = self.project(low + residual - residual.mean(list(range(2, batch.dim())), keepdim=True))
         return projected
 
 
-class _Matrices(nn.Module):
-    """`resample` between two fixed sizes."""
+class _Resampler(nn.Module):
+    """A layer that does `resample` between two fixed sizes, and holds its matrices on the model's device."""
 
     def __init__(self, size: Size, new_size: Size, pieces: int) -> None:
         super().__init__()
@@ -63,17 +83,18 @@ class _Matrices(nn.Module):
 
 @torch.no_grad()
 def _check_block(block: nn.Module, width: int, size: Size) -> None:
+    """Raise MixresError unless the block keeps its input's shape and answers zeros with a constant."""
     if torch.get_default_device().type == "meta":
         return
-    trial, zeros = copy.deepcopy(block).to("cpu", torch.float32).eval(), torch.zeros(1, width, *size)
-    for parameter in trial.parameters():
+    probe, zeros = copy.deepcopy(block).to("cpu", torch.float32).eval(), torch.zeros(1, width, *size)
+    for parameter in probe.parameters():
         if parameter.dim() == 1:  # biases often start at zero, which would hide the padding until they have learned
             parameter.add_(0.1)
-    answer = trial(zeros)
-    if answer.shape != zeros.shape:
-        raise MixresError(f"A block must keep its input's shape, {list(zeros.shape)}, not give {list(answer.shape)}.")
-    answer = answer.flatten(2)
-    if (answer - answer[..., :1]).abs().max() > 1e-3 * answer.abs().max():
+    output = probe(zeros)
+    if output.shape != zeros.shape:
+        raise MixresError(f"A block must keep its input's shape, {list(zeros.shape)}, not give {list(output.shape)}.")
+    output = output.flatten(2)
+    if (output - output[..., :1]).abs().max() > 1e-3 * output.abs().max():
         raise MixresError(
             "A block must answer zeros with a constant, or skipping it would change the result. "
             "Give its convolutions padding_mode='replicate'."
@@ -81,11 +102,24 @@ def _check_block(block: nn.Module, width: int, size: Size) -> None:
 
 
 class ARRN(nn.Module):
-    """`levels` are sizes along the longer axis, finest first, and `widths` their channels.
+    """An adaptive resolution residual network (Demeule et al.), from [batch, channels, *any size] to [batch, classes].
 
-    An input between two levels is rounded `"up"` or `"down"`. `dropout` is the Laplacian dropout's rate.
-    `block` makes a level's block from its width. By default that is `depth` depthwise convolutions, at `expansion`
-    times the width.
+    A small input skips the levels that are finer than itself. That saves time, and gives the same logits as if it
+    had been enlarged. `size` is the full size, (samples,) or (height, width).
+
+    `levels` are sizes along the longer axis, finest first, and `widths` are their channels. An input between two levels
+    enters at the finer one if `rounding` is "up", and at the coarser if it is "down". `dropout` is the rate of
+    Laplacian dropout, which in training hides a sample's finest levels. `block` makes a level's block from its width,
+    as `LaplacianResidual` requires it. The default has `depth` pairs of a pointwise and a depthwise convolution of side
+    `kernel`, at `expansion` times the width.
+
+    >>> import torch
+    >>> network = ARRN(channels=3, size=(64,), classes=4, levels=[64, 32, 16]).eval()
+    >>> small = torch.randn(5, 3, 16)
+    >>> network(small).shape
+    torch.Size([5, 4])
+    >>> torch.allclose(network(small), network(small, skip=False), atol=1e-4)
+    True
     """
 
     def __init__(
@@ -114,35 +148,35 @@ class ARRN(nn.Module):
         self.project = convolution(size)(channels, widths[0], 1, bias=False)
         nn.init.kaiming_normal_(self.project.weight, nonlinearity="linear")
         self.levels = nn.ModuleList(
-            LaplacianResidual(block(width), width, own, next_width, next_size, pieces=self.pieces)
-            for (width, own), (next_width, next_size) in pairwise(zip(widths, self.sizes, strict=True))
+            LaplacianResidual(block(width), width, own_size, next_width, next_size, pieces=self.pieces)
+            for (width, own_size), (next_width, next_size) in pairwise(zip(widths, self.sizes, strict=True))
         )
-        # An ordinary residual. If it too took its mean off, pooling would see nothing that any block had found.
+        # The coarsest level is an ordinary residual. If it too removed its mean, pooling would cancel every block.
         self.coarsest = block(widths[-1])
         self.head = nn.Linear(widths[-1], classes)
 
     def forward(self, batch: Tensor, *, skip: bool = True) -> Tensor:
-        """Without `skip`, the input is enlarged and passes every level."""
-        lacks = self._lacks(batch) & skip
+        """Return the logits, [batch, classes]. If `skip` is False, the input is enlarged and passes every level."""
+        skipped = self._skipped_levels(batch) & skip
         if torch.compiler.is_exporting():
-            features = self._choosing(batch, lacks)
+            features = self._exportable_levels(batch, skipped)
         else:
-            first = int(lacks.sum())
+            first = int(skipped.sum())
             features, gates = self._enter(batch, first), self._gates(batch)
             for number in range(first, len(self.levels)):
                 features = self.levels[number](features, None if gates is None else gates[number])
         logits: Tensor = self.head((features + self.coarsest(features)).flatten(2).mean(2))
         return logits
 
-    def _lacks(self, batch: Tensor) -> Tensor:
-        """For each Laplacian residual, whether the input is too small for it."""
-        own, sizes = size_of(batch), torch.tensor(self.sizes)
+    def _skipped_levels(self, batch: Tensor) -> Tensor:
+        """Return, for each Laplacian residual, whether the input is too small to need it."""
+        own_size, sizes = size_of(batch), torch.tensor(self.sizes)
         if self.rounding == "up":
-            return (own > sizes[1:]).sum(1) == 0
-        return own.prod() < sizes[:-1].prod(1)
+            return (own_size > sizes[1:]).sum(1) == 0
+        return own_size.prod() < sizes[:-1].prod(1)
 
     def _enter(self, batch: Tensor, level: int) -> Tensor:
-        """The input as that level would get it: the finer levels' projections fold into one matrix."""
+        """Return the input as that level would receive it. The finer levels' projections fold into one matrix."""
         weight = self.project.weight
         for passed in self.levels[:level].children():
             weight = (passed.get_parameter("project.weight").flatten(1) @ weight.flatten(1)).view(-1, *weight.shape[1:])
@@ -150,39 +184,44 @@ class ARRN(nn.Module):
         return convolve(resample(batch, self.sizes[level], self.pieces), weight)
 
     def _gates(self, batch: Tensor) -> Tensor | None:
-        """[levels, batch]. Each sample loses a leading run of levels, as if it had come at a lower resolution."""
+        """Draw the gates of Laplacian dropout, [levels, batch], or return None if it is off.
+
+        A gate is open if the one before it is, or else with probability 1 − dropout. So each sample loses a leading run
+        of levels, as if it had come at a lower resolution.
+        """
         if not self.training or not self.dropout:
             return None
         return (torch.rand(len(self.levels), len(batch), device=batch.device) >= self.dropout).cumsum(0) > 0
 
-    def _choosing(self, batch: Tensor, lacks: Tensor) -> Tensor:
-        """The same result with no Python branch, and each level once. Export turns each `where` into an If."""
+    def _exportable_levels(self, batch: Tensor, skipped: Tensor) -> Tensor:
+        """Run the Laplacian residuals without a Python branch. Export turns each `where` into an If node."""
         features = self._enter(batch, 0)
         for number, level in enumerate(self.levels):
-            features = torch.where(lacks[number], self._enter(batch, number + 1), level(features))
+            features = torch.where(skipped[number], self._enter(batch, number + 1), level(features))
         return features
 
 
 def _level_sizes(size: Size, levels: Sequence[int] | None) -> tuple[list[Size], int]:
-    """Each level's size, and the pieces that a long signal is resampled in."""
+    """Return each level's size, finest first, and the number of pieces in which a long signal is resampled."""
     if levels is None:
-        is_long = len(size) == 1 and size[0] > _LONGEST_WHOLE
+        is_long = len(size) == 1 and size[0] > _LONGEST_UNCUT
         levels = [math.ceil(size[0] / _PIECE) * _PIECE if is_long else max(size)]
         while levels[-1] > (levels[0] // _PIECE if is_long else 16 // len(size)):
             levels = [*levels, math.ceil(levels[-1] / (4 if is_long else 2))]
     if not levels or min(levels) < 1 or any(finer <= coarser for finer, coarser in pairwise(levels)):
         raise MixresError(f"An ARRN's levels must get smaller and smaller, unlike {list(levels)}.")
     pieces = 1
-    if len(size) == 1 and levels[0] > _LONGEST_WHOLE:
+    if len(size) == 1 and levels[0] > _LONGEST_UNCUT:
         common = math.gcd(*levels)
         pieces = next((n for n in range(1, common + 1) if common % n == 0 and levels[0] <= n * _PIECE), common)
-        if levels[0] > pieces * _LONGEST_WHOLE:
-            least = math.ceil(levels[0] / _LONGEST_WHOLE)
+        if levels[0] > pieces * _LONGEST_UNCUT:
+            least = math.ceil(levels[0] / _LONGEST_UNCUT)
             raise MixresError(f"Levels as long as {list(levels)} need a common divisor of at least {least}.")
     return [tuple(max(1, round(length * level / max(size))) for length in size) for level in levels], pieces
 
 
 def _inner_block(size: Size, width: int, expansion: int, depth: int, kernel: int) -> nn.Module:
+    """Build the default block: pairs of pointwise and depthwise convolutions, then a projection back to `width`."""
     layer, wide = convolution(size), width * expansion
     layers: list[nn.Module] = []
     for step in range(depth):
@@ -194,7 +233,7 @@ def _inner_block(size: Size, width: int, expansion: int, depth: int, kernel: int
 
 
 class _ChannelsLast(nn.Sequential):
-    """Depthwise convolutions of images train far quicker in that layout."""
+    """A Sequential that trains on images in channels-last layout, where depthwise convolutions are far quicker."""
 
     def forward(self, batch: Tensor) -> Tensor:
         if self.training and batch.dim() == 4:
@@ -205,6 +244,8 @@ class _ChannelsLast(nn.Sequential):
 
 
 class ARRNSettings(ModelSettings):
+    """A recipe's `[model]` table for an `ARRN`, which describes the fields."""
+
     family = "arrn"
 
     name: Literal["arrn"]

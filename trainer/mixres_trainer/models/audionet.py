@@ -1,4 +1,4 @@
-"""AudioNet (Becker et al., 2024), with adaptive pooling before its dense layers."""
+"""AudioNet (Becker et al., 2024), with the adaptive pooling that Frehr et al. add before its dense layers."""
 
 from typing import Literal
 
@@ -13,7 +13,17 @@ _DENSE = (1024, 512)
 
 
 class AudioNet(nn.Module):
-    """`pooled` is how many values each axis has before the dense layers."""
+    """A convolutional network for raw waveforms, from [batch, channels, *any size] to [batch, classes].
+
+    Six convolutions of kernel 3 each halve the input by max-pooling. Adaptive average pooling then leaves `pooled`
+    values on each axis, so that the dense layers of 1,024 and 512 units serve every resolution. `size` is the full
+    size, (samples,) or (height, width).
+
+    >>> import torch
+    >>> network = AudioNet(channels=1, size=(4000,), classes=10)
+    >>> network(torch.randn(2, 1, 240)).shape
+    torch.Size([2, 10])
+    """
 
     def __init__(self, channels: int, size: Size, classes: int, *, pooled: int = 4) -> None:
         super().__init__()
@@ -31,6 +41,7 @@ class AudioNet(nn.Module):
                 nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
 
     def forward(self, batch: Tensor) -> Tensor:
+        """Return the logits, [batch, classes]."""
         for layer in self.layers:
             batch = _halve(layer(batch)).relu()
         logits: Tensor = self.head(adaptive_mean(batch, self.pooled).flatten(1))
@@ -38,14 +49,17 @@ class AudioNet(nn.Module):
 
 
 def _halve(batch: Tensor) -> Tensor:
-    """Max-pooling that keeps an odd last value. Exported, `max_pool1d` would take one length only."""
+    """Max-pool by two, keeping an odd last value. `max_pool1d` is avoided as its export takes only one length."""
     if batch.dim() == 4:
         return nn.functional.max_pool2d(batch, 2, ceil_mode=True)
     return nn.functional.max_pool2d(batch[:, :, None], (1, 2), ceil_mode=True)[:, :, 0]
 
 
 def adaptive_mean(batch: Tensor, count: int) -> Tensor:
-    """torch's adaptive average pooling, as matrices. Its own exports silently wrong for other sizes."""
+    """Average each axis of [batch, channels, *size] into `count` cells, as torch's adaptive pooling does.
+
+    This uses matrices because torch's own pooling exports to a graph that is silently wrong for other sizes.
+    """
     cells, matrices = torch.arange(count), []
     for length, total in zip(batch.shape[2:], size_of(batch), strict=True):
         at = torch.arange(length)[:, None]
@@ -55,6 +69,8 @@ def adaptive_mean(batch: Tensor, count: int) -> Tensor:
 
 
 class AudioNetSettings(ModelSettings):
+    """A recipe's `[model]` table for an `AudioNet`, which describes the fields."""
+
     family = "cnn"
 
     name: Literal["audionet"]

@@ -1,4 +1,4 @@
-"""What lets a model be written once for one axis and for two, and be chosen in a recipe."""
+"""The settings by which a recipe names a model, and the layers that let one model serve signals and images."""
 
 from abc import abstractmethod
 from typing import Annotated, Any, ClassVar
@@ -9,35 +9,40 @@ from torch import nn
 from mixres_shared.errors import MixresError
 
 Size = tuple[int, ...]
-"""(samples,) or (height, width)."""
+"""An input's size, without its batch and channel axes: (samples,) or (height, width)."""
 Count = Annotated[int, Field(ge=1, le=8192)]
 Few = Annotated[int, Field(ge=1, le=64)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Settings(BaseModel):
-    """A table of a recipe."""
+    """The base of a recipe's tables, which are immutable and refuse unknown keys and infinite numbers."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
 class ModelSettings(Settings):
+    """The base of a recipe's `[model]` table. A field that is None leaves the model's own default in force."""
+
     family: ClassVar[str]
-    """What `--model` calls it."""
+    """The value of `--model` that this model belongs to."""
 
     @abstractmethod
-    def build(self, channels: int, size: Size, classes: int) -> nn.Module: ...
+    def build(self, channels: int, size: Size, classes: int) -> nn.Module:
+        """Return a new network from [batch, channels, *size] to [batch, classes], where `size` is the full size."""
 
     def options(self) -> dict[str, Any]:
-        """The model's own keyword arguments."""
+        """Return the fields that are set, as keyword arguments for the network's constructor."""
         return self.model_dump(exclude={"name"}, exclude_none=True)
 
 
 def convolution(size: Size) -> type[nn.Conv1d] | type[nn.Conv2d]:
+    """Return torch's convolution class for inputs with as many axes as `size` has."""
     if len(size) not in (1, 2):
         raise MixresError(f"A size is (samples,) or (height, width), not {size}.")
     return nn.Conv1d if len(size) == 1 else nn.Conv2d
 
 
 def batch_norm(size: Size) -> type[nn.BatchNorm1d] | type[nn.BatchNorm2d]:
+    """Return torch's batch normalisation class for inputs with as many axes as `size` has."""
     return nn.BatchNorm1d if len(size) == 1 else nn.BatchNorm2d

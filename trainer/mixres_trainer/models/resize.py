@@ -1,6 +1,6 @@
-"""Changing the size of a batch, [batch, channels, *size], in ways that export for every size.
+"""Resizing and resampling batches of shape [batch, channels, *size], in ways that export to ONNX for every size.
 
-A Python `if` on a size would be frozen into the exported graph, so each shortcut here is closed while exporting.
+A Python `if` on a size would be frozen into the exported graph, so each shortcut here is turned off while exporting.
 """
 
 import math
@@ -15,12 +15,12 @@ from mixres_trainer.models.base import Size
 
 
 def size_of(batch: Tensor) -> Tensor:
-    """The size as a tensor on the CPU, so that a choice made on it stays in the exported graph."""
+    """Return the batch's size as a tensor on the CPU, so that a choice made on it stays in the exported graph."""
     return torch.stack([torch.scalar_tensor(length, dtype=torch.int64) for length in batch.shape[2:]])
 
 
 def resize(batch: Tensor, size: Sequence[int]) -> Tensor:
-    """Linear interpolation between cell centres."""
+    """Bring a batch to `size` by linear interpolation between cell centres."""
     if not is_exporting() and batch.shape[2:] == tuple(size):
         return batch
     mode = "linear" if len(size) == 1 else "bilinear"
@@ -29,14 +29,15 @@ def resize(batch: Tensor, size: Sequence[int]) -> Tensor:
 
 
 def resize_to_multiple(batch: Tensor, factor: int) -> Tensor:
-    """Stretching, unlike padding, keeps the input spanning exactly one window."""
+    """Stretch each axis to the next multiple of `factor`. Unlike padding, this keeps the input spanning one window."""
     return resize(batch, [(length + factor - 1) // factor * factor for length in batch.shape[2:]])
 
 
 def resample(batch: Tensor, size: Size, pieces: int = 1) -> Tensor:
-    """Truncate or zero-extend the cosine transform: an ideal low-pass filter, and the inverse of enlarging.
+    """Bring a batch to `size` by truncating or zero-extending its cosine transform (DCT-II).
 
-    One axis may be cut into equal `pieces` that are each resampled alone, which keeps the matrix small.
+    Shrinking is an ideal low-pass filter, and undoes enlarging exactly. A signal with one axis may be cut into equal
+    `pieces` that are each resampled alone, which keeps the matrix small.
     """
     if pieces > 1:
         batch = resize_to_multiple(batch, pieces)
@@ -48,7 +49,7 @@ def resample(batch: Tensor, size: Size, pieces: int = 1) -> Tensor:
 
 
 def along_axes(batch: Tensor, matrices: Sequence[Tensor], pieces: int = 1) -> Tensor:
-    """Multiply each axis by its matrix, [old, new]."""
+    """Multiply each axis of the size by its own matrix, [old length, new length], in `pieces` as for `resample`."""
     if len(matrices) == 2:
         return ((batch @ matrices[1]).transpose(2, 3) @ matrices[0]).transpose(2, 3)
     if pieces == 1:
@@ -59,17 +60,19 @@ def along_axes(batch: Tensor, matrices: Sequence[Tensor], pieces: int = 1) -> Te
 @lru_cache(maxsize=64)
 @torch.inference_mode(False)
 def cosine_matrix(old: int, new: int) -> Tensor:
+    """Return the matrix, [old, new], that resamples one axis. It is cached on the CPU, so do not change it in place."""
     with torch.device("cpu"):
         return _cosine_matrix(old, new)
 
 
 def _cosine_matrix(old: int, new: int) -> Tensor:
+    """Compose the DCT-II of length `old` with the inverse one of length `new`, over the orders that both have."""
     orders, length = torch.arange(new), torch.scalar_tensor(old, dtype=torch.int64)
     gains = torch.where(orders == 0, 1.0, 2.0) * (orders < length) / length
     return (_cosines(old, orders) * gains) @ _cosines(new, orders).T
 
 
 def _cosines(length: int, orders: Tensor) -> Tensor:
-    """[length, orders]. Whole turns are taken off in integers, as float32 would lose digits on them."""
+    """Return the DCT-II basis, [length, orders]. Whole turns are removed in integers, where no digits are lost."""
     turn = 4 * torch.scalar_tensor(length, dtype=torch.int64)
     return torch.cos((2 * torch.arange(length)[:, None] + 1) * orders % turn / turn * (2 * math.pi))

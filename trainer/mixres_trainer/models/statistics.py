@@ -1,7 +1,7 @@
-"""Batch normalisation's running statistics, kept apart for each size.
+"""Batch normalisation's running statistics, kept separately for each input size.
 
-When each batch holds one size, training normalises each size by its own statistics. One running average of them all
-fits none, and ruins the model at test time while the training loss looks fine.
+When each batch holds one size, training normalises each size by its own statistics. A single running average over all
+sizes fits none of them, and ruins the model at test time while the training loss looks fine.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,12 +16,14 @@ from mixres_trainer.models.resize import size_of
 
 
 class StatisticsBySize(nn.Module):
-    """Stands in for the statistics of any network's own layers. An input takes those of the nearest size.
+    """One copy of a network's running means and variances for each of `sizes`, to use in place of the network's own.
 
-    With `never_smaller` it takes the nearest that is at least as large, if there is one.
+    An input takes the copy of the nearest size, on a logarithmic scale. With `never_smaller` it takes the nearest that
+    is at least as large as the input, if there is one.
     """
 
     values: Tensor
+    """The statistics of all layers, concatenated, with shape [sizes, statistics]."""
 
     def __init__(self, network: nn.Module, sizes: Sequence[Size], *, never_smaller: bool) -> None:
         super().__init__()
@@ -31,7 +33,10 @@ class StatisticsBySize(nn.Module):
         self.register_buffer("values", torch.cat(list(own.values())).repeat(len(sizes), 1))
 
     def forward(self, window: Tensor) -> dict[str, Tensor]:
-        """By the network's names. In training they are views, so that the layers update them in place."""
+        """Return the statistics for the size of `window`, [batch, channels, *size], under the network's buffer names.
+
+        Except while exporting they are views of `values`, so that the layers update them in place.
+        """
         excess = size_of(window).log() - torch.tensor(self.sizes).log()
         nearest = (excess.abs() + self._penalty * excess.relu()).sum(1).argmin(0, keepdim=True)
         row = self.values[nearest][0] if torch.compiler.is_exporting() else self.values[int(nearest)].data
@@ -41,7 +46,10 @@ class StatisticsBySize(nn.Module):
 
 @contextmanager
 def with_momentum(network: nn.Module, momentum: float) -> Iterator[None]:
-    """How far a batch moves the running statistics meanwhile: 0 is not at all, and 1 replaces them."""
+    """Set the momentum of all batch normalisation layers for the duration of a `with` block.
+
+    At 0 a batch leaves the running statistics as they are, and at 1 it replaces them.
+    """
     usual = {layer: layer.momentum for layer in network.modules() if isinstance(layer, _BatchNorm)}
     for layer in usual:
         layer.momentum = momentum
@@ -53,4 +61,5 @@ def with_momentum(network: nn.Module, momentum: float) -> Iterator[None]:
 
 
 def running_statistics(network: nn.Module) -> dict[str, Tensor]:
+    """Return a network's running means and variances by buffer name. The result is empty if it keeps none."""
     return {name: each for name, each in network.named_buffers() if name.endswith(("running_mean", "running_var"))}

@@ -1,4 +1,4 @@
-"""A vision transformer whose positions stretch to the input."""
+"""A vision transformer whose position embeddings are interpolated to the input's size, as in Frehr et al."""
 
 import math
 from typing import Literal
@@ -14,9 +14,17 @@ _LARGEST_DEFAULT_PATCH = 32
 
 
 class ViT(nn.Module):
-    """Fixed sinusoidal plus learned positions are held for `size`, and interpolated to any other.
+    """A vision transformer for signals or images, from [batch, channels, *any size] to [batch, classes].
 
-    `patch` is a patch's side. By default it is an eighth of the longer axis, and 32 at most.
+    The input is cut into patches of side `patch`: by default an eighth of the longer axis, and 32 at most. Position
+    embeddings, fixed sinusoids plus learned ones, are held for the full `size` and interpolated to any other. Tokens of
+    `width` values pass `depth` blocks, each with `heads` attention heads of `head_width` values and a perceptron with
+    `mlp_width` hidden units. The logits are read from a class token.
+
+    >>> import torch
+    >>> network = ViT(channels=3, size=(32, 32), classes=10, patch=4)
+    >>> network(torch.randn(2, 3, 8, 8)).shape
+    torch.Size([2, 10])
     """
 
     fixed_positions: Tensor
@@ -48,6 +56,7 @@ class ViT(nn.Module):
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, classes))
 
     def forward(self, batch: Tensor) -> Tensor:
+        """Return the logits, [batch, classes]. An input that the patch does not divide is stretched until it does."""
         patches = self.embed(resize_to_multiple(batch, self.patch))
         patches = patches + resize(self.fixed_positions + self.learned_positions, patches.shape[2:])
         tokens = torch.cat([self.class_token.expand(batch.shape[0], -1, -1), patches.flatten(2).transpose(1, 2)], 1)
@@ -56,6 +65,8 @@ class ViT(nn.Module):
 
 
 class _Block(nn.Module):
+    """A pre-norm transformer block, self-attention and then a perceptron, on [batch, tokens, width]."""
+
     def __init__(self, width: int, heads: int, head_width: int, mlp_width: int, dropout: float) -> None:
         super().__init__()
         self.heads = heads
@@ -79,7 +90,7 @@ class _Block(nn.Module):
 
 
 def _sinusoids(width: int, patches: Size) -> Tensor:
-    """[1, width, *patches]. Channels take turns among the axes, and between sine and cosine."""
+    """Return the fixed positions, [1, width, *patches]. Channels alternate between sine and cosine, then the axes."""
     places = torch.stack(torch.meshgrid([torch.arange(count) for count in patches], indexing="ij"))
     channel, turn = torch.arange(width).view(-1, *[1] * len(patches)), 2 * len(patches)
     angles = places[channel.flatten() // 2 % len(patches)] * 10_000 ** (-(channel // turn * turn) / width)
@@ -87,6 +98,8 @@ def _sinusoids(width: int, patches: Size) -> Tensor:
 
 
 class ViTSettings(ModelSettings):
+    """A recipe's `[model]` table for a `ViT`, which describes the fields."""
+
     family = "vit"
 
     name: Literal["vit"]

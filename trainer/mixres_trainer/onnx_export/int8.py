@@ -1,4 +1,4 @@
-"""Quantising a graph to 8 bits, and measuring whether that is worth it."""
+"""Quantising an exported graph to 8 bits, and measuring whether the result is worth keeping."""
 
 import logging
 import os
@@ -15,27 +15,31 @@ from torch import Tensor
 
 from mixres_trainer.data.examples import Examples
 from mixres_trainer.evaluation.evaluator import Stopwatch, Test, predictor
-from mixres_trainer.onnx_export.graph import choices
+from mixres_trainer.onnx_export.graph import branch_points
 
 _MOST_POINTS_LOST = 1.0
-_CLEARLY = 1.1
-"""A smaller ratio of times or sizes is noise, or not worth a loss."""
+_LEAST_GAIN = 1.1
+"""A smaller ratio of times or sizes is noise, or is not worth any loss of accuracy."""
 
 
 @dataclass(frozen=True)
 class Int8Trial:
+    """How an int8 model compares with the float one, and whether it is kept."""
+
     kept: bool
     faster: bool
     smaller: bool
     speedup: float
-    """On this machine, for one window at the finest validated resolution."""
+    """The float model's time over the int8 one's, here, for one window at the finest validated resolution."""
     size_ratio: float
+    """The float file's bytes over the int8 file's."""
     points_lost: float
-    """Of test accuracy, at the validated resolution that loses most."""
+    """The points of test accuracy that are lost, at the validated resolution that loses most."""
 
     @classmethod
     def judge(cls, speedup: float, size_ratio: float, points_lost: float) -> Self:
-        faster, smaller = speedup >= _CLEARLY, size_ratio >= _CLEARLY
+        """Keep the int8 model if it is clearly faster or smaller, and loses less than a point of accuracy."""
+        faster, smaller = speedup >= _LEAST_GAIN, size_ratio >= _LEAST_GAIN
         kept = (faster or smaller) and points_lost < _MOST_POINTS_LOST
         return cls(kept, faster, smaller, speedup, size_ratio, points_lost)
 
@@ -51,15 +55,18 @@ class Int8Trial:
 
 
 def quantise(traced: onnx.ModelProto, batches: Iterable[Tensor]) -> onnx.ModelProto:
-    """Takes the graph before it has branches, as onnxruntime would leave what is inside them alone."""
+    """Return the graph with int8 weights and activations, whose ranges are calibrated on `batches`.
+
+    `traced` must have no branches yet, as onnxruntime would leave what is inside them in float.
+    """
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     from onnxruntime import quantization
 
-    # An ARRN's products are its resampling, whose differences must cancel exactly.
-    kinds = ["Conv", "Gemm"] if choices(traced) else ["Conv", "Gemm", "MatMul", "Relu", "MaxPool"]
+    # An ARRN's MatMul nodes resample, and their differences must cancel exactly, so they stay in float.
+    kinds = ["Conv", "Gemm"] if branch_points(traced) else ["Conv", "Gemm", "MatMul", "Relu", "MaxPool"]
     feeds = ({"window": batch.numpy()} for batch in batches)
     level = logging.root.manager.disable
-    logging.disable(logging.WARNING)  # it advises on the root logger
+    logging.disable(logging.WARNING)  # the quantiser logs advice to the root logger
     try:
         with tempfile.TemporaryDirectory() as scratch:
             before, after = Path(scratch, "float.onnx"), Path(scratch, "int8.onnx")
@@ -78,6 +85,7 @@ def quantise(traced: onnx.ModelProto, batches: Iterable[Tensor]) -> onnx.ModelPr
 
 
 def compare(plain: bytes, small: bytes, test: Test, groups: Sequence[Examples]) -> Int8Trial:
+    """Judge the int8 file `small` against the float file `plain`, on groups of test windows with the finest first."""
     predictors = predictor(plain), predictor(small)
     accuracies = [[test.score(group, predict).accuracy for predict in predictors] for group in groups]
     lost = round(100 * max(before - after for before, after in accuracies), 6)

@@ -1,4 +1,7 @@
-"""A recipe: a model, its optimiser, the weights of each resolution's loss, and all else that says how to train it."""
+"""Recipes, which say how to train: the model, its optimiser, the weight of each resolution's loss, and the rest.
+
+The named recipes are in recipes.toml beside this file. `load_recipe` lays a user's changes over one of them.
+"""
 
 import math
 import os
@@ -22,26 +25,29 @@ from mixres_trainer.models.base import Rate, Settings
 Weighting = Literal["equal", "1-phase", "2-phase"]
 
 _TRANSITION = 0.7
+"""The share of training after which the 2-phase schedule has fallen to `_FLOOR` times its first weight."""
 _FLOOR = 0.05
 FAMILIES = ("cnn", "vit", "arrn")
 _DEFAULT_STEPS = 2000
 _Share = Annotated[float, Field(ge=0, le=1)]
 
 RecipeGiven = str | os.PathLike[str] | Mapping[str, Any]
-"""A name, a TOML file, or what that file would hold."""
+"""A recipe as a user gives it: a name, the path of a TOML file, or the mapping that such a file would hold."""
 
 
 class OptimiserSettings(Settings):
+    """A recipe's `[optimiser]` table: the optimiser and the schedule of its learning rate."""
+
     name: Literal["adamw", "sgd"] = "adamw"
     learning_rate: float = Field(3e-3, gt=0, le=1e4)
     final_learning_rate: float = Field(0.0, ge=0)
     warmup_share: Rate = 0.1
     weight_decay: float = Field(0.05, ge=0, le=1e4)
     momentum: Rate = 0.9
-    """For AdamW, the first beta."""
+    """SGD's momentum, or AdamW's first beta."""
     clip_norm: float | None = Field(None, gt=0)
     fine_tune_factor: float = Field(0.3, gt=0, le=10)
-    """What the learning rate is multiplied by when a fit starts from another run."""
+    """The learning rate is multiplied by this when a fit starts from another run."""
 
     @model_validator(mode="after")
     def _anneals(self) -> Self:
@@ -50,13 +56,14 @@ class OptimiserSettings(Settings):
         return self
 
     def build(self, model: nn.Module) -> torch.optim.Optimizer:
+        """Return a new optimiser for all of the model's parameters."""
         parameters, rate, decay = model.parameters(), self.learning_rate, self.weight_decay
         if self.name == "sgd":
             return torch.optim.SGD(parameters, rate, self.momentum, weight_decay=decay, foreach=True)
         return torch.optim.AdamW(parameters, rate, (self.momentum, 0.999), weight_decay=decay, fused=True)
 
     def rate(self, step: int, steps: int) -> float:
-        """Up in a line, then down along half a cosine. Steps count from 0."""
+        """Return the learning rate at `step`, counted from 0, of `steps`: a linear warm-up, then half a cosine."""
         warmup = round(self.warmup_share * steps)
         if step < warmup:
             return self.learning_rate * (step + 1) / warmup
@@ -67,48 +74,58 @@ class OptimiserSettings(Settings):
 def loss_weights(
     weighting: Weighting, progress: float, *, low_ratio: float, low_batch_share: float, rescale: bool | None = None
 ) -> tuple[float, float]:
-    """Of the finest resolution, and of all others together.
+    """Return the loss's weight for the finest resolution, and that for all lower ones (Frehr et al., appendix F.1).
 
-    `low_ratio` is the others' share of the windows, and `low_batch_share` of the batches. Unless `rescale` says
-    otherwise, the schedules are rescaled by the latter, and equal weights are not.
+    `progress` runs from 0 to 1 over the training. "1-phase" is equation 66, and "2-phase" is equation 67. `low_ratio`
+    is the lower resolutions' share of the windows, and `low_batch_share` their share of what is drawn. `rescale`
+    applies equation 68, which divides each weight by twice its share of what is drawn. By default the two schedules are
+    rescaled, and equal weights are not.
     """
     if not 0 < low_batch_share < 1:
         return 1.0, 1.0
     if weighting == "equal":
         low = 1.0
     elif weighting == "1-phase":
-        low = low_ratio * (0.2 + 0.8 * _fall(progress))
+        low = low_ratio * (0.2 + 0.8 * _half_cosine(progress))
     elif progress <= _TRANSITION:
-        low = low_ratio * (_FLOOR + (1 - _FLOOR) * _fall(progress / _TRANSITION))
+        low = low_ratio * (_FLOOR + (1 - _FLOOR) * _half_cosine(progress / _TRANSITION))
     else:
-        low = low_ratio * _FLOOR * _fall((progress - _TRANSITION) / (1 - _TRANSITION))
+        low = low_ratio * _FLOOR * _half_cosine((progress - _TRANSITION) / (1 - _TRANSITION))
     if weighting != "equal" if rescale is None else rescale:
         return 0.5 / (1 - low_batch_share), low * 0.5 / low_batch_share
     return 1.0, low
 
 
-def _fall(progress: float) -> float:
+def _half_cosine(progress: float) -> float:
+    """Fall from 1 to 0 along half a cosine as `progress` goes from 0 to 1."""
     return (1 + math.cos(math.pi * progress)) / 2
 
 
 class Recipe(Settings):
+    """A model and everything that says how to train it. The manual's page on recipes describes each key."""
+
     model: AnyModel | None = None
-    """None for a user's own network."""
+    """The model's settings, or None if the user brings a network."""
     optimiser: OptimiserSettings = OptimiserSettings()
     steps: int | None = Field(None, ge=1, le=10**8, strict=True)
     epochs: int | None = Field(None, ge=1, le=10**6, strict=True)
     batch_size: int = Field(64, ge=2, le=2**16)
-    """Over all processes."""
+    """The windows in one step, summed over all processes."""
     view: View | None = None
     feed: Literal["grid", "own"] = "grid"
+    """With "grid" every window is enlarged to the full size. With "own" each batch holds one size, as it came."""
     degraded_share: Rate = 1 / 3
+    """This share of the full-resolution draws is reduced as a device would reduce it."""
     balance: _Share = 1.0
+    """An epoch repeats a class by the largest class's count over its own, raised to this power."""
     weighting: Weighting = "equal"
     rescale: bool | None = None
     scale_consistency: float = Field(0.0, ge=0)
+    """The weight of the scale-consistency loss, equation 69 of Frehr et al."""
     label_smoothing: Rate = 0.1
     augment: tuple[str, ...] | None = None
     mix_probability: _Share = 0.0
+    """The probability that a batch gets Mixup or CutMix."""
     precision: Literal["auto", "mixed", "float32"] = "auto"
     cache_mb: float = Field(1024, ge=0)
     checkpoint_seconds: float = Field(20, ge=0)
@@ -120,15 +137,18 @@ class Recipe(Settings):
         return self
 
     def total_steps(self, steps_per_epoch: int) -> int:
+        """Return the number of optimiser steps, whether the recipe gives steps, epochs or neither."""
         return self.epochs * steps_per_epoch if self.epochs else self.steps or _DEFAULT_STEPS
 
 
 @cache
 def named_recipes() -> dict[str, dict[str, Any]]:
+    """Return the tables of recipes.toml by name, as written. They are cached, so do not change them."""
     return tomllib.loads(resources.files(__package__).joinpath("recipes.toml").read_text("utf-8"))
 
 
 def check_family(model: str) -> None:
+    """Raise MixresError unless `model` is a value that `--model` takes."""
     if model not in FAMILIES:
         hint = f" It is a recipe: use --recipe {model}." if model in named_recipes() else ""
         raise MixresError(f"There is no model {model!r}. Choose from: {', '.join(FAMILIES)}.{hint}")
@@ -141,7 +161,11 @@ def load_recipe(
     steps: int | None = None,
     earlier: Mapping[str, Any] | None = None,
 ) -> Recipe:
-    """A recipe that names no base starts from `earlier`, another run's recipe, or else from its model's default."""
+    """Read a recipe, fill it in from its base, and check it.
+
+    A recipe that names no base starts from `earlier`, another run's recipe, or else from its model's default. `model`
+    is the family that the user asked for, with which the recipe must agree. `steps` replaces the recipe's length.
+    """
     if model is not None:
         check_family(model)
     if isinstance(given, str) and given in named_recipes():
@@ -149,12 +173,12 @@ def load_recipe(
     keys = dict(given or {}) if given is None or isinstance(given, Mapping) else _read(Path(given))
     where = f"The recipe {given}" if isinstance(given, str | os.PathLike) else "The recipe"
     if "base" in keys:
-        keys = _resolve(keys, where)
+        keys = _with_bases(keys, where)
     else:
         own = keys["model"].get("name") if isinstance(keys.get("model"), Mapping) else None
-        keys = _over(earlier or named_recipes()[own if own in FAMILIES else model or "cnn"], keys)
+        keys = _merge(earlier or named_recipes()[own if own in FAMILIES else model or "cnn"], keys)
     try:
-        recipe = Recipe.model_validate(keys if steps is None else _over(keys, {"steps": steps}))
+        recipe = Recipe.model_validate(keys if steps is None else _merge(keys, {"steps": steps}))
     except ValidationError as error:
         raise MixresError(f"{where} is wrong: {explain(error)}.") from None
     if model and recipe.model and recipe.model.family != model:
@@ -163,17 +187,21 @@ def load_recipe(
     return recipe
 
 
-def _resolve(keys: Mapping[str, Any], where: str) -> dict[str, Any]:
+def _with_bases(keys: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """Return a recipe's keys laid over those of its base, and of that one's base in turn."""
     own = dict(keys)
     if (base := own.pop("base", None)) is None:
         return own
     if not isinstance(base, str) or base not in named_recipes():
         raise MixresError(f"{where} has the unknown base {base!r}. Choose from: {', '.join(named_recipes())}.")
-    return _over(_resolve(named_recipes()[base], where), own)
+    return _merge(_with_bases(named_recipes()[base], where), own)
 
 
-def _over(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Another model takes none of the base's model keys, and a length replaces the base's in either unit."""
+def _merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay `changes` over `base`, merging their tables key by key.
+
+    A different model takes none of the base's model keys, and a length in either unit replaces the base's.
+    """
     merged = dict(base) | ({"steps": None, "epochs": None} if {"steps", "epochs"} & changes.keys() else {})
     for key, value in changes.items():
         old = merged.get(key)

@@ -1,4 +1,4 @@
-"""Which windows each step takes."""
+"""Choosing the windows of each training step, so that every resolution comes in proportion to its data."""
 
 import math
 from collections import defaultdict
@@ -18,23 +18,29 @@ from mixres_trainer.training.recipe import Recipe
 _MOST_CLASS_REPEATS = 50
 
 Draw = dict[int, Integers]
-"""One step's places in each pool that it takes from."""
+"""The windows of one step. It maps a pool's number to indices into that pool's examples."""
 
 
 @dataclass(frozen=True)
 class Pool:
+    """Training windows that are read at one resolution, either as they were stored or reduced from full resolution."""
+
     examples: Examples
-    """This process's part."""
+    """The part of the pool that this process loads."""
     share: float
-    """Of all that is drawn."""
+    """The pool's share of all windows that are drawn."""
     is_low: bool
+    """Whether its resolution is below the finest of the mix."""
 
 
 class Mix:
-    """Pools of windows, drawn in proportion. Every process finds the same shares, whatever its own part holds."""
+    """The training windows, divided into pools that are drawn in proportion. The first pool has the finest resolution.
 
-    def __init__(self, windows: Windows, train: Mask, front_end: FrontEnd, recipe: Recipe, team: ProcessGroup) -> None:
-        self._recipe, self._team, self._labels = recipe, team, windows.label.codes
+    `train` marks the windows to use. Every process finds the same shares, whatever its own part of the pools holds.
+    """
+
+    def __init__(self, windows: Windows, train: Mask, front_end: FrontEnd, recipe: Recipe, group: ProcessGroup) -> None:
+        self._recipe, self._group, self._labels = recipe, group, windows.label.codes
         stored = {each: np.flatnonzero(train & windows.at(each)) for each in windows.resolutions(train)}
         self.counts = {resolution: len(rows) for resolution, rows in stored.items()}
         self.steps_per_epoch = sum(math.ceil(count / recipe.batch_size) for count in self.counts.values())
@@ -51,7 +57,7 @@ class Mix:
             part = drawn[each] / sum(drawn[other] for other in others)
             planned += [(each, stored[each], (1 - high) * part), (each, stored[finest], degraded * part)]
         self.pools = [
-            Pool(Examples(front_end, resolution, self._own(rows)), share, resolution != finest)
+            Pool(Examples(front_end, resolution, self._shard(rows)), share, resolution != finest)
             for resolution, rows, share in planned
             if share
         ]
@@ -59,45 +65,37 @@ class Mix:
         self.sizes = list(dict.fromkeys(pool.examples.size for pool in self.pools))
 
     def draws(self, seed: int, only: Size | None = None) -> Iterator[Draw]:
-        """Endless. Fed at their own size, a batch holds one size; on the common grid it holds all."""
+        """Yield each step's windows, forever. `only` keeps to one size, for a recipe that feeds windows at their own.
+
+        If windows are fed at their own size, the sizes take turns. On the common grid, every batch draws on all pools.
+        """
         by_size: defaultdict[Size, list[int]] = defaultdict(list)
         for number, pool in enumerate(self.pools):
             by_size[pool.examples.size if self._recipe.feed == "own" else ()].append(number)
         kinds = [by_size[only]] if only else list(by_size.values())
         shares = [[self.pools[number].share for number in kind] for kind in kinds]
-        count = max(2, len(range(self._team.rank, self._recipe.batch_size, self._team.size)))
+        count = max(2, len(range(self._group.rank, self._recipe.batch_size, self._group.size)))
         within = [_in_proportion(each, count) for each in shares]
-        orders = [self._order(pool, [seed, self._team.rank, number]) for number, pool in enumerate(self.pools)]
+        orders = [self._epochs(pool, [seed, self._group.rank, number]) for number, pool in enumerate(self.pools)]
         for turn in _in_proportion(list(map(sum, shares)), 1):
             kind = turn.index(1)
             counts = zip(kinds[kind], next(within[kind]), strict=True)
-            yield {number: orders[number].take(count) for number, count in counts if count}
+            yield {number: np.fromiter(orders[number], np.int64, count) for number, count in counts if count}
 
-    def _own(self, rows: Integers) -> Integers:
-        """A process loads only its part of a pool, unless the pool is too small to share out evenly."""
-        return rows[self._team.rank :: self._team.size] if len(rows) >= 16 * self._team.size else rows
+    def _shard(self, rows: Integers) -> Integers:
+        """Return this process's part of a pool's rows, or all of them if they are too few to share out evenly."""
+        return rows[self._group.rank :: self._group.size] if len(rows) >= 16 * self._group.size else rows
 
-    def _order(self, pool: Pool, seed: list[int]) -> "_Order":
-        """An epoch holds the windows of a rare class several times."""
-        places = np.arange(len(pool.examples)).repeat(self._repeats[self._labels[pool.examples.rows]])
-        return _Order(places, np.random.default_rng(seed))
-
-
-class _Order:
-    """Places in a new random order for each epoch."""
-
-    def __init__(self, places: Integers, chance: np.random.Generator) -> None:
-        self._places, self._chance, self._left = places, chance, places[:0]
-
-    def take(self, count: int) -> Integers:
-        while len(self._left) < count:
-            self._left = np.concatenate([self._left, self._chance.permutation(self._places)])
-        taken, self._left = self._left[:count], self._left[count:]
-        return taken
+    def _epochs(self, pool: Pool, seed: list[int]) -> Iterator[int]:
+        """Yield a pool's indices forever, shuffled anew for each epoch. An epoch repeats a rare class's windows."""
+        indices = np.arange(len(pool.examples)).repeat(self._repeats[self._labels[pool.examples.rows]])
+        rng = np.random.default_rng(seed)
+        while True:
+            yield from rng.permutation(indices).tolist()
 
 
 def _in_proportion(shares: Sequence[float], count: int) -> Iterator[list[int]]:
-    """Ways to deal out `count`, whose running totals stay close to the shares."""
+    """Yield, forever, ways to split `count` into whole numbers, whose running totals stay close to `shares`."""
     owed, total = [0.0] * len(shares), sum(shares)
     while True:
         owed = [due + count * share / total for due, share in zip(owed, shares, strict=True)]

@@ -1,4 +1,8 @@
-"""Random changes that leave a label as it is. Each takes a batch, and draws for each of its samples alone."""
+"""Augmentations: random changes to a batch that leave its labels as they are, drawn anew for each sample.
+
+This file lists them by the names that recipes use. `signals` holds those for waveforms and spectra, `images` those for
+images, and `draws` what both share. A new one is a function of a batch and a `Context`, and one entry below.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -9,9 +13,9 @@ from mixres_shared.signal.front_end import FrontEnd
 from mixres_trainer.training.augment import images, signals
 from mixres_trainer.training.augment.draws import Context
 
-_Change = Callable[[Tensor, Context], Tensor]
+_Augmentation = Callable[[Tensor, Context], Tensor]
 
-AUGMENTATIONS: dict[str, dict[str, _Change]] = {
+AUGMENTATIONS: dict[str, dict[str, _Augmentation]] = {
     "waveforms": {
         "shift": signals.shift,
         "warp": signals.warp_waveforms,
@@ -38,8 +42,8 @@ AUGMENTATIONS: dict[str, dict[str, _Change]] = {
 }
 
 
-def choose_augmentations(front_end: FrontEnd, names: Sequence[str] | None) -> list[_Change]:
-    """By default, those that suit the signal."""
+def choose_augmentations(front_end: FrontEnd, names: Sequence[str] | None) -> list[_Augmentation]:
+    """Return the named augmentations in order, or if `names` is None, the defaults for this kind of input."""
     kind = front_end.stream.kind
     if front_end.view == "spectrum":
         inputs, usual = "spectra", ["warp", "tilt", "gain", "mask"]

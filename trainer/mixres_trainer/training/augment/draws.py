@@ -1,4 +1,4 @@
-"""What augmentations know of the signal, and the draws and libraries that they share."""
+"""What augmentations share: facts about the signal, random draws for each sample, and torch's companion libraries."""
 
 import importlib
 import re
@@ -17,13 +17,18 @@ _AXIS = re.compile(r"(?<![a-zA-Z])[xyz](?![a-zA-Z])|(?<![A-Z])[XYZ](?![a-zA-Z])|
 
 @dataclass(frozen=True)
 class Context:
+    """What an augmentation may need to know about the stream, besides the batch."""
+
     triads: list[list[int]]
+    """The channel numbers of x, y and z, for each three-axis sensor."""
     black: float
+    """The value of a black pixel."""
     white: float
+    """The value of a white pixel."""
 
 
 def find_triads(channels: Sequence[str]) -> list[list[int]]:
-    """The x, y and z channels of each three-axis sensor, told by their names."""
+    """Return the channel numbers of x, y and z for each three-axis sensor, judging by the channels' names."""
     sensors: defaultdict[str, dict[str, int]] = defaultdict(dict)
     for index, name in enumerate(channels):
         if axis := _AXIS.search(name):
@@ -32,12 +37,12 @@ def find_triads(channels: Sequence[str]) -> list[list[int]]:
 
 
 def uniform(batch: Tensor, low: float, high: float) -> Tensor:
-    """One draw a sample, shaped to broadcast over the batch."""
+    """Draw one uniform number for each sample, shaped [batch, 1, ...] so that it broadcasts over the batch."""
     return batch.new_empty(len(batch), *[1] * (batch.dim() - 1)).uniform_(low, high)
 
 
 def boxes(batch: Tensor, shares: Sequence[Tensor]) -> Tensor:
-    """For each sample, a box at a random place that takes these shares of the axes. [batch, 1, *size]"""
+    """Return a mask, [batch, 1, *size], of one randomly placed box a sample, which spans `shares` of the axes."""
     inside = torch.ones((), dtype=torch.bool, device=batch.device)
     for axis, share in enumerate(shares, start=2):
         length = batch.shape[axis]
@@ -49,7 +54,10 @@ def boxes(batch: Tensor, shares: Sequence[Tensor]) -> Tensor:
 
 
 def library(name: str) -> ModuleType:
-    """torchaudio and torchvision are slow to load, and fail to beside a torch of another build."""
+    """Import a module of torchaudio or torchvision on first use.
+
+    They are slow to load, and fail to load beside a torch of another build. The error then says how to mend that.
+    """
     try:
         return importlib.import_module(name)
     except (ImportError, OSError, RuntimeError) as error:

@@ -18,36 +18,37 @@ _MASK_SHARE = 0.07
 
 
 def shift(batch: Tensor, _: Context) -> Tensor:
-    """By whole samples, round the ends."""
+    """Roll each waveform by a whole number of samples, so that what leaves one end enters at the other."""
     length = batch.shape[-1]
     steps = (uniform(batch, -_SHIFT_SHARE, _SHIFT_SHARE) * length).round().long()
     return batch.gather(2, ((torch.arange(length, device=batch.device) - steps) % length).expand_as(batch))
 
 
 def warp_waveforms(batch: Tensor, _: Context) -> Tensor:
+    """Stretch and shift each waveform in time, filling the ends by reflection."""
     return _warp(batch, 2 * _SHIFT_SHARE, "reflection")
 
 
 def gain(batch: Tensor, _: Context) -> Tensor:
-    """About the mean, as gravity or air pressure does not grow with vigour."""
+    """Scale each waveform about its mean, since an offset such as gravity does not grow with a movement's vigour."""
     return batch.mean(-1, keepdim=True).lerp(batch, uniform(batch, -_GAIN, _GAIN).exp())
 
 
 def channel_gain(batch: Tensor, _: Context) -> Tensor:
-    """Some channels grow about their means and others shrink, as people share a movement out differently."""
+    """Scale each channel about its mean by gains whose product is 1, as people spread a movement differently."""
     gains = batch.new_empty(*batch.shape[:2], 1).normal_(0, _CHANNEL_SPREAD)
     return batch.mean(-1, keepdim=True).lerp(batch, (gains - gains.mean(1, keepdim=True)).exp())
 
 
 def magnitude_warp(batch: Tensor, _: Context) -> Tensor:
-    """Times a smooth random curve about 1."""
+    """Multiply each waveform by a smooth random curve that stays near 1."""
     knots = batch.new_empty(len(batch), 1, 1, _MAGNITUDE_KNOTS).normal_(1, _MAGNITUDE_SPREAD)
     curves: Tensor = nn.functional.interpolate(knots, (1, batch.shape[-1]), mode="bicubic", align_corners=True)
     return batch * curves[:, 0]
 
 
 def rotate(batch: Tensor, context: Context) -> Tensor:
-    """The three-axis sensors of one device turn together."""
+    """Turn each window's three-axis sensors by one small random rotation, as if the device were worn askew."""
     if not context.triads:
         return batch
     vectors = batch.new_empty(len(batch), 1, 3).normal_(0, _ROTATION_RADIANS)
@@ -61,32 +62,35 @@ def rotate(batch: Tensor, context: Context) -> Tensor:
 
 
 def mask_waveforms(batch: Tensor, _: Context) -> Tensor:
+    """Replace a short span of each waveform by its channel's mean."""
     return torch.where(_masks(batch, (1, batch.shape[-1]))[:, :, 0], batch.mean(-1, keepdim=True), batch)
 
 
 def warp_spectra(batch: Tensor, _: Context) -> Tensor:
+    """Stretch and shift each spectrum in time, filling the ends with each band's quietest value."""
     background = batch.amin(3, keepdim=True)
     return _warp((batch - background).flatten(1, 2), _SHIFT_SHARE, "zeros").view_as(batch).add_(background)
 
 
 def tilt(batch: Tensor, _: Context) -> Tensor:
-    """As another microphone would. The front end's floor is flat whatever the microphone, so it stays flat."""
+    """Add a slope across the bands, as another microphone would. The front end's floor stays flat, as it would then."""
     floor = batch.amin((2, 3), keepdim=True)
     slope = uniform(batch, -_TILT_DB, _TILT_DB) * torch.linspace(-1, 1, batch.shape[2], device=batch.device)[:, None]
     return batch.addcmul((batch - floor).clamp_(max=1), slope).maximum(floor)
 
 
 def level(batch: Tensor, _: Context) -> Tensor:
+    """Make each spectrum louder or quieter by a few decibels."""
     return batch + uniform(batch, -_LEVEL_DB, _LEVEL_DB)
 
 
 def mask_spectra(batch: Tensor, _: Context) -> Tensor:
-    """A run of bands and a run of frames fall to each band's background."""
+    """Replace a run of bands and a run of frames by each band's quietest value."""
     return torch.where(_masks(batch, batch.shape[2:]), batch.amin(3, keepdim=True), batch)
 
 
 def _masks(batch: Tensor, size: tuple[int, ...]) -> Tensor:
-    """[batch, 1, *size]. torchaudio masks a line for each axis, so that all channels lose the same cells."""
+    """Return a mask, [batch, 1, *size], of one random run along each of two axes. All channels lose the same cells."""
     mask_along = library("torchaudio.functional").mask_along_axis_iid
     bands, frames = (
         mask_along(batch.new_zeros(len(batch), 1, 1, length), round(_MASK_SHARE * length), 1.0, 3).bool()
@@ -97,7 +101,7 @@ def _masks(batch: Tensor, size: tuple[int, ...]) -> Tensor:
 
 
 def _warp(batch: Tensor, most_shift: float, padding: str) -> Tensor:
-    """Stretch each of [batch, channels, time] about its centre, and shift it by a share of its length."""
+    """Stretch [batch, channels, time] about its centre, and shift it by up to `most_shift` of its length."""
     length = batch.shape[-1]
     centres = (2 * torch.arange(length, device=batch.device) + 1) / length - 1
     across = centres * uniform(batch, -_STRETCH, _STRETCH).exp() + 2 * uniform(batch, -most_shift, most_shift)
