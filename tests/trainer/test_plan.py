@@ -13,9 +13,9 @@ from mixres_shared.signal.resolution import parse_resolution
 from mixres_trainer import Arrays, MixresError, plan
 from mixres_trainer.cli import app
 from mixres_trainer.evaluation.confidence import Estimate
-from mixres_trainer.planning.caveats import doubt
+from mixres_trainer.planning.caveats import why_inconclusive
 from mixres_trainer.planning.plan import Candidate
-from mixres_trainer.planning.search import WHOLE, PlanSimulation, Search, families
+from mixres_trainer.planning.search import ALL_FULL, PlanSimulation, Search, families
 from mixres_trainer.trials.planning_data import PlanningData
 from mixres_trainer.trials.sample import Sample
 from running import run_json
@@ -38,7 +38,7 @@ def quick_tones(count=330, *, strength=1, held_out=lambda windows: windows):
 
 
 class Known:
-    """A rehearsal whose outcome follows from an option: it loses a point for each halving below 64 bits a channel."""
+    """A simulation whose outcome follows from an option: it loses a point for each halving below 64 bits a channel."""
 
     def __init__(self, margin=0.2):
         self.tried, self._margin = defaultdict(list), margin
@@ -51,20 +51,20 @@ class Known:
         return math.prod(option.resolution.shape(sensor())) * getattr(option.resolution.quantiser, "count", 16)
 
     def cost(self, option):
-        return self.bits(option) + option.full_share * self.bits(WHOLE)
+        return self.bits(option) + option.full_share * self.bits(ALL_FULL)
 
     def loss(self, option):
         assert option in self.tried
         unsuited = 0 if option.resolution.method.name in ("pool", "full") else 0.7
         return Estimate(
-            mean=max(0, math.log2(64 / self.bits(option))) + unsuited, margin=self._margin * (option != WHOLE)
+            mean=max(0, math.log2(64 / self.bits(option))) + unsuited, margin=self._margin * (option != ALL_FULL)
         )
 
-    def merit(self, option):
+    def score(self, option):
         return -self.loss(option).mean
 
     def surely_beats(self, option, other):
-        return self.merit(option) - self.merit(other) > self._margin
+        return self.score(option) - self.score(other) > self._margin
 
     def search(self, allowed=math.inf, within=None, full_share=None, given=()):
         return Search(self, self.cost, allowed, within, full_share).run(
@@ -94,14 +94,14 @@ def test_the_search_finds_few_bytes_for_a_tolerated_loss_and_takes_more_when_uns
 
 
 def test_the_search_keeps_to_what_is_given():
-    assert Known().search(allowed=1e9) == WHOLE
-    assert Known().search(within=0.5, given=["full", COARSE]) == WHOLE
+    assert Known().search(allowed=1e9) == ALL_FULL
+    assert Known().search(within=0.5, given=["full", COARSE]) == ALL_FULL
     private = Known()
     assert private.search(allowed=1e9, within=0.5, given=[COARSE]) == (parse_resolution(COARSE), 0)
     assert len(private.tried) == 2
     fixed = Known()
     fixed.search(allowed=90, full_share=0.01)
-    assert {each.full_share for each in fixed.tried if each != WHOLE} == {0.01}
+    assert {each.full_share for each in fixed.tried if each != ALL_FULL} == {0.01}
     assert fixed.cost(Known().search(allowed=8)) == 8
 
 
@@ -180,12 +180,14 @@ def test_full_resolution_is_no_sure_answer_while_a_summary_might_do():
             **known, resolution=resolution, accuracy_margin=0.01, points_lost=lost, points_lost_margin=margin
         )
 
-    at_hand = PlanningData.open(quick_tones(), None, None, None, None)
-    rehearsal, whole = PlanSimulation(Sample.of(at_hand.windows, at_hand.full), None, 0), candidate("full", 0, 0)
-    assert "300 of the 900 windows" in doubt(rehearsal, whole, [candidate(FINE, 3, 9), whole], 1, at_hand=900)
-    assert doubt(rehearsal, whole, [candidate(FINE, 3, 1), whole], 1, at_hand=300) is None
+    available = PlanningData.open(quick_tones(), None, None, None, None)
+    simulation, whole = PlanSimulation(Sample.of(available.windows, available.full), None, 0), candidate("full", 0, 0)
+    assert "300 of the 900 windows" in why_inconclusive(
+        simulation, whole, [candidate(FINE, 3, 9), whole], 1, available=900
+    )
+    assert why_inconclusive(simulation, whole, [candidate(FINE, 3, 1), whole], 1, available=300) is None
     near = Known()
-    assert near.search(within=0.5, given=["full", FINE], full_share=0) == WHOLE
+    assert near.search(within=0.5, given=["full", FINE], full_share=0) == ALL_FULL
     assert {len(each) for each in near.tried.values()} == {3}
 
 

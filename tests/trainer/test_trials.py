@@ -19,7 +19,7 @@ from mixres_trainer.trials.planning_data import cross_folds
 from mixres_trainer.trials.sample import Sample
 from mixres_trainer.trials.traffic import DAY, Traffic
 from mixres_trainer.trials.trial import Trial, Trials, trial_recipe, verdicts
-from mixres_trainer.trials.workers import side_by_side
+from mixres_trainer.trials.workers import run_in_parallel
 from running import run_json, started, wait_for
 from tones import tones, trained
 
@@ -63,13 +63,13 @@ def test_results_come_in_order_and_do_not_depend_on_the_number_of_processes(monk
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     np.testing.assert_array_equal(list(trials.run(asked, verdicts, "")), alone)
     assert not np.array_equal(alone[0], alone[1])
-    assert (os.getpid() in side_by_side([partial(os.getpid)], 1, "")) == (len(os.sched_getaffinity(0)) == 1)
+    assert (os.getpid() in run_in_parallel([partial(os.getpid)], 1, "")) == (len(os.sched_getaffinity(0)) == 1)
 
 
 def test_workers_end_when_their_command_is_killed(tmp_path):
     script = (
-        "import time, pathlib; from mixres_trainer.trials.workers import side_by_side\n"
-        "list(side_by_side([lambda n=n: (pathlib.Path(str(n)).touch(), time.sleep(300)) for n in (0, 1)], 2, ''))"
+        "import time, pathlib; from mixres_trainer.trials.workers import run_in_parallel\n"
+        "list(run_in_parallel([lambda n=n: (pathlib.Path(str(n)).touch(), time.sleep(300)) for n in (0, 1)], 2, ''))"
     )
     environment = os.environ | {"OMP_NUM_THREADS": "2"}
     with started("python", "-c", script, cwd=tmp_path, env=environment, stderr=subprocess.DEVNULL) as process:

@@ -1,8 +1,7 @@
-"""Demeule et al.: an ARRN that trained at full resolution, on smaller inputs, beside a CNN of fixed size."""
+"""The experiment of Demeule et al.: accuracy and time against input size, for models that trained at full size."""
 
-import math
-import time
 from collections.abc import Sequence
+from timeit import Timer
 
 import torch
 
@@ -19,6 +18,7 @@ from mixres_trainer.training.initialisation import new_classifier
 from mixres_trainer.training.recipe import Recipe
 
 _SIZES = (1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4)
+"""The default test sizes, as shares of the full rate or side."""
 _BATCH, _TIMINGS = 32, 7
 _NAMES = {
     "arrn": "ARRN",
@@ -30,15 +30,19 @@ _NAMES = {
 
 
 def skipping(fits: Fits, given: Sequence[str]) -> Findings:
+    """Compare an ARRN, with and without skipping and Laplacian dropout, with a CNN that enlarges its input.
+
+    `given` names the low resolutions to test at. If it is empty, they run from an eighth to three quarters of full
+    size.
+    """
     common = {"view": "waveform", "feed": "grid"}
-    arrn, cnn = (
-        fits.recipe(family, like=like).model_copy(update=common) for family, like in (("arrn", None), ("cnn", "arrn"))
-    )
+    arrn = fits.recipe("arrn").model_copy(update=common)
+    cnn = fits.recipe("cnn", like="arrn").model_copy(update=common)
     assert isinstance(arrn.model, ARRNSettings)
     plain = arrn.model_copy(update={"model": arrn.model.model_copy(update={"dropout": 0.0})})
     lows = tuple(fits.resolutions(given, _SIZES, arrn))
-    dropping, keeping, fixed = fits.run(Fit(each, 1.0, None, lows) for each in (arrn, plain, cnn)).values()
-    sources = (dropping.read, dropping.enlarged, keeping.read, keeping.enlarged, fixed.read)
+    with_dropout, without_dropout, fixed = fits.run(Fit(each, 1.0, None, lows) for each in (arrn, plain, cnn)).values()
+    sources = (with_dropout.read, with_dropout.enlarged, without_dropout.read, without_dropout.enlarged, fixed.read)
     resolutions, front_end = [*lows, FULL], FrontEnd.of(fits.stream, "waveform")
     rows = [{key: estimate(own[each]) for key, own in zip(_NAMES, sources, strict=True)} for each in resolutions]
     classes = len(fits.windows.label.names)
@@ -61,10 +65,8 @@ def skipping(fits: Fits, given: Sequence[str]) -> Findings:
     ]
     with styled():
         accuracy, speed = panels(2, height=3.5)
-        sides, label = (
-            [max(front_end.size(each)) for each in resolutions],
-            "samples" if fits.stream.rate_hz else "pixels a side",
-        )
+        sides = [max(front_end.size(each)) for each in resolutions]
+        label = "samples" if fits.stream.rate_hz else "pixels a side"
         draw(accuracy, sides, rows, _NAMES, label, dotted=("arrn_no_skipping", "arrn_neither"))
         for key, own in times.items():
             speed.plot(sides, own, f"o-C{list(_NAMES).index(key)}", markersize=4, label=_NAMES[key])
@@ -82,13 +84,15 @@ def skipping(fits: Fits, given: Sequence[str]) -> Findings:
 def _milliseconds(
     front_end: FrontEnd, recipe: Recipe, classes: int, resolutions: Sequence[Resolution], *, enlarged: bool
 ) -> list[float]:
-    """The least of a few. Time does not depend on the weights, so it is measured anew, with nothing else running."""
-    classifier, found = new_classifier(front_end, recipe, [FULL], classes, None).eval(), []
-    for resolution in resolutions:
-        batch, least = torch.rand(_BATCH, len(front_end.stream.channels), *front_end.size(resolution)), math.inf
-        for _ in range(_TIMINGS):
-            began = time.perf_counter()
-            classifier(classifier.enlarge(batch) if enlarged else batch)
-            least = min(least, time.perf_counter() - began)
-        found.append(round(1000 * least, 2))
-    return found
+    """Return the time of one batch at each resolution, as the least of a few runs.
+
+    Time does not depend on the weights, so an untrained model is timed here, once the fits have finished.
+    """
+    classifier = new_classifier(front_end, recipe, [FULL], classes, None).eval()
+
+    def least_seconds(resolution: Resolution) -> float:
+        batch = torch.rand(_BATCH, len(front_end.stream.channels), *front_end.size(resolution))
+        timer = Timer(lambda: classifier(classifier.enlarge(batch) if enlarged else batch))
+        return min(timer.repeat(_TIMINGS, number=1))
+
+    return [round(1000 * least_seconds(each), 2) for each in resolutions]

@@ -1,8 +1,9 @@
-"""Figures 2 and 6, Table 1 and appendix E of Frehr et al.: influence, its bounds, and how tight they are."""
+"""The reports on the simulations of Frehr et al.: influence and its bounds, and how tight those bounds are."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ PAPER = {
     "difference_upper": (0.0, 2.7e-4, 7.8e-4, 3.4e-3),
     "tight_difference_lower": (0.0, 0.0, 1e-5, 1.6e-4),
 }
-"""Its Table 1, on CIFAR-10, by the levels removed."""
+"""The paper's Table 1, on CIFAR-10, for 0 to 3 wavelet levels removed."""
 _NAMES = {
     "ratio": "exact ratio",
     "median_ratio": "  its median",
@@ -44,9 +45,11 @@ _NAMES = {
     "tight_difference_lower": "Corollary 7's term at all points",
 }
 Level = dict[str, Estimate]
+"""The figures for one number of levels removed, each as its mean over the seeds."""
 HIDDEN_LAYERS = (2, 3, 4)
 DIMENSIONS = (2, 5, 10, 20, 50, 100)
 _BY_LEVEL = (2, 10)
+"""The hidden layers and inputs of the network whose gaps are also shown for each number of levels removed."""
 _COLUMNS = {
     "relative_error": "error of the variance ratio",
     "ratio_lower_gap": "ratio: to lower bound",
@@ -61,33 +64,18 @@ _COLUMNS = {
 
 
 def bounds(images: Images, folder: Path, simulation: Simulation, seeds: int) -> Findings:
-    (runs,) = simulated(images, folder, [simulation], seeds).values()
-    levels = over_seeds(runs)
-    shares = [
-        {
-            name: estimate(own)
-            if (own := [x for run in runs if (x := run[level]["shares"][name]) is not None])
-            else None
-            for name in runs[0][0]["shares"]
-        }
-        for level in range(LEVELS + 1)
-    ]
-    headings = ["levels removed", *(word for level in range(1, LEVELS + 1) for word in (str(level), "paper"))]
+    """Report influence and its bounds as wavelet levels are removed, beside the paper's (Figures 2 and 6, Table 1).
+
+    The simulation is repeated with `seeds` seeds, and finished ones are kept in `folder`.
+    """
+    (runs,) = _simulate_all(images, folder, [simulation], seeds).values()
+    levels = _over_seeds(runs)
+    shares = [_mean_shares([run[level]["shares"] for run in runs]) for level in range(LEVELS + 1)]
+    means = [{name: each.mean if each else None for name, each in own.items()} for own in shares[1:]]
     tables = [
-        Table(
-            "Influence at high over that at low resolution: means over the points",
-            headings,
-            _rows(levels, difference=False),
-        ),
-        Table(
-            "Influence at high less that at low resolution, in thousandths of a nat",
-            headings,
-            _rows(levels, difference=True),
-        ),
-        shares_table(
-            [f"{level} removed" for level in range(1, LEVELS + 1)],
-            [{name: each.mean if each else None for name, each in own.items()} for own in shares[1:]],
-        ),
+        _table("Influence at high over that at low resolution: means over the points", levels, difference=False),
+        _table("Influence at high less that at low resolution, in thousandths of a nat", levels, difference=True),
+        shares_table([f"{level} removed" for level in range(1, LEVELS + 1)], means),
     ]
     figures = {
         "labels": images.labels,
@@ -96,13 +84,13 @@ def bounds(images: Images, folder: Path, simulation: Simulation, seeds: int) -> 
         "levels": [level | {"shares": own} for level, own in zip(levels, shares, strict=True)],
         "paper": PAPER,
     }
-    return Findings(figures, tables, _plot(levels))
+    return Findings(figures, tables, _plot_bounds(levels))
 
 
-def simulated(
+def _simulate_all(
     images: Images, folder: Path, simulations: Sequence[Simulation], seeds: int
 ) -> dict[Simulation, list[Any]]:
-    """Each one's results, by seed and then by level."""
+    """Run or read back each simulation with each seed. A simulation's results are indexed by seed, then by level."""
     cells = Cells(folder, {"images": images.digest}).fill(
         [seeded for each in simulations for seeded in each.seeded(seeds)],
         lambda each: partial(simulate, images.projected(each.dimensions), each),
@@ -111,27 +99,34 @@ def simulated(
     return {each: [cells[seeded] for seeded in each.seeded(seeds)] for each in simulations}
 
 
-def over_seeds(runs: Sequence[Sequence[Mapping[str, Any]]]) -> list[Level]:
+def _over_seeds(runs: Sequence[Sequence[Mapping[str, Any]]]) -> list[Level]:
+    """Average results that are indexed by seed and then by level, to give one entry for each level."""
     return [
         {name: estimate([run[name] for run in level]) for name in level[0] if name != "shares"}
         for level in zip(*runs, strict=True)
     ]
 
 
-def _rows(levels: Sequence[Level], *, difference: bool) -> list[list[str | int]]:
+def _mean_shares(by_seed: Sequence[Mapping[str, float | None]]) -> dict[str, Estimate | None]:
+    """Average how often each bound held, over the seeds in which it applied to any point."""
+    known = {name: [share for own in by_seed if (share := own[name]) is not None] for name in by_seed[0]}
+    return {name: estimate(shares) if shares else None for name, shares in known.items()}
+
+
+def _table(title: str, levels: Sequence[Level], *, difference: bool) -> Table:
+    """Tabulate the figures of the ratio, or of the difference, beside the paper's."""
+    headings = ["levels removed", *(word for level in range(1, LEVELS + 1) for word in (str(level), "paper"))]
     scale, rows = 1000 if difference else 1, list[list[str | int]]()
     for name, text in _NAMES.items():
         if ("difference" in name) == difference:
             rows.append([text])
             for level in range(1, LEVELS + 1):
-                rows[-1] += [
-                    levels[level][name].spell(".3f", scale),
-                    f"{scale * PAPER[name][level]:.2f}" if name in PAPER else "",
-                ]
-    return rows
+                theirs = f"{scale * PAPER[name][level]:.2f}" if name in PAPER else ""
+                rows[-1] += [levels[level][name].spell(".3f", scale), theirs]
+    return Table(title, headings, rows)
 
 
-def _plot(levels: Sequence[Level]) -> bytes:
+def _plot_bounds(levels: Sequence[Level]) -> bytes:
     with styled():
         ratio, difference, order = panels(3, width=4, height=3.4)
         for axes, name, neutral in ((ratio, "ratio", 1), (difference, "difference", 0), (order, "ratio", 1)):
@@ -144,11 +139,8 @@ def _plot(levels: Sequence[Level]) -> bytes:
                 axes.plot(PAPER[name], "xk", label="the paper's exact value")
         _line(ratio, levels, "variance_ratio", "--C1", "variance ratio")
         _band(order, levels, "second_order", "C3", "second-order bounds")
-        for axes, title in (
-            (ratio, "Ratio of influences"),
-            (difference, "Difference, in nats"),
-            (order, "Ratio, to second order"),
-        ):
+        titles = ("Ratio of influences", "Difference, in nats", "Ratio, to second order")
+        for axes, title in zip((ratio, difference, order), titles, strict=True):
             axes.set_title(title)
             axes.legend(loc="upper left")
         return to_svg(ratio)
@@ -165,12 +157,14 @@ def _band(axes: Axes, levels: Sequence[Level], name: str, colour: str, label: st
 
 
 def tightness(images: Images, folder: Path, simulation: Simulation, seeds: int) -> Findings:
-    asked = [
-        replace(simulation, hidden_layers=layers, dimensions=size) for layers in HIDDEN_LAYERS for size in DIMENSIONS
-    ]
+    """Report the gaps between the exact values and their bounds, by the network's depth and inputs (appendix E).
+
+    Each variant of `simulation` is repeated with `seeds` seeds, and finished ones are kept in `folder`.
+    """
+    asked = [replace(simulation, hidden_layers=n, dimensions=size) for n, size in product(HIDDEN_LAYERS, DIMENSIONS)]
     found = {
-        (each.hidden_layers, each.dimensions): over_seeds([[_gaps(level) for level in run] for run in runs])
-        for each, runs in simulated(images, folder, asked, seeds).items()
+        (each.hidden_layers, each.dimensions): _over_seeds([[_gaps(level) for level in run] for run in runs])
+        for each, runs in _simulate_all(images, folder, asked, seeds).items()
     }
 
     def cells(case: tuple[int, int], level: int) -> list[str | int]:
@@ -189,6 +183,15 @@ def tightness(images: Images, folder: Path, simulation: Simulation, seeds: int) 
             [[level, *cells(_BY_LEVEL, level)] for level in range(LEVELS + 1)],
         ),
     ]
+    cases = [
+        {"hidden_layers": layers, "dimensions": size, "levels": levels} for (layers, size), levels in found.items()
+    ]
+    figures = {"labels": images.labels, "models": simulation.models, "steps": simulation.steps, "seed": simulation.seed}
+    return Findings(figures | {"seeds": seeds, "cases": cases}, tables, _plot_tightness(found))
+
+
+def _plot_tightness(found: Mapping[tuple[int, int], Sequence[Level]]) -> bytes:
+    """Plot each gap against the input size, and for one network against the levels removed."""
     with styled():
         drawn = panels(4, 3, width=3.1, height=2.5)
         for axes, (name, title) in zip(drawn, _COLUMNS.items(), strict=False):
@@ -202,22 +205,14 @@ def tightness(images: Images, folder: Path, simulation: Simulation, seeds: int) 
         for axes, word in zip(drawn[len(_COLUMNS) :], ("ratio", "difference", "norm"), strict=True):
             for number, (name, title) in enumerate(each for each in _COLUMNS.items() if each[1].startswith(word)):
                 axes.plot([level[name].mean for level in found[_BY_LEVEL]], f".-C{number + 3}", label=title)
-            axes.set(
-                title="{} hidden layers, {} inputs".format(*_BY_LEVEL),
-                xlabel="levels removed",
-                xticks=range(LEVELS + 1),
-            )
+            axes.set_title("{} hidden layers, {} inputs".format(*_BY_LEVEL))
+            axes.set(xlabel="levels removed", xticks=range(LEVELS + 1))
             axes.legend()
-        plot = to_svg(drawn[0])
-    cases = [
-        {"hidden_layers": layers, "dimensions": size, "levels": levels} for (layers, size), levels in found.items()
-    ]
-    figures = {"labels": images.labels, "models": simulation.models, "steps": simulation.steps, "seed": simulation.seed}
-    return Findings(figures | {"seeds": seeds, "cases": cases}, tables, plot)
+        return to_svg(drawn[0])
 
 
 def _gaps(means: Mapping[str, Any]) -> dict[str, float]:
-    """A negative gap is a bound that fails on average."""
+    """Return how far each bound lies from the exact value. A negative gap means that the bound fails on average."""
     gaps = {name: means[name] for name in _COLUMNS if name in means}
     for exact in ("ratio", "difference"):
         gaps[f"{exact}_upper_gap"] = means[f"{exact}_upper"] - means[exact]

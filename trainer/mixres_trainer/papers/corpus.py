@@ -22,13 +22,15 @@ from mixres_trainer.papers.published import Picture, Published, find_published
 from mixres_trainer.trials.sample import Sample
 
 MOST_VALUES = 1_500_000_000
-"""Of either side. TinyImageNet fits."""
+"""The most values that the training windows, or the test windows, may hold. TinyImageNet fits."""
 _AUDIOMNIST_HZ, _AUDIOMNIST_WINDOWS = 4000.0, 5000
 _FEWEST_SUBJECTS = 4
 _Item = TypeVar("_Item")
 
 
 class _Labelled(NamedTuple):
+    """One window's label and values, [channels, *size], and the recording that it was cut from, if any."""
+
     label: str
     values: NDArray[Any]
     recording: int | None = None
@@ -36,25 +38,30 @@ class _Labelled(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
+    """How to read an experiment's folder. Without `pattern`, a published data set is looked for first."""
+
     pattern: str | None = None
     test: str | None = None
     options: ReadOptions = field(default_factory=ReadOptions)
     window_seconds: float | None = None
     full_rate_hz: float | None = None
     most_windows: int | None = None
-    """To train on, and as many to test on. They are the same whatever the seed."""
+    """The most windows to train on, and the most to test on. The same ones are chosen whatever the seed."""
 
 
 @dataclass(frozen=True)
 class Corpus:
+    """An experiment's windows, and a description in words of how they were split."""
+
     name: str | None
-    """Of a published data set."""
+    """The name of the published data set, or None for other recordings."""
     sample: Sample
-    """Its test windows are `held_out`."""
+    """All of the windows. Those for the test are marked `held_out`."""
     test_split: str
 
     @classmethod
     def read(cls, folder: Path, reading: Reading) -> Self:
+        """Read a published data set with its own split, or else a folder of recordings."""
         if not folder.is_dir():
             raise MixresError(f"There is no folder {folder}.")
         found = None if reading.pattern else find_published(folder)
@@ -62,21 +69,17 @@ class Corpus:
             raise MixresError(f"{folder} holds {found.name}, which has its own test set. Leave out --test.")
         found, how = (found, "the publisher's") if found else _split(folder, reading)
         is_audiomnist = found.name == "audiomnist"
-        counts = (reading.most_windows or (_AUDIOMNIST_WINDOWS if is_audiomnist else None), reading.most_windows)
+        most_train = reading.most_windows or (_AUDIOMNIST_WINDOWS if is_audiomnist else None)
         described: dict[str, Any] = {}
         windower = None
         if entries := [each for each in found.train if isinstance(each, Entry)]:
             settings = StreamSettings.from_flags(window_seconds=reading.window_seconds)
             rate_hz = reading.full_rate_hz or (_AUDIOMNIST_HZ if is_audiomnist else None)
             stream = infer_stream(entries, reading.options, settings.model_copy(update={"rate_hz": rate_hz}), None)
-            windower, described = (
-                Windower(stream, settings),
-                stream.model_dump(include={"kind", "rate_hz", "channels"}),
-            )
-        train, test = (
-            _windows(items, most, windower, reading.options)
-            for items, most in zip((found.train, found.test), counts, strict=True)
-        )
+            windower = Windower(stream, settings)
+            described = stream.model_dump(include={"kind", "rate_hz", "channels"})
+        train = _windows(found.train, most_train, windower, reading.options)
+        test = _windows(found.test, reading.most_windows, windower, reading.options)
         tested = {each.recording for each in test} - {None}
         train = [each for each in train if each.recording not in tested]  # a file may be in both folders
         if not test or len({each.label for each in train}) < 2:
@@ -90,14 +93,15 @@ class Corpus:
 
     @property
     def digest(self) -> str:
+        """A short hash of the windows, their labels and the split, by which stored results are matched to them."""
         table = self.sample.table.select(["recording", "label", "held_out"])
         return hashlib.sha256(repr((self.sample.stream, table.to_pydict())).encode()).hexdigest()[:16]
 
 
 def spread_over_labels(labels: Sequence[object], seed: int) -> NDArray[np.int64]:
-    """A random order, any start of which holds each label in proportion, and at least once as soon as it can."""
-    chance, codes = np.random.default_rng(seed), np.unique(list(map(str, labels)), return_inverse=True)[1]
-    order, turns = chance.permutation(len(codes)), np.empty(len(codes))
+    """Return a random order of indices that begins with one of each label, and then keeps labels in proportion."""
+    rng, codes = np.random.default_rng(seed), np.unique(list(map(str, labels)), return_inverse=True)[1]
+    order, turns = rng.permutation(len(codes)), np.empty(len(codes))
     for code in np.unique(codes):
         own = order[codes[order] == code]
         turns[own] = np.arange(len(own)) / len(own)
@@ -105,6 +109,7 @@ def spread_over_labels(labels: Sequence[object], seed: int) -> NDArray[np.int64]
 
 
 def _split(folder: Path, reading: Reading) -> tuple[Published, str]:
+    """Split recordings by `reading.test`, or else hold out a fifth of the subjects, or with few, of the files."""
     if not reading.pattern and not (reading.options.labels or reading.options.label_column):
         raise MixresError(
             f"{folder} is not CIFAR-10, CIFAR-100 or STL-10 in binary, nor AudioMNIST or TinyImageNet. "
@@ -123,7 +128,7 @@ def _split(folder: Path, reading: Reading) -> tuple[Published, str]:
 def _windows(
     items: Sequence[Picture | Entry], most: int | None, windower: Windower | None, options: ReadOptions
 ) -> list[_Labelled]:
-    """Files past `most` are not even read."""
+    """Read up to `most` labelled windows, spread over the labels. No more than `most` files are opened."""
     labels = [each.label if isinstance(each, Picture) else each.fields.get("label") for each in items]
     found, warnings = list[_Labelled](), WarningLog()
     for item in track(_thinned(items, labels, most), "Reading"):
@@ -142,4 +147,5 @@ def _windows(
 
 
 def _thinned(items: Sequence[_Item], labels: Sequence[object], most: int | None) -> list[_Item]:
+    """Return up to `most` of the items, in their own order, with each label in proportion."""
     return [items[place] for place in sorted(spread_over_labels(labels, 0)[:most].tolist())]

@@ -1,8 +1,8 @@
-"""Many fits on one corpus, each of which is a cell, and the recipes that they follow."""
+"""Training the many models of an experiment on one corpus, with the papers' recipes or scaled-down forms of them."""
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,44 +21,58 @@ from mixres_trainer.training.recipe import Recipe, load_recipe, named_recipes
 from mixres_trainer.trials.trial import Trained, Trial, Trials, verdicts
 
 _IMAGE_EPOCHS, _SIGNAL_EPOCHS, _ARRN_EPOCHS = 40, 100, 15
-"""Scaled down. A tenth of the windows makes only a few steps an epoch, and an ARRN is slow."""
+"""The scaled-down epochs. A tenth of the windows makes only a few steps an epoch, and an ARRN is slow."""
 Points = NDArray[np.float64]
-"""Of accuracy, one for each seed."""
+"""Test accuracies in percent, one for each seed."""
 
 
 class Fit(NamedTuple):
+    """One arm of an experiment, which is trained once with each seed."""
+
     recipe: Recipe
     share: float
-    """Of the training windows, those at full resolution."""
+    """The share of the training windows that are at full resolution."""
     low: Resolution | None = None
-    """The others' resolution. Without one they are left out."""
+    """The resolution of the other training windows, or None to leave them out."""
     reads: tuple[Resolution, ...] = ()
-    """Test resolutions besides `full`."""
+    """The resolutions to test at, besides `full`."""
+
+    @property
+    def key(self) -> str:
+        """The text by which this fit's cells are known on disk."""
+        return repr((self.recipe.model_dump_json(), self.share, str(self.low), *map(str, self.reads)))
 
 
 class Outcome(NamedTuple):
+    """A fit's test accuracies, by the resolution at which the test windows were read."""
+
     read: dict[Resolution, Points]
     enlarged: dict[Resolution, Points]
-    """For a model that skips: with each input enlarged, so that it cannot."""
+    """The accuracies when an ARRN's inputs are enlarged so that it cannot skip. For other models they equal `read`."""
 
     @property
     def points(self) -> Points:
+        """The accuracies at full resolution."""
         return self.read[FULL]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scale:
+    """How large an experiment is: its recipe, epochs and seeds. With `paper`, the recipe is the paper's own in full."""
+
     paper: bool = False
     recipe: str | None = None
     epochs: int | None = None
     seeds: range = range(3)
 
     def check(self, family: str | None) -> None:
-        """Before any data is read."""
+        """Raise MixresError if the recipe is wrong or has another family of model, before any data is read."""
         load_recipe(self.recipe, model=family)
 
 
 class Fits:
+    """Trains and tests fits on one corpus, and keeps each seed's accuracies as a cell in `folder`."""
+
     def __init__(self, corpus: Corpus, scale: Scale, folder: Path) -> None:
         self.corpus, self.stream, self._scale = corpus, corpus.sample.stream, scale
         self._cells, self._trials = Cells(folder, {"corpus": corpus.digest}), Trials(corpus.sample)
@@ -66,15 +80,16 @@ class Fits:
         self._rows = np.flatnonzero(~self.windows.held_out)
 
     def recipe(self, family: str | None, *, like: str | None = None) -> Recipe:
-        """The user's, or the paper's for such data. Scaled down, that has the small default model and its optimiser.
+        """Return the recipe for a family of model: the user's, or else the paper's for such data.
 
-        `like` takes all but the model from another family's.
+        Scaled down, the paper's recipe takes the small default model, with its optimiser and batch size. `like` names
+        another family, whose recipe then supplies all but the model and the epochs.
         """
         scale = self._scale
         if scale.recipe and not like:
             recipe = load_recipe(scale.recipe, model=family)
         else:
-            recipe = load_recipe(self._paper(family or "cnn"))
+            recipe = load_recipe(self._paper_recipe_name(family or "cnn"))
             if not scale.paper:
                 small = load_recipe(None, model=family)
                 # Unclipped, the rare full-resolution batches and their large weights drown the others.
@@ -87,7 +102,7 @@ class Fits:
         return recipe.model_copy(update={"steps": None, "epochs": scale.epochs or recipe.epochs or usual})
 
     def resolutions(self, given: Sequence[str], usual: Iterable[float], recipe: Recipe) -> list[Resolution]:
-        """Coarsest first. `usual` are shares of the rate, or of an image's side."""
+        """Return the `given` low resolutions, coarsest first, or else low-pass ones at `usual` shares of full size."""
         found = parse_resolutions(given or [_lowpass(self.stream, share) for share in usual], self.stream)
         for each in found:
             if each == FULL:
@@ -97,26 +112,25 @@ class Fits:
         return sorted(found, key=lambda each: each.fineness(self.stream))
 
     def steps(self, fit: Fit) -> int:
-        whole = self._count(fit.share)
+        """Return the number of optimiser steps that a fit takes."""
+        whole = self._full_count(fit.share)
         counts = (whole, len(self._rows) - whole if fit.low else 0)
         return fit.recipe.total_steps(sum(math.ceil(count / fit.recipe.batch_size) for count in counts))
 
     def run(self, fits: Iterable[Fit]) -> dict[Fit, Outcome]:
-        fits, seeds = list(dict.fromkeys(fits)), self._scale.seeds
-        names = {
-            fit: repr((fit.recipe.model_dump_json(), fit.share, str(fit.low), *map(str, fit.reads))) for fit in fits
-        }
-        named = {name: fit for fit, name in names.items()}
+        """Return each fit's accuracies, training only with those seeds whose results are not on disk yet."""
+        fits, seeds = list(fits), self._scale.seeds
+        named = {fit.key: fit for fit in fits}
         keys = [(name, seed) for seed in seeds for name in named]
         found = self._cells.fill(keys, lambda key: self._work(named[key[0]], key[1]), "Fitting")
-
-        def outcome(fit: Fit) -> Outcome:
-            points = np.array([found[names[fit], seed] for seed in seeds]).T
-            return Outcome(*(dict(zip((FULL, *fit.reads), each, strict=True)) for each in points))
-
-        return {fit: outcome(fit) for fit in fits}
+        outcomes = {}
+        for fit in fits:
+            points = np.array([found[fit.key, seed] for seed in seeds]).T
+            outcomes[fit] = Outcome(*(dict(zip((FULL, *fit.reads), each, strict=True)) for each in points))
+        return outcomes
 
     def describe(self, recipe: Recipe) -> dict[str, Any]:
+        """Return the data, split, seeds and recipe, as an experiment's JSON reports them."""
         return {
             "data": self.corpus.name,
             "test_split": self.corpus.test_split,
@@ -126,28 +140,28 @@ class Fits:
             "recipe": recipe.model_dump(mode="json", exclude_none=True),
         }
 
-    def _paper(self, family: str) -> str:
+    def _paper_recipe_name(self, family: str) -> str:
         name = self.corpus.name
         if self.stream.kind != "image":
             return {"cnn": "audionet-audiomnist", "vit": "vit-audiomnist", "arrn": "arrn-1d"}[family]
         stem = {"cnn": "resnet18", "vit": "vit", "arrn": "arrn"}[family]
         return next(each for each in (f"{stem}-{name}", f"{stem}-cifar10", "vit-cifar") if each in named_recipes())
 
-    def _count(self, share: float) -> int:
+    def _full_count(self, share: float) -> int:
         return max(2, round(share * len(self._rows))) if share else 0
 
     def _work(self, fit: Fit, seed: int) -> Any:
-        """A seed's smaller shares lie within its larger ones."""
+        """Return a function that trains one fit. For one seed, a smaller share's windows lie within a larger one's."""
         whole, test = np.zeros(len(self.windows), bool), self.windows.held_out
         order = spread_over_labels(self.windows.label.codes[self._rows].tolist(), seed)
-        whole[self._rows[order[: self._count(fit.share)]]] = True
-        trial = Trial({FULL: whole}, test, fit.recipe, seed, (FULL, *fit.reads))
-        if fit.low:
-            trial = replace(trial, train={FULL: whole, fit.low: ~whole & ~test})
+        whole[self._rows[order[: self._full_count(fit.share)]]] = True
+        arrivals = {FULL: whole, fit.low: ~whole & ~test} if fit.low else {FULL: whole}
+        trial = Trial(arrivals, test, fit.recipe, seed, (FULL, *fit.reads))
         return self._trials.work(trial, partial(_points, trial.reads))
 
 
 def _points(reads: Sequence[Resolution], trained: Trained) -> list[list[float]]:
+    """Return the accuracy in percent, [reads, 2]: at each resolution as it is read, and then without skipping."""
     ways = (False, trained.job.classifier.skips)
     return [[100 * verdicts(trained, each, enlarged=way)[0].mean() for way in ways] for each in reads]
 

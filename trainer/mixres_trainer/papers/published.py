@@ -1,4 +1,4 @@
-"""The papers' data sets, in their publishers' own layouts."""
+"""Readers for the papers' data sets, in the layouts in which their publishers distribute them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,26 +14,31 @@ from mixres_shared.recordings import open_recording
 from mixres_shared.recordings.collection import Entry, find_recordings
 
 AUDIOMNIST_TEST = {5, 13, 18, 22, 26, 32, 33, 42, 45, 51, 52, 60}
+"""The test speakers of AudioMNIST's first split for digits."""
 AUDIOMNIST_VALIDATION = {4, 11, 12, 15, 21, 27, 31, 41, 44, 47, 50, 59}
-"""The speakers of its first split for digits. The other 36 train."""
+"""These speakers validate in AudioMNIST's first split for digits, and are left out. The other 36 train."""
 _TINY_SHAPE = (3, 64, 64)
 
 
 class Picture(NamedTuple):
+    """A labelled image that has not been read yet."""
+
     label: str
     read: Callable[[], NDArray[np.uint8]]
-    """[3, height, width]"""
+    """Returns the pixels, with shape [3, height, width]."""
 
 
 @dataclass(frozen=True)
 class Published:
+    """A data set's training and test items, which are images or the files of recordings."""
+
     name: str
     train: Sequence[Picture] | Sequence[Entry]
     test: Sequence[Picture] | Sequence[Entry]
 
 
 def find_published(root: Path) -> Published | None:
-    """In a folder, or in the one that an archive unpacked into it."""
+    """Return the data set in `root`, or in the folder that its archive unpacked there, or None if there is none."""
     found = [
         (name, read, folder)
         for name, archive, marks, read in _LAYOUTS
@@ -58,7 +63,7 @@ def _cifar100(folder: Path) -> tuple[list[Picture], list[Picture]]:
 
 
 def _cifar(path: Path, label_bytes: int, classes: int) -> Iterator[Picture]:
-    """Of two labels, the second is the fine one."""
+    """Return the images of one binary file. A CIFAR-100 record has two labels, of which the second is the fine one."""
     records = _records(path, label_bytes + 3 * 32 * 32)
     labels = _labels(path, records[:, label_bytes - 1], range(classes))
     return map(Picture, labels, (each.copy for each in records[:, label_bytes:].reshape(-1, 3, 32, 32)))
@@ -76,6 +81,7 @@ def _stl10(folder: Path) -> tuple[list[Picture], list[Picture]]:
 
 
 def _records(path: Path, size: int) -> NDArray[np.uint8]:
+    """Map a file of fixed-size records into memory, as [records, size]."""
     if not (length := path.stat().st_size) or length % size:
         raise MixresError(f"{path} has {length:,} bytes, which are not whole records of {size:,}. Download it again.")
     return np.asarray(np.memmap(path, np.uint8, "r")).reshape(-1, size)
@@ -88,7 +94,7 @@ def _labels(path: Path, numbers: NDArray[np.uint8], allowed: range) -> list[str]
 
 
 def _tinyimagenet(folder: Path) -> tuple[list[Picture], list[Picture]]:
-    """Its test images have no labels, so its validation images test."""
+    """Return the training images, and the validation images as the test, since the test images have no labels."""
     entries = find_recordings(folder / "train", "{label}/images/*.JPEG")
     train, test = [Picture(each.fields["label"], partial(_colour, each.path)) for each in entries], []
     listing, labels = folder / "val" / "val_annotations.txt", {each.label for each in train}
@@ -101,7 +107,7 @@ def _tinyimagenet(folder: Path) -> tuple[list[Picture], list[Picture]]:
 
 
 def _colour(path: Path) -> NDArray[np.uint8]:
-    """Some are grey."""
+    """Read a TinyImageNet file as [3, 64, 64], repeating the channel of a grey one."""
     pixels = next(open_recording(path).blocks()).samples
     if pixels.shape[1:] != _TINY_SHAPE[1:]:
         raise MixresError(f"{path} is not an image of 64×64 pixels.")
@@ -125,4 +131,4 @@ _LAYOUTS: list[tuple[str, str, str, _Reader]] = [
     ("tinyimagenet", "tiny-imagenet-200", "wnids.txt val/val_annotations.txt", _tinyimagenet),
     ("audiomnist", "data", "audioMNIST_meta.txt 01/?_01_*.wav", _audiomnist),
 ]
-"""Each one's name, its archive's folder, files that tell it, and its reader."""
+"""For each data set: its name, its archive's folder, patterns of files that identify it, and its reader."""

@@ -1,4 +1,4 @@
-"""The paper's simulations: a few images, projected to a few dimensions, on which thousands of small networks train."""
+"""The simulations of Frehr et al., section 4.1: many small networks trained on projections of a few images."""
 
 import hashlib
 from dataclasses import dataclass, replace
@@ -20,42 +20,33 @@ from mixres_shared.signal.methods.wavelet import Wavelet
 from mixres_shared.stream import Stream
 from mixres_shared.windowing.capture import Windower, infer_stream, open_capture
 from mixres_shared.windowing.settings import StreamSettings
-from mixres_trainer.theory.influence import Influence, expand, joined
+from mixres_trainer.theory.influence import Influence, concatenate, expand
 
 LEVELS = 3
+"""The most wavelet levels that are removed from an image."""
 PER_CLASS = 100
 _LARGEST_SIDE = 128
 FOLDS = 5
 WIDTH = 16
+"""The units in each hidden layer."""
 _AT_ONCE = 125
-"""So that their activations stay in the processor's cache."""
-FIGURES = (
-    "ratio",
-    "variance_ratio",
-    "ratio_lower",
-    "ratio_upper",
-    "tight_ratio_lower",
-    "second_order_lower",
-    "second_order_upper",
-    "difference",
-    "difference_lower",
-    "difference_upper",
-    "tight_difference_lower",
-    "low_variance",
-    "residual_norm",
-)
+"""This many networks train together, so that their activations stay in the processor's cache."""
+_UNREPORTED = {"high", "low", "high_variance", "ratio_condition", "difference_condition"}
+"""These arrays of an `Influence` are left out of a simulation's means."""
 
 
 @dataclass(frozen=True)
 class Images:
+    """The images of two classes on which the simulations run."""
+
     stream: Stream
     labels: list[str]
     pixels: NDArray[np.float64]
-    """[images, channels, height, width]: those of the first label, then those of the second."""
+    """The images of the first label and then those of the second, with shape [images, channels, height, width]."""
 
     @classmethod
     def read(cls, folder: Path, pattern: str, test: str | None) -> Self:
-        """The first hundred of each of the first two labels."""
+        """Read the first hundred images of each of the first two labels, leaving out those that `test` picks."""
         entries = split_recordings(find_recordings(folder, pattern), full=None, test=test).rest
         labels = sorted({each.fields["label"] for each in entries if "label" in each.fields}, key=natural_order)[:2]
         chosen = [[each for each in entries if each.fields["label"] == label][:PER_CLASS] for label in labels]
@@ -78,10 +69,14 @@ class Images:
 
     @property
     def digest(self) -> str:
+        """A short hash of the pixels, by which stored results are matched to these images."""
         return hashlib.sha256(self.pixels.tobytes()).hexdigest()[:16]
 
     def projected(self, dimensions: int) -> NDArray[np.float32]:
-        """[levels removed, images, dimensions]. One linear map serves all levels, so that high = low + residual."""
+        """Return the images on their principal axes, as [0 to `LEVELS` levels removed, images, dimensions].
+
+        One linear map serves all levels, so that a high-resolution point is still the low one plus its residual.
+        """
         planes = self.pixels.reshape(-1, *self.stream.shape)
         lower = (Wavelet("db2", level).separate(planes, self.stream)[0] for level in range(1, LEVELS + 1))
         flat = np.stack([planes, *lower]).reshape(LEVELS + 1, len(self.pixels), -1)
@@ -91,13 +86,15 @@ class Images:
 
 
 def principal_axes(centred: NDArray[np.float64], count: int) -> NDArray[np.float64]:
-    """[values, count], each turned so that its largest entry is positive."""
+    """Return the first principal axes of [points, values], as [values, count], each with its largest entry positive."""
     axes = np.linalg.svd(centred, full_matrices=False)[2][:count]
     return np.asarray((axes * np.sign(np.take_along_axis(axes, np.abs(axes).argmax(1)[:, None], 1))).T)
 
 
 @dataclass(frozen=True)
 class Simulation:
+    """The settings of one simulation: `models` networks, each trained for `steps` full-batch steps of Adam."""
+
     models: int
     steps: int
     hidden_layers: int = 3
@@ -105,11 +102,15 @@ class Simulation:
     seed: int = 0
 
     def seeded(self, count: int) -> list["Simulation"]:
+        """Return `count` copies with consecutive seeds, from this one's up."""
         return [replace(self, seed=self.seed + number) for number in range(count)]
 
 
 class Networks(nn.Module):
-    """Perceptrons with one logit, each initialised as torch's Linear is. They share no weight."""
+    """`count` independent perceptrons with one logit each, computed together. `sizes` are their layers' widths.
+
+    Each is initialised as torch's Linear layers are.
+    """
 
     def __init__(self, count: int, sizes: list[int]) -> None:
         super().__init__()
@@ -121,7 +122,7 @@ class Networks(nn.Module):
         self.biases = nn.ParameterList(drawn(inputs, outputs, 1) for inputs, outputs in pairwise(sizes))
 
     def forward(self, points: Tensor, targets: Tensor) -> Tensor:
-        """From [networks, points, dimensions] to each one's loss, [networks, points]."""
+        """Return the binary cross-entropy, [networks, points], of points [networks, points, dimensions]."""
         values = points.mT
         for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
             values = torch.baddbmm(bias, weight, values.relu_() if layer else values)
@@ -129,9 +130,10 @@ class Networks(nn.Module):
 
 
 def simulate(points: NDArray[np.float32], simulation: Simulation) -> list[dict[str, Any]]:
-    """For each number of levels removed: the means over all points, and how often the bounds held.
+    """Return, for each number of levels removed, the mean figures over all points and how often the bounds held.
 
-    The theory is of a point that the draws have not seen, so each fifth of them leaves out a fifth of the points.
+    `points` is what `Images.projected` gives. The theory concerns a point that the draws have not seen, so each fifth
+    of the networks leaves out a fifth of the points, and is measured on those.
     """
     torch.manual_seed(simulation.seed)
     levels, count = torch.tensor(points), points.shape[1]
@@ -142,11 +144,14 @@ def simulate(points: NDArray[np.float32], simulation: Simulation) -> list[dict[s
         groups = [min(_AT_ONCE, draws - first) for first in range(0, draws, _AT_ONCE)]
         terms = np.concatenate([_terms(size, levels, targets, is_new, simulation) for size in groups], axis=2)
         by_fold.append([Influence.from_losses(*own) for own in terms])
-    return [_means(joined([own[level] for own in by_fold])) for level in range(LEVELS + 1)]
+    return [_means(concatenate([own[level] for own in by_fold])) for level in range(LEVELS + 1)]
 
 
 def _terms(count: int, levels: Tensor, targets: Tensor, is_new: Tensor, simulation: Simulation) -> NDArray[np.float64]:
-    """[levels removed, 4, networks, new points]. Adam treats each weight alone, so one optimiser serves all."""
+    """Train `count` networks, and return `expand`'s terms as [levels removed, 4, networks, new points].
+
+    Adam treats each weight alone, so one optimiser serves all of the networks.
+    """
     networks = Networks(count, [levels.shape[2], *[WIDTH] * simulation.hidden_layers, 1])
     optimiser = torch.optim.Adam(networks.parameters(), fused=True)
     known = levels[0, ~is_new].T.expand(count, -1, -1).contiguous().mT
@@ -160,13 +165,13 @@ def _terms(count: int, levels: Tensor, targets: Tensor, is_new: Tensor, simulati
 
 
 def _means(influence: Influence) -> dict[str, Any]:
-    means = {name: float(getattr(influence, name).mean()) for name in FIGURES}
+    """Average the figures over the points. A "best" bound is Corollary 7's where that applies, and else the usual."""
+    names = ["ratio", "variance_ratio", "difference", *vars(influence)]
+    means = {name: float(getattr(influence, name).mean()) for name in names if name not in _UNREPORTED}
     error = np.abs(influence.ratio - influence.variance_ratio) / influence.ratio
     for name in ("ratio", "difference"):
-        usual, tight, holds = (
-            getattr(influence, each) for each in (f"{name}_lower", f"tight_{name}_lower", f"{name}_condition")
-        )
-        means[f"best_{name}_lower"] = float(np.where(holds, tight, usual).mean())
+        usual, tight = getattr(influence, f"{name}_lower"), getattr(influence, f"tight_{name}_lower")
+        means[f"best_{name}_lower"] = float(np.where(getattr(influence, f"{name}_condition"), tight, usual).mean())
     return means | {
         "median_ratio": float(np.median(influence.ratio)),
         "ratio_of_sums": float(influence.high.sum() / influence.low.sum()),

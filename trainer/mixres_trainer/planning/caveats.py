@@ -1,4 +1,4 @@
-"""What a plan's figures do not show."""
+"""The warnings that go with a plan: when its data is too little to tell, and what its figures do not show."""
 
 from collections.abc import Sequence
 
@@ -7,23 +7,32 @@ import numpy as np
 from mixres_shared.signal.resolution import FULL
 from mixres_trainer.data.windows import NO_SUBJECT
 from mixres_trainer.planning.plan import Candidate
-from mixres_trainer.planning.search import WHOLE, PlanSimulation
+from mixres_trainer.planning.search import ALL_FULL, PlanSimulation
 
 _VAGUE_POINTS = 2.0
+"""A plan for a budget is inconclusive if the margin of its loss is more points of accuracy than this."""
 
 
-def is_guessing(rehearsal: PlanSimulation) -> bool:
-    """Whether even full resolution did not clearly beat always naming the commonest label."""
-    whole = rehearsal.accuracy(WHOLE)
-    return whole.mean - (whole.margin or 0) <= _commonest_share(rehearsal)
+def is_guessing(simulation: PlanSimulation) -> bool:
+    """Return whether even full resolution failed to clearly beat always naming the commonest label."""
+    whole = simulation.accuracy(ALL_FULL)
+    return whole.mean - (whole.margin or 0) <= _commonest_share(simulation)
 
 
-def doubt(
-    rehearsal: PlanSimulation, chosen: Candidate, candidates: Sequence[Candidate], within: float | None, *, at_hand: int
+def why_inconclusive(
+    simulation: PlanSimulation,
+    chosen: Candidate,
+    candidates: Sequence[Candidate],
+    within: float | None,
+    *,
+    available: int,
 ) -> str | None:
-    """Why there is too little data to tell, if there is. `at_hand` counts the windows before thinning."""
-    labels, (whole,) = rehearsal.windows.label.codes, (each for each in candidates if _is_whole(each))
-    if whole.accuracy - whole.accuracy_margin <= (guessing := _commonest_share(rehearsal)):
+    """Return a message that says why there is too little data to tell, or None if there is enough.
+
+    `within` is the tolerated loss in points, and `available` counts the full-resolution windows before thinning.
+    """
+    labels, (whole,) = simulation.windows.label.codes, (each for each in candidates if _is_full(each))
+    if whole.accuracy - whole.accuracy_margin <= (guessing := _commonest_share(simulation)):
         return (
             f"There is too little data to tell: even at full resolution the accuracy, {whole.accuracy:.0%}, is not "
             f"clearly above the {guessing:.0%} of always naming the commonest label. "
@@ -34,16 +43,14 @@ def doubt(
     else:
         # Full resolution is sure to do, but it is the answer only if no summary might.
         rivals = [each for each in candidates if each.fits] if chosen == whole else [chosen]
-        unsure = [
-            each for each in rivals if -each.points_lost_margin < each.points_lost - within <= each.points_lost_margin
-        ]
+        unsure = [one for one in rivals if -one.points_lost_margin < one.points_lost - within <= one.points_lost_margin]
         question = f"whether {'a summary' if chosen == whole else 'the loss'} is within {within:g}"
     if not unsure:
         return None
-    count, unit = len(np.unique(rehearsal.folds.groups)), rehearsal.folds.unit
+    count, unit = len(np.unique(simulation.folds.groups)), simulation.folds.unit
     groups = f"{unit}{'es' if unit == 'stretch' else 's'}"
-    if at_hand > len(labels):
-        windows, remedy = f"{len(labels):,} of the {at_hand:,} windows", "More windows would not be used."
+    if available > len(labels):
+        windows, remedy = f"{len(labels):,} of the {available:,} windows", "More windows would not be used."
     else:
         windows, remedy = f"{len(labels):,} windows", f"Four times the {groups} would about halve that margin."
     return (
@@ -53,14 +60,15 @@ def doubt(
 
 
 def caveats(
-    rehearsal: PlanSimulation, chosen: Candidate, candidates: Sequence[Candidate], within: float | None
+    simulation: PlanSimulation, chosen: Candidate, candidates: Sequence[Candidate], within: float | None
 ) -> list[str]:
+    """Return messages on a tolerance that was not met, and on folds that could not keep subjects apart."""
     found = []
     if within is not None and chosen.points_lost > within:
         found.append(f"Nothing that is allowed keeps the loss within {within:g}, so this is the most accurate.")
-    if within is not None and _is_whole(chosen) and len(candidates) > 1:
+    if within is not None and _is_full(chosen) and len(candidates) > 1:
         found.append(f"No summary that was tried was seen to keep the loss within {within:g}.")
-    if rehearsal.folds.unit != "subject" and rehearsal.windows.subject.names != [NO_SUBJECT]:
+    if simulation.folds.unit != "subject" and simulation.windows.subject.names != [NO_SUBJECT]:
         found.append(
             "The same subjects trained and validated, as it takes six to keep them apart. "
             "Accuracy on new subjects will be lower, and summaries may lose more."
@@ -68,9 +76,9 @@ def caveats(
     return found
 
 
-def _commonest_share(rehearsal: PlanSimulation) -> float:
-    return float(np.bincount(rehearsal.windows.label.codes).max() / len(rehearsal.windows))
+def _commonest_share(simulation: PlanSimulation) -> float:
+    return float(np.bincount(simulation.windows.label.codes).max() / len(simulation.windows))
 
 
-def _is_whole(candidate: Candidate) -> bool:
+def _is_full(candidate: Candidate) -> bool:
     return candidate.resolution == str(FULL)

@@ -1,4 +1,4 @@
-"""A plan, which is what `trainer plan` finds, as JSON, as a table, in words, as a plot and as a policy file."""
+"""The result of `trainer plan`, and its forms as a table, as advice in words, as a policy file and as a plot."""
 
 import json
 from pathlib import Path
@@ -12,24 +12,26 @@ from mixres_trainer.evaluation.tables import Table
 
 
 class Candidate(Figures):
-    """Margins are half the width of 95% intervals."""
+    """One way of sending that was tried, with its cost and accuracy. A margin is half the width of a 95% interval."""
 
     resolution: str
     full_share: float
     window_bytes: float
-    """Of the summaries and the share, with their batches and receipts."""
+    """The bytes for each window of the summaries and the full share, with their batches and receipts."""
     bytes_per_day: int
-    """With predictions, heartbeats and pings too."""
+    """All of a device's bytes a day, including predictions, heartbeats and pings."""
     fits: bool
     accuracy: float
     accuracy_margin: float
     points_lost: float
-    """Against sending everything at full resolution."""
+    """The points of accuracy that are lost against sending everything at full resolution."""
     points_lost_margin: float
     repeats: int
 
 
 class Plan(Figures):
+    """The recommended way to send a stream, all that were tried, and what they were tried on."""
+
     stream: str
     store_version: str | None
     budget: str | None
@@ -38,21 +40,22 @@ class Plan(Figures):
     windows_per_day: float
     batch_delay_seconds: float
     windows: int
-    """The full-resolution ones that it was tried on."""
+    """The number of full-resolution windows that the candidates were tried on."""
     test_split: str
-    """The windows that took no part."""
+    """Says in words which windows were set aside for the test, and so took no part."""
     folds_by: str
     recommended: Candidate
     candidates: list[Candidate]
-    """The cheapest first."""
+    """Every candidate that was tried, the cheapest first."""
     conclusive: bool
-    """False if there is too little data to tell."""
+    """False if there was too little data to tell, in which case the first caveat says why."""
     caveats: list[str]
     policy: Path
     plot: Path
 
 
 def table(plan: Plan) -> Table:
+    """Return the table of all candidates, with the recommended one marked."""
     rows: list[list[str | int]] = [
         [
             "recommended" if each == plan.recommended else "" if each.fits else "over budget",
@@ -71,6 +74,7 @@ def table(plan: Plan) -> Table:
 
 
 def advice(plan: Plan) -> list[str]:
+    """Return the recommendation and the assumptions behind its bytes, as lines for the user."""
     best = plan.recommended
     change = f"{round(-best.points_lost, 1) + 0:+.1f} ± {best.points_lost_margin:.1f}"
     loss = f", and its accuracy is {change} points from that of full resolution" if best.points_lost_margin else ""
@@ -82,7 +86,11 @@ def advice(plan: Plan) -> list[str]:
 
 
 def policy_file(plan: Plan, *, names_stream: bool, sets_delay: bool) -> bytes:
-    """The share is always set, or an earlier policy's would stay."""
+    """Return the recommendation as the TOML that `ingest policy` takes.
+
+    `names_stream` limits the resolution and share to the plan's stream, and `sets_delay` includes the batch delay. The
+    share is written even when it is zero, or an earlier policy's would stay in force.
+    """
     device = {"budget": plan.budget, "batch_delay": spell_seconds(plan.batch_delay_seconds) if sets_delay else None}
     own = {"resolution": plan.recommended.resolution, "full_share": _share(plan.recommended)}
     lines = [f"# {line}" for line in advice(plan)]
@@ -94,21 +102,18 @@ def policy_file(plan: Plan, *, names_stream: bool, sets_delay: bool) -> bytes:
 
 
 def plot(plan: Plan) -> bytes:
+    """Return an SVG of accuracy against bytes a day, for all candidates and close up around the recommended one."""
     with styled():
         every, top = panels(2, width=5.4, height=3.8)
         best, (whole,) = plan.recommended, (each for each in plan.candidates if each.resolution == "full")
         for axes in (every, top):
             for number, method in enumerate(dict.fromkeys(map(_method, plan.candidates))):
                 own = [each for each in plan.candidates if _method(each) == method]
-                margins = [
-                    [each.accuracy_margin for each in own],
-                    [min(each.accuracy_margin, 1 - each.accuracy) for each in own],
-                ]
+                below = [each.accuracy_margin for each in own]
+                margins = [below, [min(each.accuracy_margin, 1 - each.accuracy) for each in own]]
                 sizes, accuracies = [each.bytes_per_day for each in own], [each.accuracy for each in own]
                 axes.errorbar(sizes, accuracies, margins, fmt=f"oC{number}", markersize=4, elinewidth=0.6, label=method)
-            axes.plot(
-                best.bytes_per_day, best.accuracy, "ok", markersize=12, markerfacecolor="none", label="recommended"
-            )
+            axes.plot(best.bytes_per_day, best.accuracy, "ok", markersize=12, mfc="none", label="recommended")
             axes.axhline(whole.accuracy, color="grey", linewidth=0.8)
             if plan.within:
                 axes.axhline(whole.accuracy - plan.within / 100, color="grey", linestyle=":", label="tolerated loss")

@@ -1,4 +1,4 @@
-"""`trainer plan`: from a budget or a tolerated loss to a policy."""
+"""The planner behind `trainer plan`, which goes from a budget or a tolerated loss of accuracy to a policy."""
 
 import math
 import os
@@ -15,7 +15,7 @@ from mixres_shared.disk import write_atomically
 from mixres_shared.errors import MixresError, explain
 from mixres_shared.wire.batch import BATCH_DELAY_SECONDS
 from mixres_shared.wire.documents import Budget, Policy
-from mixres_trainer.planning.caveats import caveats, doubt, is_guessing
+from mixres_trainer.planning.caveats import caveats, is_guessing, why_inconclusive
 from mixres_trainer.planning.plan import Candidate, Plan, plot, policy_file
 from mixres_trainer.planning.search import Option, PlanSimulation, Search, as_options, families
 from mixres_trainer.runs.origin import Data, check_seed, parse_resolutions
@@ -27,38 +27,42 @@ from mixres_trainer.trials.trial import trial_recipe
 
 _MOST_WINDOWS = 3000
 _USED_SHARE = 0.95
-"""Of a budget. The rest is for resends, and for days that differ from the windows at hand."""
+"""A plan spends this share of a budget. The rest is for resends, and for days that differ from the sample."""
 _DELAYS = (BATCH_DELAY_SECONDS, 900, 3600, 6 * 3600)
 _PACKAGING_SHARE = 0.1
+"""The batch delay is lengthened until the batches' overhead takes no more than this share of the budget."""
 _USUAL_POINTS = 1.0
 _SETTLING_ROUNDS = 4
 _IMAGE_SECONDS = 60
 
 
 @dataclass(frozen=True)
-class InForce:
+class CurrentPolicy:
+    """The parts of a fleet's present policy that a plan must take into account."""
+
     budget: str | None
     batch_delay_seconds: float
     duty_share: float
-    """The share of the time that the stream's duty cycle keeps; 1 without one."""
+    """The share of the time that the stream's duty cycle keeps, or 1 if it has none."""
     names_stream: bool
     """Whether the stream has settings of its own, which would outrank any for all streams."""
     own_devices: int
-    """Those with settings of their own."""
+    """The number of devices that have settings of their own."""
 
     @classmethod
     def of(cls, data: Data, stream: str) -> Self:
+        """Read the fleet's policy for a stream. Arrays have no policy, and get the defaults."""
         policies = data.policies() if isinstance(data, Fleet) else []
         common = {each["stream"]: each for each in policies if each["device"] is None}
         budget, delay = (common.get(None, {}).get(key) for key in ("budget", "batch_delay"))
         devices = {each["device"] for each in policies} - {None}
-        on, period = map(
-            parse_seconds, (common.get(stream, common.get(None, {})).get("duty_cycle") or "1/1").split("/")
-        )
+        duty_cycle = common.get(stream, common.get(None, {})).get("duty_cycle") or "1/1"
+        on, period = map(parse_seconds, duty_cycle.split("/"))
         delay_seconds = parse_seconds(delay) if delay else BATCH_DELAY_SECONDS
         return cls(budget, delay_seconds, on / period, stream in common, len(devices))
 
     def caveats(self) -> list[str]:
+        """Return a warning if some devices have settings that would outrank the plan."""
         if not self.own_devices:
             return []
         return [f"Settings for single devices outrank the plan; `ingest policy` lists the {self.own_devices}."]
@@ -82,10 +86,27 @@ def plan(
     seed: int = 0,
     out: str | os.PathLike[str] | None = None,
 ) -> Plan:
-    """The most accurate way to send within `budget`, or the cheapest that loses `within` points at most.
+    """Find what devices should send, by cross-validating small models on the full-resolution windows of `data`.
 
-    With both, it is the cheapest that meets both, or else the most accurate within the budget. Without `budget`, it
-    keeps to the fleet's, if that has one. Writes the policy to `out`, and a plot beside it. Test windows take no part.
+    With a `budget` for each device, such as "2MB/day", it finds the most accurate option that fits. With `within`, it
+    finds the cheapest that loses at most so many points of accuracy; the default is 1. With both, it finds the cheapest
+    that meets both, or else the most accurate that fits. Without `budget` it keeps to the fleet's, if there is one.
+
+    `windows` is how many a device senses, such as "500/day". `resolutions` limits the choice, and `full_share` and
+    `batch_delay` fix those settings. `stream`, `version` and `selection` choose within a fleet's store. `test` picks
+    the test windows, which take no part. `model` and `steps` set each trial's model and length.
+
+    It writes a policy file to `out`, by default plan.toml, and a plot beside it. The result has the `recommended`
+    candidate, all `candidates` that were tried, and `caveats`.
+
+    >>> import numpy as np
+    >>> from mixres_trainer import Arrays
+    >>> data = Arrays(np.random.default_rng(0).normal(size=(80, 1, 32)), ["rest", "walk"] * 40, rate_hz=32)
+    >>> found = plan(data, budget="50MB/day", resolutions=["pool:mean/4"], steps=2)
+    >>> found.recommended.resolution, found.policy.name
+    ('pool:mean/4@bits4', 'plan.toml')
+    >>> found.conclusive  # noise cannot show what a summary loses
+    False
     """
     check_seed(seed)
     within = _USUAL_POINTS if within is None and budget is None else within
@@ -94,26 +115,26 @@ def plan(
     asked, rate = _as_policy(budget, full_share, batch_delay), None if windows is None else _parse_rate(windows)
     recipe = trial_recipe(model, steps)
     path = free_file(out, "plan.toml", ".svg")
-    at_hand = PlanningData.open(data, stream, version, selection, test)
-    stored = at_hand.windows
+    available = PlanningData.open(data, stream, version, selection, test)
+    stored = available.windows
     given, known = parse_resolutions(resolutions, stored.stream), families(stored.stream)
-    sample = Sample.of(stored, at_hand.thinned(at_hand.full, _MOST_WINDOWS, seed))
-    in_force = InForce.of(data, stored.stream.name)
+    sample = Sample.of(stored, available.thinned(available.full, _MOST_WINDOWS, seed))
+    current = CurrentPolicy.of(data, stored.stream.name)
     offered = as_options(given or [each for family in known for ladder in family for each in ladder], asked.full_share)
-    rate = rate or in_force.duty_share * DAY / (sample.stream.window_seconds or _IMAGE_SECONDS)
-    traffic = _traffic(sample, rate, asked, offered, in_force)
+    rate = rate or current.duty_share * DAY / (sample.stream.window_seconds or _IMAGE_SECONDS)
+    traffic = _traffic(sample, rate, asked, offered, current)
 
     def cost(option: Option) -> float:
         return traffic.total(*option)
 
-    rehearsal, allowed = PlanSimulation(sample, recipe, seed), _USED_SHARE * traffic.allowed
-    search = Search(rehearsal, cost, allowed, within, asked.full_share)
+    simulation, allowed = PlanSimulation(sample, recipe, seed), _USED_SHARE * traffic.allowed
+    search = Search(simulation, cost, allowed, within, asked.full_share)
     chosen = search.run(known, given)
-    if is_guessing(rehearsal):  # a model that learns nothing loses nothing at any resolution, however coarse
-        chosen = search.dearest()
+    if is_guessing(simulation):  # a model that learns nothing loses nothing at any resolution, however coarse
+        chosen = search.most_expensive()
 
     def described(option: Option) -> Candidate:
-        accuracy, loss = rehearsal.accuracy(option), rehearsal.loss(option)
+        accuracy, loss = simulation.accuracy(option), simulation.loss(option)
         return Candidate(
             resolution=str(option.resolution),
             full_share=option.full_share,
@@ -124,11 +145,12 @@ def plan(
             accuracy_margin=accuracy.margin or 0,
             points_lost=loss.mean,
             points_lost_margin=loss.margin or 0,
-            repeats=len(rehearsal.tried[option]),
+            repeats=len(simulation.tried[option]),
         )
 
-    best, candidates = described(chosen), list(map(described, sorted(rehearsal.tried, key=cost)))
-    unsure = doubt(rehearsal, best, candidates, within, at_hand=int(at_hand.full.sum()))
+    best, candidates = described(chosen), list(map(described, sorted(simulation.tried, key=cost)))
+    unsure = why_inconclusive(simulation, best, candidates, within, available=int(available.full.sum()))
+    notes = [*current.caveats(), *available.caveats, *caveats(simulation, best, candidates, within)]
     found = Plan(
         stream=sample.stream.name,
         store_version=stored.source.version,
@@ -137,22 +159,17 @@ def plan(
         within=within,
         windows_per_day=traffic.windows_a_day,
         batch_delay_seconds=traffic.batch_delay_seconds,
-        windows=len(rehearsal.windows),
-        folds_by=rehearsal.folds.unit,
-        test_split=at_hand.test_split,
+        windows=len(simulation.windows),
+        folds_by=simulation.folds.unit,
+        test_split=available.test_split,
         recommended=best,
         candidates=candidates,
         conclusive=unsure is None,
-        caveats=[
-            *filter(None, [unsure]),
-            *in_force.caveats(),
-            *at_hand.caveats,
-            *caveats(rehearsal, best, candidates, within),
-        ],
+        caveats=notes if unsure is None else [unsure, *notes],
         policy=path,
         plot=path.with_suffix(".svg"),
     )
-    names_stream = stream is not None or in_force.names_stream
+    names_stream = stream is not None or current.names_stream
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(found.plot, plot(found))
     write_atomically(path, policy_file(found, names_stream=names_stream, sets_delay=bool(budget or batch_delay)))
@@ -160,7 +177,7 @@ def plan(
 
 
 def _as_policy(budget: str | None, full_share: str | float | None, batch_delay: str | float | None) -> Policy:
-    """So that the plan takes exactly what `ingest policy` will."""
+    """Parse these settings as a policy, so that a plan accepts exactly what `ingest policy` will."""
     try:
         return Policy(
             budget=None if budget is None else Budget.model_validate(parse_budget(budget)),
@@ -172,7 +189,7 @@ def _as_policy(budget: str | None, full_share: str | float | None, batch_delay: 
 
 
 def _parse_rate(text: str) -> float:
-    """Windows a day."""
+    """Turn a rate such as "2/min" into windows a day."""
     match = re.fullmatch(r"\s*([0-9]{1,9}(?:\.[0-9]+)?)\s*/(.+)", text)
     seconds = parse_seconds(match[2]) if match else 0
     if match and seconds and 1 <= (rate := float(match[1]) * DAY / seconds) <= 1000 * DAY:
@@ -180,14 +197,17 @@ def _parse_rate(text: str) -> float:
     raise MixresError(f"--windows takes from 1/day to 1000/s, written like 500/day or 2/min, and not {text[:40]!r}.")
 
 
-def _traffic(sample: Sample, windows_a_day: float, asked: Policy, offered: list[Option], in_force: InForce) -> Traffic:
-    """With the shortest delay at which something fits, and batches' overhead leaves most of the budget.
+def _traffic(
+    sample: Sample, windows_a_day: float, asked: Policy, offered: list[Option], current: CurrentPolicy
+) -> Traffic:
+    """Return the traffic at the shortest batch delay at which an option fits and batches' overhead is small.
 
-    If no budget is asked for, the fleet's budget and delay stay in force, and so the plan must keep to them.
+    If no budget is asked for, the fleet's budget and delay stay in force, and so the plan must keep to them. If nothing
+    fits, the MixresError says what budget the cheapest option needs.
     """
-    usual = _DELAYS if asked.budget else [in_force.batch_delay_seconds]
+    usual = _DELAYS if asked.budget else [current.batch_delay_seconds]
     delays = [asked.batch_delay_seconds] if asked.batch_delay_seconds else usual
-    budget = asked.budget or _as_policy(in_force.budget, None, None).budget
+    budget = asked.budget or _as_policy(current.budget, None, None).budget
     for delay in delays:
         traffic = Traffic(sample, windows_a_day, delay, budget)
         is_lean = delay == delays[-1] or traffic.packaging <= _PACKAGING_SHARE * traffic.allowed
@@ -199,7 +219,7 @@ def _traffic(sample: Sample, windows_a_day: float, asked: Policy, offered: list[
         needed = math.ceil(traffic.total(*least) / _USED_SHARE / DAY * budget.seconds)
         traffic = replace(traffic, budget=budget.model_copy(update={"bytes": needed}))
     share = f" with {least.full_share:.1%} at full resolution" if least.full_share else ""
-    whose = "that budget" if asked.budget else f"the fleet's budget of {in_force.budget}"
+    whose = "that budget" if asked.budget else f"the fleet's budget of {current.budget}"
     raise MixresError(
         f"Nothing fits {whose}: at {windows_a_day:,.0f} windows a day, even {least.resolution}{share} needs about "
         f"{about_bytes(traffic.allowed)} a day. Raise the budget, or sense less and say so with --windows."

@@ -1,4 +1,4 @@
-"""What `trainer influence` finds, as JSON, as tables and as a plot."""
+"""The result of `trainer influence`, and its forms as tables and as a plot."""
 
 from collections.abc import Mapping, Sequence
 
@@ -33,7 +33,10 @@ _LONGEST_NAME = 20
 
 
 class Group(Figures):
-    """Means over some windows, in nats. Ratios are of means, and None where infinite."""
+    """The mean influence of some windows at `high` and at `low` resolution, in nats, and their mean losses.
+
+    Each ratio is one of means, and is None where it is infinite. The bounds are those of Proposition 5.
+    """
 
     windows: int
     high: float
@@ -48,17 +51,19 @@ class Group(Figures):
 
 
 class Comparison(Group):
-    """Of full resolution with another."""
+    """Full resolution compared with one other: over all windows, and by class and subject."""
 
     resolution: str
     window_bytes: float
     shares: dict[str, float | None]
-    """Of the windows for which each bound holds."""
+    """For each bound, the share of the windows for which it holds, as `Influence.shares` gives it."""
     per_class: dict[str, Group]
     per_subject: dict[str, Group]
 
 
 class Study(Figures):
+    """An influence study of one stream, with a comparison for each low resolution."""
+
     model_config = ConfigDict(arbitrary_types_allowed=True)
 
     stream: str
@@ -69,40 +74,27 @@ class Study(Figures):
     resolutions: list[Comparison]
     caveats: list[str]
     table: pa.Table = Field(exclude=True, repr=False)
-    """The windows, in the order of `per_window`'s entries."""
+    """The windows that were studied, one to a row, in the order of the arrays in `per_window`."""
     per_window: SkipValidation[dict[str, Influence]] = Field(exclude=True, repr=False)
-    """By resolution."""
+    """Each window's own figures, by resolution."""
 
 
 def tables(study: Study) -> list[Table]:
+    """Return four tables: influence by resolution, how often the bounds hold, and influence by class and subject."""
     first, names = study.resolutions[0], [each.resolution for each in study.resolutions]
-    rows: list[list[str | int]] = [
-        ["full", round(study.full_window_bytes), f"{first.high_loss:.3f}", f"{first.high:.3g}", "", "", "", ""]
-    ]
-    rows += [
-        [
-            each.resolution,
-            round(each.window_bytes),
-            f"{each.low_loss:.3f}",
-            f"{each.low:.3g}",
-            f"{each.difference:+.2g}",
-            _ratio(each.ratio),
-            _ratio(each.variance_ratio),
-            f"{_ratio(each.ratio_lower)} to {_ratio(each.ratio_upper)}",
-        ]
-        for each in study.resolutions
-        if each.resolution != "full"
-    ]
+    full: list[str | int] = ["full", round(study.full_window_bytes), f"{first.high_loss:.3f}", f"{first.high:.3g}"]
+    rows = [[*full, "", "", "", ""], *(_row(each) for each in study.resolutions if each.resolution != "full")]
     headings = ["resolution", "bytes", "loss", "influence", "difference", "ratio", "of variances", "bounds"]
     return [
         Table(f"By resolution, over {first.windows:,} windows and {study.draws} draws", headings, rows),
         shares_table(names, [each.shares for each in study.resolutions]),
-        _by("label", "By class", names, [each.per_class for each in study.resolutions]),
-        _by("subject", "By subject", names, [each.per_subject for each in study.resolutions]),
+        _group_table("label", "By class", names, [each.per_class for each in study.resolutions]),
+        _group_table("subject", "By subject", names, [each.per_subject for each in study.resolutions]),
     ]
 
 
 def shares_table(names: Sequence[str], shares: Sequence[Mapping[str, float | None]]) -> Table:
+    """Return the table of how often each bound holds, with a column for each of `names` and its `shares`."""
     rows: list[list[str | int]] = [
         [text, *("" if (share := own[key]) is None else f"{share:.1%}" for own in shares)]
         for key, text in _SHARES.items()
@@ -111,6 +103,7 @@ def shares_table(names: Sequence[str], shares: Sequence[Mapping[str, float | Non
 
 
 def plot(study: Study) -> bytes:
+    """Return an SVG of the ratio of influences against bytes, and of their difference by class and by subject."""
     with styled():
         overall, classes, subjects = panels(3, width=4, height=4)
         sizes = [each.window_bytes for each in study.resolutions]
@@ -128,12 +121,13 @@ def plot(study: Study) -> bytes:
         logarithmic(overall, "x")
         logarithmic(overall, "y")
         overall.legend()
-        _dots(classes, "By class", [each.per_class for each in study.resolutions])
-        _dots(subjects, "By subject", [each.per_subject for each in study.resolutions])
+        _draw_groups(classes, "By class", [each.per_class for each in study.resolutions])
+        _draw_groups(subjects, "By subject", [each.per_subject for each in study.resolutions])
         return to_svg(overall)
 
 
-def _dots(axes: Axes, title: str, groups: Sequence[Mapping[str, Group]]) -> None:
+def _draw_groups(axes: Axes, title: str, groups: Sequence[Mapping[str, Group]]) -> None:
+    """Draw a dot for each group's difference in influence. `groups` has one mapping for each resolution."""
     names = list(groups[0])
     if len(names) > _MOST_PLOTTED:
         names = sorted(names, key=lambda name: -max(abs(own[name].difference) for own in groups))[:_MOST_PLOTTED]
@@ -144,12 +138,18 @@ def _dots(axes: Axes, title: str, groups: Sequence[Mapping[str, Group]]) -> None
     shown = [name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…" for name in map(printable, names)]
     axes.set_yticks(range(len(names)), shown)
     axes.xaxis.set_major_locator(MaxNLocator(4))
-    axes.set(
-        title=title, xlabel="influence at full less that at low resolution, in nats", ylim=(len(names) - 0.5, -0.5)
-    )
+    axes.set(title=title, xlabel="influence at full less that at low resolution, in nats")
+    axes.set_ylim(len(names) - 0.5, -0.5)
 
 
-def _by(heading: str, title: str, names: Sequence[str], groups: Sequence[Mapping[str, Group]]) -> Table:
+def _row(low: Comparison) -> list[str | int]:
+    """Return a low resolution's row of the first table."""
+    influence = [f"{low.low_loss:.3f}", f"{low.low:.3g}", f"{low.difference:+.2g}"]
+    ratios = [_ratio(low.ratio), _ratio(low.variance_ratio), f"{_ratio(low.ratio_lower)} to {_ratio(low.ratio_upper)}"]
+    return [low.resolution, round(low.window_bytes), *influence, *ratios]
+
+
+def _group_table(heading: str, title: str, names: Sequence[str], groups: Sequence[Mapping[str, Group]]) -> Table:
     rows: list[list[str | int]] = [
         [name, first.windows, f"{first.high:.3g}", *(_ratio(own[name].ratio) for own in groups)]
         for name, first in groups[0].items()

@@ -1,4 +1,4 @@
-"""`trainer influence`: the theory on a user's own windows, with an ensemble for the draws."""
+"""The study behind `trainer influence`: the theory on a user's own windows, with an ensemble's models as the draws."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from mixres_trainer.data.windows import NO_SUBJECT, Column, Mask, Windows
 from mixres_trainer.runs.origin import Data, check_seed, parse_resolutions
 from mixres_trainer.theory import DRAWS
 from mixres_trainer.theory.findings import Comparison, Group, Study
-from mixres_trainer.theory.influence import Influence, expand_model, joined, quotient
+from mixres_trainer.theory.influence import Influence, concatenate, expand_model, quotient
 from mixres_trainer.trials.planning_data import PlanningData, cross_folds
 from mixres_trainer.trials.sample import Sample
 from mixres_trainer.trials.traffic import window_bytes
@@ -30,12 +30,12 @@ _MOST_WINDOWS = 2000
 
 
 @dataclass(frozen=True)
-class _Draws:
-    """Of one resolution."""
+class _Measured:
+    """What the ensembles found for every window at one low resolution."""
 
     influence: Influence
     losses: NDArray[np.float64]
-    """[2, windows]: the mean over draws, at high and at low resolution."""
+    """The mean loss over the draws at high and at low resolution, with shape [2, windows]."""
 
 
 def influence(
@@ -51,40 +51,48 @@ def influence(
     steps: int | None = None,
     seed: int = 0,
 ) -> Study:
-    """Each full-resolution window's influence as it is and at `resolutions`, on models that have not seen it.
+    """Measure how much less each full-resolution window of `data` would teach a model at lower `resolutions`.
 
-    The models train on the other folds and on the stored summaries. Test windows take no part.
+    Influence is how far a window moves the distribution of a model's parameters, in nats; see `Influence`. The windows
+    are split into three folds. For each fold, `draws` models train on the other two and on the stored summaries, so
+    that none has seen the windows that it measures.
+
+    The default resolutions are that of the store's commonest summaries and two coarser ones. `stream`, `version` and
+    `selection` choose within a fleet's store. `test` picks the test windows, which take no part. `model` and `steps`
+    set each draw's model and length. The result has means for each of its `resolutions`, and `per_window` figures.
+
+    >>> import numpy as np
+    >>> from mixres_trainer import Arrays
+    >>> data = Arrays(np.random.default_rng(0).normal(size=(80, 1, 32)), ["rest", "walk"] * 40, rate_hz=32)
+    >>> (pooled,) = influence(data, resolutions=["pool:mean/4"], draws=2, steps=2).resolutions
+    >>> pooled.resolution, sorted(pooled.per_class)
+    ('pool:mean/4@bits4', ['rest', 'walk'])
+    >>> pooled.ratio > 0
+    True
     """
     check_seed(seed)
     if not 2 <= draws <= _MOST_DRAWS:
         raise MixresError(f"An ensemble has 2 to {_MOST_DRAWS:,} draws, not {draws}.")
     recipe = trial_recipe(model, steps)
-    at_hand = PlanningData.open(data, stream, version, selection, test)
-    stored, train, caveats = at_hand.windows, at_hand.train, at_hand.caveats
-    compared = parse_resolutions(resolutions, stored.stream) or _usual(stored, train)
+    available = PlanningData.open(data, stream, version, selection, test)
+    stored, train, caveats = available.windows, available.train, available.caveats
+    compared = parse_resolutions(resolutions, stored.stream) or _default_resolutions(stored, train)
     recipe = recipe.model_copy(update={"view": (view := _common_view(compared, stored.stream))})
-    full = at_hand.thinned(at_hand.full, _MOST_WINDOWS, seed)
+    full = available.thinned(available.full, _MOST_WINDOWS, seed)
     summaries = train & ~stored.at(FULL) & feeding(stored, view) & stored.label.is_in(stored.label.among(full))
-    trials = Trials(Sample.of(stored, full | at_hand.thinned(summaries, _MOST_WINDOWS, seed)))
+    trials = Trials(Sample.of(stored, full | available.thinned(summaries, _MOST_WINDOWS, seed)))
     windows = trials.windows
     folds = cross_folds(windows, windows.at(FULL), seed).splits
-    asked = [
-        Trial(
-            _mixed(windows, fold.train, compared, seed),
-            fold.test,
-            recipe,
-            (seed * _MOST_DRAWS + draw) % 2**32,
-            (FULL, *compared),
-        )
-        for fold in folds
-        for draw in range(draws)
-    ]
+    seeds, asked = [(seed * _MOST_DRAWS + draw) % 2**32 for draw in range(draws)], []
+    for fold in folds:
+        arrivals = _mixed_arrivals(windows, fold.train, compared, seed)
+        asked += [Trial(arrivals, fold.test, recipe, each, (FULL, *compared)) for each in seeds]
     terms = list(trials.run(asked, partial(expansions, resolutions=compared), "Training the ensemble"))
     by_fold = [np.stack(terms[first : first + draws], axis=2) for first in range(0, len(terms), draws)]
     rows = np.concatenate([np.flatnonzero(fold.test) for fold in folds])
     found = {
-        str(resolution): _Draws(
-            joined([Influence.from_losses(*fold[place]) for fold in by_fold]),
+        str(resolution): _Measured(
+            concatenate([Influence.from_losses(*fold[place]) for fold in by_fold]),
             np.concatenate([fold[place, :2].mean(1) for fold in by_fold], axis=1),
         )
         for place, resolution in enumerate(compared)
@@ -96,7 +104,7 @@ def influence(
     return Study(
         stream=windows.stream.name,
         store_version=stored.source.version,
-        test_split=at_hand.test_split,
+        test_split=available.test_split,
         draws=draws,
         full_window_bytes=window_bytes(trials.sample, FULL),
         resolutions=[
@@ -117,7 +125,7 @@ def influence(
 
 
 def expansions(trained: Trained, resolutions: Sequence[Resolution]) -> NDArray[np.float64]:
-    """[resolutions, 4, test windows]"""
+    """Return `expand`'s terms for a trial's test windows, with shape [resolutions, 4, test windows]."""
     classifier, found = trained.job.classifier, []
     device = next(classifier.parameters()).device
     for resolution in resolutions:
@@ -130,8 +138,8 @@ def expansions(trained: Trained, resolutions: Sequence[Resolution]) -> NDArray[n
     return np.stack(found)
 
 
-def _usual(windows: Windows, train: Mask) -> list[Resolution]:
-    """The store's commonest summaries, or the default ones, and two steps below."""
+def _default_resolutions(windows: Windows, train: Mask) -> list[Resolution]:
+    """Return the resolution of the store's commonest summaries, or else the stream's default, and two coarser."""
     stream, others = windows.stream, windows.resolutions(train & ~windows.at(FULL))
     found = [max(others, key=lambda each: int((train & windows.at(each)).sum()), default=default_resolution(stream))]
     for _ in range(2):
@@ -140,6 +148,7 @@ def _usual(windows: Windows, train: Mask) -> list[Resolution]:
 
 
 def _common_view(resolutions: Sequence[Resolution], stream: Stream) -> View:
+    """Return a view that all of the resolutions can feed, preferring the stream's default."""
     views: list[View] = [stream.default_view, "waveform", "spectrum"]
     for view in views:
         if all(view in each.method.views(stream) for each in resolutions):
@@ -149,8 +158,13 @@ def _common_view(resolutions: Sequence[Resolution], stream: Stream) -> View:
     )
 
 
-def _mixed(windows: Windows, train: Mask, compared: Sequence[Resolution], seed: int) -> Mapping[Resolution, Mask]:
-    """Half the full-resolution windows are reduced, or a resolution would have influence merely by being new."""
+def _mixed_arrivals(
+    windows: Windows, train: Mask, compared: Sequence[Resolution], seed: int
+) -> Mapping[Resolution, Mask]:
+    """Return a mask of training windows for each resolution, with half of the full ones reduced to those compared.
+
+    Without that, a resolution would have influence merely by being new to the model.
+    """
     arrivals = {each: train & windows.at(each) for each in windows.resolutions(train)}
     turn = np.full(len(windows), -1)
     rows = np.random.default_rng(seed).permutation(np.flatnonzero(arrivals[FULL]))
@@ -161,14 +175,18 @@ def _mixed(windows: Windows, train: Mask, compared: Sequence[Resolution], seed: 
     return arrivals
 
 
-def _groups(draws: _Draws, column: Column, rows: NDArray[np.int64]) -> dict[str, Group]:
+def _groups(measured: _Measured, column: Column, rows: NDArray[np.int64]) -> dict[str, Group]:
+    """Return the means for each value of a column, such as each label. `rows` are the measured windows' rows."""
     codes = column.codes[rows]
-    return {column.names[code]: _group(draws, codes == code) for code in np.unique(codes)}
+    return {column.names[code]: _group(measured, codes == code) for code in np.unique(codes)}
 
 
-def _group(draws: _Draws, mask: Mask) -> Group:
-    """Ratios are of sums. Most windows have next to no influence, and their own ratios would swamp a mean."""
-    own = draws.influence
+def _group(measured: _Measured, mask: Mask) -> Group:
+    """Return the means over the windows in `mask`.
+
+    Ratios are taken of sums, as most windows have next to no influence and their own ratios would swamp a mean.
+    """
+    own = measured.influence
 
     def ratio(above: NDArray[np.float64], below: NDArray[np.float64]) -> float | None:
         found = float(quotient(above[mask].sum(), below[mask].sum()))
@@ -183,6 +201,6 @@ def _group(draws: _Draws, mask: Mask) -> Group:
         ratio_lower=ratio((np.sqrt(own.low_variance) - own.residual_norm) ** 2, own.low_variance),
         ratio_upper=ratio((np.sqrt(own.low_variance) + own.residual_norm) ** 2, own.low_variance),
         difference=own.difference[mask].mean(),
-        high_loss=draws.losses[0, mask].mean(),
-        low_loss=draws.losses[1, mask].mean(),
+        high_loss=measured.losses[0, mask].mean(),
+        low_loss=measured.losses[1, mask].mean(),
     )

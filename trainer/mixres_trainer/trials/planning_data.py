@@ -1,8 +1,8 @@
-"""The windows that advice may rest on, which are labelled, at full resolution and not for the test, and their folds."""
+"""The windows that a plan or an influence study may use, and their folds for cross-validation."""
 
 import math
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Self
 
 import numpy as np
 
@@ -23,19 +23,25 @@ _STRETCHES = 3 * FOLDS
 
 @dataclass(frozen=True)
 class PlanningData:
+    """A stream's labelled windows, with masks of those that may be used. Test windows are in neither mask."""
+
     windows: Windows
     train: Mask
-    """Those that a fit would train on."""
+    """Marks the windows that a fit would train on."""
     full: Mask
-    """Those of them that are at full resolution, and whose label has enough to learn from and to try on."""
+    """Marks those of `train` that are at full resolution, and whose label has enough windows to cross-validate."""
     test_split: str
+    """Says in words which windows were set aside for the test."""
     caveats: list[str]
 
     @classmethod
     def open(
         cls, data: Data, stream: str | None, version: str | None, selection: Selection | None, test: str | None
     ) -> Self:
-        """The test windows are those of a plain `trainer fit`, whatever the selection and the seed."""
+        """Read the windows and set the test ones aside. Raise MixresError if too few remain at full resolution.
+
+        Without `test`, the test windows are those of a plain `trainer fit`, whatever the selection and the seed.
+        """
         windows = whole = open_windows(data, stream, version, None)
         split, caveats = split_windows(whole, test=test, seed=0), []
         if selection and selection.describe():
@@ -65,7 +71,10 @@ class PlanningData:
         return cls(windows, train, full & windows.label.is_in(kept), split.how, caveats)
 
     def thinned(self, mask: Mask, most: int, seed: int) -> Mask:
-        """A random part, if there are more than `most`, or more than memory should hold. Rare labels keep theirs."""
+        """Return a random part of `mask`, with `most` windows at most, or fewer if memory would not hold them.
+
+        Each label's first few windows are taken before any others, so that a rare label keeps its own.
+        """
         stream, labels = self.windows.stream, self.windows.label.codes
         most = min(most, _MOST_VALUES // (len(stream.channels) * math.prod(stream.shape)))
         rows, turn = np.random.default_rng(seed).permutation(np.flatnonzero(mask)), np.full(len(mask), _KEPT_A_LABEL)
@@ -79,35 +88,21 @@ class PlanningData:
 
 @dataclass(frozen=True)
 class Folds:
+    """The splits of a cross-validation, and the groups of windows that they keep whole."""
+
     splits: list[Split]
     groups: Integers
-    """For each window. Those of one group are alike, and so count as one for an interval."""
-    unit: Literal["subject", "recording", "stretch"]
+    """Each window's group. The windows of a group are alike, so a confidence interval counts them as one."""
+    unit: str
+    """What a group is: a "subject", a "recording", or a "stretch" of consecutive windows with one label."""
 
 
 def cross_folds(windows: Windows, tried: Mask, seed: int) -> Folds:
-    """Each of `tried` is validated once. Folds keep apart the largest groups of which every label has several."""
-    labels = windows.label.codes
+    """Split the windows into folds, so that each of `tried` is validated once.
 
-    def suffices(groups: Integers) -> bool:
-        holders = (len(np.unique(groups[tried & (labels == label)])) for label in np.unique(labels[tried]))
-        return len(np.unique(groups[tried])) >= _LEAST_GROUPS and min(holders) >= FOLDS
-
-    if suffices(windows.subject.codes):
-        return _dealt(windows, tried, windows.subject.codes, "subject", seed)
-    if suffices(windows.recording):
-        return _dealt(windows, tried, windows.recording, "recording", seed)
-    stretches, order = np.full(len(windows), -1), np.lexsort((windows.start, windows.recording))
-    for label in np.unique(labels[tried]):
-        rows = order[(tried & (labels == label))[order]]
-        stretches[rows] = label * _STRETCHES + np.arange(len(rows)) * _STRETCHES // len(rows)
-    return _dealt(windows, tried, stretches, "stretch", seed)
-
-
-def _dealt(
-    windows: Windows, tried: Mask, groups: Integers, unit: Literal["subject", "recording", "stretch"], seed: int
-) -> Folds:
-    """Each group goes to the fold that has had its labels the least."""
+    Groups stay whole. In a random order, each goes to the fold that so far has the fewest groups with its labels.
+    """
+    unit, groups = _independent_groups(windows, tried)
     held, fold_of = np.zeros((FOLDS, len(windows.label.names))), np.full(len(windows), -1)
     for group in np.random.default_rng(seed).permutation(np.unique(groups[tried])):
         own = np.unique(windows.label.codes[tried & (groups == group)])
@@ -119,3 +114,17 @@ def _dealt(
     if any(len(np.unique(windows.label.codes[split.train])) < 2 for split in splits):
         raise MixresError("There is too little data to tell: the windows overlap so much that none can be kept apart.")
     return Folds(splits, groups, unit)
+
+
+def _independent_groups(windows: Windows, tried: Mask) -> tuple[str, Integers]:
+    """Return the largest unit of which every label has one for each fold, and each window's group in that unit."""
+    labels = windows.label.codes
+    for unit, groups in (("subject", windows.subject.codes), ("recording", windows.recording)):
+        holders = (len(np.unique(groups[tried & (labels == label)])) for label in np.unique(labels[tried]))
+        if len(np.unique(groups[tried])) >= _LEAST_GROUPS and min(holders) >= FOLDS:
+            return unit, groups
+    stretches, order = np.full(len(windows), -1), np.lexsort((windows.start, windows.recording))
+    for label in np.unique(labels[tried]):
+        rows = order[(tried & (labels == label))[order]]
+        stretches[rows] = label * _STRETCHES + np.arange(len(rows)) * _STRETCHES // len(rows)
+    return "stretch", stretches

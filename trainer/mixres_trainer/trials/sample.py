@@ -1,4 +1,4 @@
-"""Some of a source's windows, in memory, and what a model would read of them at any resolution."""
+"""A sample of windows held in memory, and the inputs that a model would get from them at any resolution."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -18,24 +18,31 @@ _GROUP_WINDOWS = 256
 
 
 class Inputs(NamedTuple):
+    """A model's inputs at one resolution, for those of a sample's windows that can be had at it."""
+
     rows: Integers
+    """The windows' rows in the sample, in rising order."""
     values: NDArray[np.float32]
-    """[rows, channels, *size]"""
+    """The front end's output, with shape [rows, channels, *size]."""
 
     def take(self, rows: Integers) -> NDArray[np.float32]:
+        """Return the inputs of these rows of the sample, all of which must be in `self.rows`."""
         return np.asarray(self.values[self.rows.searchsorted(rows)])
 
 
 @dataclass(frozen=True)
 class Sample:
+    """A source of windows that holds them all in memory. `table` describes them, one to a row."""
+
     stream: Stream
     table: pa.Table
     held: list[Samples] = field(default_factory=list)
-    """Each window's values, at its own resolution."""
+    """Each window's values, [channels, *size], at the resolution at which it was stored."""
     version: str | None = None
 
     @classmethod
     def of(cls, windows: Windows, mask: Mask) -> Self:
+        """Load the windows that `mask` marks."""
         found = {row: values for row, values in windows.source.values() if mask[row]}
         for row, values in found.items():
             check_values(windows, row, values)
@@ -43,10 +50,11 @@ class Sample:
         return cls(windows.stream, source.table.filter(mask), [found[row] for row in sorted(found)], source.version)
 
     def values(self) -> Iterator[tuple[int, Samples]]:
+        """Yield each window's row and values, as every source of windows does."""
         return enumerate(self.held)
 
     def inputs(self, front_end: FrontEnd, resolution: Resolution) -> Inputs:
-        """Of the windows that are at that resolution, and of those at full resolution, reduced to it."""
+        """Return the inputs of the windows that are stored at `resolution`, and of full ones reduced as on a device."""
         stored = self.table["resolution"].to_numpy()
         rows = np.flatnonzero(np.isin(stored, [str(resolution), str(FULL)]))
         inputs = np.empty((len(rows), len(self.stream.channels), *front_end.size(resolution)), np.float32)

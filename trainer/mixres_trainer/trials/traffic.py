@@ -1,7 +1,7 @@
-"""The bytes that a live device would spend, from a sample's windows encoded as it would encode them."""
+"""The bytes that a live device would spend, estimated by encoding a sample's windows as the device would."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 
@@ -16,10 +16,11 @@ from mixres_trainer.evaluation.costs import Cost, prediction_cost, summary_cost
 from mixres_trainer.trials.sample import Sample
 
 DAY = 86_400
+"""The seconds in a day."""
 _RECEIPT_BYTES = 240
-"""With MQTT's framing, and that of the batch."""
+"""The bytes of one receipt, with MQTT's framing of both the receipt and its batch."""
 _HEARTBEAT_BYTES = 340
-"""Of a device with one stream and a model."""
+"""The bytes of one heartbeat from a device with one stream and a model."""
 _PING_BYTES_A_DAY = 5760
 _ENCODED_WINDOWS = 512
 _ENCODED_BATCHES = 32
@@ -30,14 +31,17 @@ _BEGINNING_US = 1_800_000_000_000_000
 
 
 def window_bytes(sample: Sample, resolution: Resolution) -> float:
-    """In a batch of 256."""
+    """Return the bytes that one window takes at this resolution, with its share of a batch of 256."""
     cost = _cost(sample, resolution, _USUAL_BATCH_WINDOWS, sample.stream.window_seconds)
     return round(cost.row_bytes + cost.batch_bytes / _USUAL_BATCH_WINDOWS, 1)
 
 
 @dataclass
 class Traffic:
-    """All figures are MQTT's bytes a day, both ways. Windows are taken to come evenly."""
+    """The traffic of one device that senses windows like the sample's, evenly through the day.
+
+    Every figure is in bytes a day over MQTT, in both directions.
+    """
 
     sample: Sample
     windows_a_day: float
@@ -52,67 +56,60 @@ class Traffic:
 
     @property
     def allowed(self) -> float:
+        """The bytes a day that the budget allows, or infinity without a budget."""
         return self.budget.bytes * DAY / self.budget.seconds if self.budget else math.inf
 
     def total(self, resolution: Resolution, full_share: float = 0.0) -> float:
+        """Return all bytes a day: summaries, the share at full resolution, predictions, heartbeats and pings."""
         return self.summaries(resolution, full_share) + self.predictions + self.upkeep
 
     def summaries(self, resolution: Resolution, full_share: float = 0.0) -> float:
-        """A window of the share goes twice, as a summary and whole."""
+        """Return the bytes a day of the windows. Those in `full_share` go twice, as a summary and in full."""
         whole = self._sent(self._cost(FULL), full_share) if full_share else 0.0
         return self._sent(self._cost(resolution), 1.0) + whole
 
     @cached_property
     def predictions(self) -> float:
-        chance, origins = (
-            np.random.default_rng(0),
-            _origins(self.sample, range(_ENCODED_WINDOWS), DAY / self.windows_a_day),
-        )
-        rows = [Prediction(each, FULL, 1, each.label or "", chance.uniform(0.5, 1)) for each in origins]
+        """The bytes a day of one prediction for each window."""
+        rng = np.random.default_rng(0)
+        origins = _origins(self.sample, range(_ENCODED_WINDOWS), DAY / self.windows_a_day)
+        rows = [Prediction(each, FULL, 1, each.label or "", rng.uniform(0.5, 1)) for each in origins]
         return self._sent(prediction_cost(rows[: math.ceil(self._rows_a_batch)], self.sample.stream), 1.0)
 
     @property
     def upkeep(self) -> float:
-        """Heartbeats and pings."""
+        """The bytes a day of heartbeats and pings."""
         usual = _HEARTBEAT_BYTES * DAY / HEARTBEAT_SECONDS
         return _PING_BYTES_A_DAY + min(usual, HEARTBEAT_BUDGET_SHARE * self.allowed)
 
     @property
     def packaging(self) -> float:
-        """What the batches of summaries and of predictions would take if they were empty."""
+        """The bytes a day that the batches of summaries and of predictions would take if they were empty."""
         return 2 * self._sent(Cost(0, self._cost(FULL).batch_bytes), 1.0)
 
     def _sent(self, cost: Cost, share: float) -> float:
+        """Return the bytes a day for a share of the windows. A batch is sealed at the delay, or sooner if full."""
         content = share * self.windows_a_day * cost.row_bytes
         timed = self.windows_a_day / max(self._rows_a_batch, 1 / share)
         return content + max(timed, content / batch_target_bytes(self.budget)) * (cost.batch_bytes + _RECEIPT_BYTES)
 
 
 def _cost(sample: Sample, resolution: Resolution, rows_a_batch: int, hop_seconds: float) -> Cost:
-    """The mean of some batches from all over the sample."""
+    """Return the bytes of a row and of a batch's overhead, averaged over batches from all through the sample."""
     stream, whole = sample.stream, np.flatnonzero(sample.table["resolution"].to_numpy() == str(FULL))
-    count = max(
-        1, min(len(whole), _ENCODED_WINDOWS, _ENCODED_VALUES // (len(stream.channels) * math.prod(stream.shape)))
-    )
+    most = min(_ENCODED_WINDOWS, _ENCODED_VALUES // (len(stream.channels) * math.prod(stream.shape)))
+    count = max(1, min(len(whole), most))
     rows = whole[np.linspace(0, len(whole) - 1, count).astype(int)].tolist()
-    windows = [
-        Window(origin, sample.held[row]) for row, origin in zip(rows, _origins(sample, rows, hop_seconds), strict=True)
-    ]
+    origins = _origins(sample, rows, hop_seconds)
+    windows = [Window(origin, sample.held[row]) for row, origin in zip(rows, origins, strict=True)]
     summaries, size = resolution.summarise(windows, stream), min(rows_a_batch, count)
     firsts = np.linspace(0, count - size, min(math.ceil(count / size), _ENCODED_BATCHES)).astype(int)
     return Cost(*np.mean([summary_cost(summaries[first : first + size], stream) for first in firsts], axis=0).tolist())
 
 
-def _origins(sample: Sample, rows: Sequence[int], hop_seconds: float) -> list[Origin]:
-    """As of one live recording."""
+def _origins(sample: Sample, rows: Sequence[int], hop_seconds: float) -> Iterator[Origin]:
+    """Yield origins for these rows as if they were consecutive windows of one live recording."""
     labels, length = sample.table["label"].to_pylist(), math.prod(sample.stream.shape)
-    return [
-        Origin(
-            _RECORDING,
-            place * length,
-            length,
-            _BEGINNING_US + round(place * hop_seconds * 1e6),
-            label=labels[row % len(labels)],
-        )
-        for place, row in enumerate(rows)
-    ]
+    for place, row in enumerate(rows):
+        time_us = _BEGINNING_US + round(place * hop_seconds * 1e6)
+        yield Origin(_RECORDING, place * length, length, time_us, label=labels[row % len(labels)])

@@ -1,8 +1,8 @@
-"""A trial: what `trainer fit` would learn if windows had arrived at other resolutions than they did."""
+"""Trials, which show what `trainer fit` would learn if windows had arrived at other resolutions than they did."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import TypeVar
 
 import numpy as np
@@ -21,39 +21,43 @@ from mixres_trainer.training.process_group import ProcessGroup
 from mixres_trainer.training.recipe import Recipe, load_recipe
 from mixres_trainer.trials import TRIAL_STEPS
 from mixres_trainer.trials.sample import Inputs, Sample
-from mixres_trainer.trials.workers import side_by_side
+from mixres_trainer.trials.workers import run_in_parallel
 
 _Result = TypeVar("_Result")
 _BATCH_VALUES = 2**18
 
 
 def trial_recipe(model: str | None = None, steps: int | None = None) -> Recipe:
-    """The model's default, but shorter and in smaller batches, as there is little data and much to try."""
+    """Return the model's default recipe with fewer steps and smaller batches, to suit many trials on little data."""
     return load_recipe({"batch_size": 32}, model=model, steps=TRIAL_STEPS if steps is None else steps)
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One model to train: which of a sample's windows arrive at which resolution, and which are held out."""
+
     train: Mapping[Resolution, Mask]
-    """The sample's windows that arrive at each resolution."""
+    """For each resolution, a mask of the training windows that arrive at it."""
     test: Mask
     recipe: Recipe
     seed: int
     reads: Sequence[Resolution] = (FULL,)
-    """Those at which the test windows are read."""
+    """The resolutions at which the test windows will be read."""
 
 
 @dataclass(frozen=True)
 class Trained:
+    """A trial's trained model, which `job` holds, and its test windows."""
+
     job: Job
     rows: Integers
-    """Of the test windows."""
+    """The test windows' rows in the sample."""
     targets: Integers
-    """Their places among the model's labels, or -1."""
+    """Each test window's index among the model's labels, or -1 if the model does not know its label."""
     inputs: Mapping[Resolution, Inputs]
 
     def batches(self, resolution: Resolution) -> Iterator[Tensor]:
-        """The test windows. Every resolution is cut into the same batches."""
+        """Yield the test windows as [batch, channels, *size]. Every resolution is cut into the same batches."""
         front_end = self.job.front_end
         step = max(1, _BATCH_VALUES // (len(front_end.stream.channels) * int(np.prod(front_end.shape))))
         for first in range(0, len(self.rows), step):
@@ -61,26 +65,32 @@ class Trained:
 
 
 def verdicts(trained: Trained, resolution: Resolution = FULL, *, enlarged: bool = False) -> NDArray[np.float64]:
-    """[2, test windows]: whether the model was right, and the probability that it gave to the true label."""
+    """Return [2, test windows]: whether the model was right, and the probability that it gave to the true label.
+
+    The windows are read at `resolution`. With `enlarged` they are first brought to the full size, so that an ARRN
+    cannot skip.
+    """
     job, batches = trained.job, trained.batches(resolution)
     logits = [job.predict(job.classifier.enlarge(batch) if enlarged else batch) for batch in batches]
-    chances = torch.cat(logits).softmax(1).numpy()
+    probabilities = torch.cat(logits).softmax(1).numpy()
     targets = trained.targets
-    true = np.where(targets >= 0, chances[np.arange(len(targets)), targets], 0)
-    return np.stack([chances.argmax(1) == targets, true]).astype(np.float64)
+    true = np.where(targets >= 0, probabilities[np.arange(len(targets)), targets], 0)
+    return np.stack([probabilities.argmax(1) == targets, true]).astype(np.float64)
 
 
 class Trials:
+    """Runs trials on one sample, and caches the sample's inputs at recent resolutions."""
+
     def __init__(self, sample: Sample) -> None:
         self.sample, self.windows = sample, Windows(sample)
         self._inputs = lru_cache(maxsize=12)(sample.inputs)
 
     def run(self, trials: Sequence[Trial], measure: Callable[[Trained], _Result], title: str) -> Iterator[_Result]:
-        """What `measure` makes of each trained model, in order."""
-        return side_by_side((self.work(trial, measure) for trial in trials), len(trials), title)
+        """Train the trials in parallel, under a progress bar, and yield in order what `measure` makes of each."""
+        return run_in_parallel((self.work(trial, measure) for trial in trials), len(trials), title)
 
     def work(self, trial: Trial, measure: Callable[[Trained], _Result]) -> Callable[[], _Result]:
-        """It holds all that it needs, and so can run in another process."""
+        """Return a function that trains one trial and measures it. It carries its data, and so runs in any process."""
         table, stream = self.sample.table, self.sample.stream
         arrived, train = table["resolution"].to_numpy().copy(), np.zeros(len(table), bool)
         for resolution, mask in trial.train.items():
@@ -90,20 +100,16 @@ class Trials:
         front_end = FrontEnd.of(stream, choose_view(windows, train, trial.recipe.view))
         needed = {each for each in (*trial.train, *trial.reads) if front_end.view in each.method.views(stream)}
         inputs = {each: self._inputs(front_end, each) for each in needed}
-        return partial(_train, windows, Split(train, trial.test, "a trial's"), trial, inputs, measure)
+        return lambda: measure(_train(trial, windows, train, inputs))
 
 
-def _train(
-    windows: Windows,
-    split: Split,
-    trial: Trial,
-    inputs: Mapping[Resolution, Inputs],
-    measure: Callable[[Trained], _Result],
-) -> _Result:
-    team = ProcessGroup(device="cuda:0" if torch.cuda.is_available() else "cpu")
-    job = Job(JobSpec(windows=windows, recipe=trial.recipe, seed=trial.seed, team=team), split, tests_reduced=False)
+def _train(trial: Trial, windows: Windows, train: Mask, inputs: Mapping[Resolution, Inputs]) -> Trained:
+    """Train as a fit does, but on inputs that are already in memory."""
+    group = ProcessGroup(device="cuda:0" if torch.cuda.is_available() else "cpu")
+    spec = JobSpec(windows=windows, recipe=trial.recipe, seed=trial.seed, team=group)
+    job = Job(spec, Split(train, trial.test, "a trial's"), tests_reduced=False)
     for pool in job.mix.pools:
         pool.examples.hold(inputs[pool.examples.resolution].take(pool.examples.rows))
     job.train(None)
-    rows = np.flatnonzero(split.test)
-    return measure(Trained(job, rows, job.targets[rows], inputs))
+    rows = np.flatnonzero(trial.test)
+    return Trained(job, rows, job.targets[rows], inputs)

@@ -1,4 +1,4 @@
-"""Work spread over the cores. On small models, a process for each core is far quicker than threads."""
+"""Running tasks on all cores. For small models, a process on each core is far quicker than torch's threads."""
 
 import os
 import warnings
@@ -14,36 +14,36 @@ from mixres_shared.terminal import progress_bar
 
 _Result = TypeVar("_Result")
 _MOST_WORKERS = 8
-"""Each holds its own torch, which takes half a gigabyte."""
+"""Each worker loads its own torch, which takes half a gigabyte."""
+_follow_parent_once = cache(follow_parent)
 
 
-def side_by_side(works: Iterable[Callable[[], _Result]], count: int, title: str) -> Iterator[_Result]:
-    """Their results, in order. Each has one thread, so results do not depend on the number of cores.
+def run_in_parallel(tasks: Iterable[Callable[[], _Result]], count: int, title: str) -> Iterator[_Result]:
+    """Run `count` tasks in worker processes, under a progress bar, and yield their results in order.
 
-    OMP_NUM_THREADS limits the processes. With a GPU, the works take turns on it.
+    Each task gets one thread, so results do not depend on the number of cores. OMP_NUM_THREADS limits the number of
+    processes. With a GPU, the tasks take turns on it.
     """
     allowed = os.environ.get("OMP_NUM_THREADS", "")
     most = 1 if torch.cuda.is_available() else max(1, int(allowed)) if allowed.isdecimal() else _MOST_WORKERS
     warnings.filterwarnings("ignore", "A worker stopped while")  # joblib replaces one that has grown, and loses nothing
     pool = joblib.Parallel(min(most, joblib.cpu_count()), return_as="generator", batch_size=1)
     with progress_bar(title, count) as update:
-        for done, result in enumerate(pool(joblib.delayed(_do)(work, os.getpid()) for work in works), start=1):
+        for done, result in enumerate(
+            pool(joblib.delayed(_run_on_one_thread)(task, os.getpid()) for task in tasks), start=1
+        ):
             update(done, "")
             yield result
 
 
-def _do(work: Callable[[], _Result], owner: int) -> _Result:
-    if os.getpid() != owner:
-        _follow(owner)
+def _run_on_one_thread(task: Callable[[], _Result], parent: int) -> _Result:
+    """Run a task, and restore torch's threads and random state. A worker ends when its parent does."""
+    if os.getpid() != parent:
+        _follow_parent_once(parent)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
         with torch.random.fork_rng(devices=[0] if torch.cuda.is_available() else []):
-            return work()
+            return task()
     finally:
         torch.set_num_threads(threads)
-
-
-@cache
-def _follow(owner: int) -> None:
-    follow_parent(owner)
