@@ -1,4 +1,11 @@
-"""The cloud side of mixres: the service that receives batches, the store, and the fleet's keys and releases."""
+"""The cloud side of mixres: the service that receives batches, the store, and the fleet's keys and releases.
+
+To follow a batch, start in `service`, the loop of `ingest serve`. It hands the batch to `receive`, which validates it
+and commits it to `store`, and `datasets` reads it back. `fleet` has what goes the other way: releases, policies and
+requests. `cli` and `console` are thin layers over these.
+
+Programs start from `Fleet`. The names in `__all__` are public, and all others may change.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,9 @@
-"""`ingest serve`: the loop between the broker and the store."""
+"""The service behind `ingest serve`: one loop between the broker and the store.
+
+Each turn takes messages from the inbox. Batches go to the intake, which commits them and then gives their receipts.
+Heartbeats and fetches go to the responder, which answers with whatever the device lacks. A second thread merges the
+store's small files, and a third serves the page and the metrics.
+"""
 
 import itertools
 import logging
@@ -6,7 +11,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -16,7 +21,7 @@ from mixres_ingest.fleet.api import Fleet
 from mixres_ingest.fleet.ledger import Ledger
 from mixres_ingest.fleet.responder import Responder
 from mixres_ingest.fleet.trust.keys import ensure_identity
-from mixres_ingest.fleet.trust.mosquitto import OwnBroker
+from mixres_ingest.fleet.trust.mosquitto import FleetBroker
 from mixres_ingest.receive.broker import embedded_broker
 from mixres_ingest.receive.inbox import Inbox
 from mixres_ingest.receive.intake import Intake
@@ -36,11 +41,13 @@ from mixres_shared.wire.transport import Assembler, Topic, split
 _log = logging.getLogger(__name__)
 
 _COMMIT_SECONDS = 0.25
-_WORTH_A_COMMIT_BYTES = 2**20
-_COMMIT_BYTES = 32 * 2**20
+"""How long batches are gathered for one commit."""
+_MIN_COMMIT_BYTES = 2**20
+"""Once this much is waiting, a commit no longer waits for messages that have not arrived."""
+_MAX_COMMIT_BYTES = 32 * 2**20
 _STUCK_SECONDS = 60
 _UPKEEP_SECONDS = 2.0
-_COMPLAINTS_A_MINUTE = 20
+_WARNINGS_A_MINUTE = 20
 _PathLike = str | os.PathLike[str]
 
 
@@ -60,21 +67,37 @@ def serve(
     on_ready: Callable[[dict[str, str]], None] | None = None,
     trusted_network: bool = False,
 ) -> None:
-    """Receive batches and hand out what has been signed, until `stop` is set. Any number of these may serve one store.
+    """Store the batches that devices send, and deliver releases, policies and requests to them, until `stop` is set.
 
-    Joins the broker at the URL `broker`, else the fleet's own Mosquitto, else starts the embedded one on loopback at
-    `port`. `on_ready` is called with the URLs of the `broker` and of `http`, once devices will be heard.
-    A `broker` without TLS is refused unless it is on loopback, or `trusted_network` is true.
+    It joins the broker at the URL `broker`. Without one, it uses the fleet's own Mosquitto, if `ingest init --host` has
+    set that up and no `port` is given. Otherwise it starts an embedded broker on loopback at `port`, which is 1883 by
+    default, and any free port for 0.
+
+    `ca`, `certificate`, `key`, `username` and `password_file` are the credentials for `broker`. A broker without TLS is
+    refused unless it is on loopback or `trusted_network` is true. Any number of workers may serve one store, and with
+    `share` they split the broker's messages between them.
+
+    The fleet page and the metrics are served at `http`, written as "PORT" or "HOST:PORT". Once devices can be heard,
+    `on_ready` is called with a dict that has the URLs "broker" and "http".
+
+    >>> import threading
+    >>> from mixres_ingest import Fleet, serve
+    >>> stop = threading.Event()
+    >>> def on_ready(urls):
+    ...     print(urls["broker"])
+    ...     stop.set()
+    >>> serve(Fleet("fleet"), port=0, http="0", stop=stop, on_ready=on_ready)
+    mqtt://127.0.0.1:...
     """
     given = {"ca": ca, "certificate": certificate, "key": key, "username": username, "password_file": password_file}
     credentials = Credentials.model_validate(given)
     if broker:
         Broker.parse(broker).check_transport(trusted_network=trusted_network)
-    elif share or trusted_network or any(given.values()):
+    elif share or trusted_network or credentials.is_given:
         raise MixresError("--share, --trusted-network and credentials are for a broker that you name with --broker.")
     with ExitStack() as stack:
         storage, name = open_storage(fleet.folder), ensure_identity(fleet.folder).name
-        own = OwnBroker.read(fleet.folder) if broker is None and port is None else None
+        own = FleetBroker.read(fleet.folder) if broker is None and port is None else None
         if own:
             address, credentials, share = stack.enter_context(own.running()), own.ingest_credentials, True
         elif broker:
@@ -100,7 +123,7 @@ def serve(
 
 
 def _take_worker_name(folder: Path, stack: ExitStack) -> str:
-    """The same after a restart, and unlike that of any other worker that is running."""
+    """Return a name that no running worker has, and hold its lock. A worker that restarts gets its name back."""
     for number in itertools.count(1):
         with suppress(MixresError):
             stack.enter_context(locked(folder / f"serve-{number}.lock", if_taken="taken"))
@@ -109,6 +132,8 @@ def _take_worker_name(folder: Path, stack: ExitStack) -> str:
 
 
 class _Service:
+    """One worker's loop, which connects the broker to the intake and the responder."""
+
     def __init__(self, fleet_name: str, storage: Storage, worker: str, connection: Connection, inbox: Inbox) -> None:
         self.metrics = Metrics()
         self._name = fleet_name
@@ -119,23 +144,25 @@ class _Service:
         store.sync()
         self._intake = Intake(store)
         self._roster = Roster(storage, worker)
-        self._answering = Responder(Ledger(store.control), self._roster)
+        self._responder = Responder(Ledger(store.control), self._roster)
         self._assembler = Assembler(max_bytes=96 * 2**20)
         self._was_connected = True
         self._last_turn = self._last_commit = self._last_refresh = time.monotonic()
-        self._next_chores = 0.0
+        self._next_periodic_tasks = 0.0
         self._dropped = 0
-        self._complained_of: set[str] = set()
-        self._forget_complaints = 0.0
+        self._warned_about: set[str] = set()
+        self._warnings_reset_at = 0.0
 
     def problem(self) -> str | None:
+        """Return why this worker is unhealthy, as `/healthz` reports it, or None if it is well."""
         if not self._connection.ready.is_set():
             return self._connection.describe_problem()
         return "ingest is stuck" if time.monotonic() - self._last_turn > _STUCK_SECONDS else self._intake.problem
 
     def run(self, stop: threading.Event) -> None:
+        """Take messages, commit their batches and send the receipts, over and over until `stop` is set."""
         ended = threading.Event()
-        upkeep = threading.Thread(target=self._keep_up, args=(ended,), daemon=True)
+        upkeep = threading.Thread(target=self._run_upkeep, args=(ended,), daemon=True)
         upkeep.start()
         try:
             while not stop.is_set():
@@ -146,26 +173,27 @@ class _Service:
                             self._send_receipt(device, receipt)
                     self._last_commit = time.monotonic()
                 self._last_turn = time.monotonic()
-                if self._last_turn >= self._next_chores:
-                    self._do_chores()
-            self._do_chores()
+                if self._last_turn >= self._next_periodic_tasks:
+                    self._run_periodic_tasks()
+            self._run_periodic_tasks()
         finally:
             ended.set()
             upkeep.join(30)
 
     def _take_messages(self) -> None:
-        """Take what has come, so that a busy fleet shares commits and a quiet one does not wait."""
+        """Handle messages until a commit is due. A busy fleet's batches share commits, and a lone one does not wait."""
         message = self._inbox.take(0.2)
         deadline = time.monotonic() + _COMMIT_SECONDS
         while message is not None:
             self._handle(*message)
             now, waiting = time.monotonic(), self._intake.waiting_bytes
-            if now > deadline or waiting > _COMMIT_BYTES:
+            if now > deadline or waiting > _MAX_COMMIT_BYTES:
                 return
-            rest = self._last_commit + _COMMIT_SECONDS - now if waiting < _WORTH_A_COMMIT_BYTES else 0.0
+            rest = self._last_commit + _COMMIT_SECONDS - now if waiting < _MIN_COMMIT_BYTES else 0.0
             message = self._inbox.take(max(0.005, rest))
 
     def _handle(self, topic: Topic, payload: bytes) -> None:
+        """Pass a message to the intake or the responder, once all its parts have arrived, and send the replies."""
         self.metrics.received_bytes.inc(len(payload))
         try:
             match self._assembler.add(topic.device, topic.kind, payload):
@@ -175,33 +203,34 @@ class _Service:
                 case ("heartbeat", encoded):
                     heartbeat = Heartbeat.decode(encoded)
                     if heartbeat.probe:  # so that a device that starts just after a deploy hears of it
-                        self._offer_news(unless_within=0.05)
-                    for message in self._answering.on_heartbeat(topic.device, heartbeat):
-                        self._send(*message)
+                        self._offer_new_documents(min_interval=0.05)
+                    self._send(self._responder.on_heartbeat(topic.device, heartbeat))
                 case ("fetch", encoded):
-                    for message in self._answering.on_fetch(topic.device, Fetch.decode(encoded)):
-                        self._send(*message)
+                    self._send(self._responder.on_fetch(topic.device, Fetch.decode(encoded)))
         except (MixresError, OSError) as error:
             if topic.kind in ("heartbeat", "fetch"):
-                self._complain(topic.device, f"passed over a {topic.kind}: {error}")
+                self._warn(topic.device, f"passed over a {topic.kind}: {error}")
             else:
                 self._send_receipt(topic.device, Receipt(status="retry", reason=str(error)[:500]))
 
-    def _offer_news(self, *, unless_within: float) -> None:
-        if time.monotonic() - self._last_refresh >= unless_within:
-            for message in self._answering.refresh():
-                self._send(*message)
+    def _offer_new_documents(self, *, min_interval: float) -> None:
+        """Send newly signed documents to devices, unless the ledger was read in the last `min_interval` seconds."""
+        if time.monotonic() - self._last_refresh >= min_interval:
+            self._send(self._responder.refresh())
             self._last_refresh = time.monotonic()
 
-    def _do_chores(self) -> None:
+    def _run_periodic_tasks(self) -> None:
+        """Offer new documents, save the roster, steer rollouts, update the metrics and log the broker's state.
+
+        This runs about once a second, or less often if it would take over a twentieth of the time.
+        """
         began = time.monotonic()
         with suppress(OSError, MixresError):  # a store that is full or away is reported when a batch meets it
-            self._offer_news(unless_within=0)
+            self._offer_new_documents(min_interval=0)
             self._intake.erasures.refresh()
             self._roster.forget(lambda device: self._intake.erasures.has("device", device))
             self._roster.save()
-            for message in self._answering.steer(lambda: last_sightings(self._storage)):
-                self._send(*message)
+            self._send(self._responder.steer(lambda: last_sightings(self._storage)))
         self.metrics.devices.set(sum(each.is_online for each in self._roster.devices.values()))
         self.metrics.inbox_bytes.set(self._inbox.size)
         self.metrics.dropped.inc((dropped := self._inbox.dropped) - self._dropped)
@@ -212,10 +241,10 @@ class _Service:
                 _log.info("connected to the broker again")
             else:
                 _log.warning("%s. Trying again; devices keep their batches.", self._connection.describe_problem())
-        self._next_chores = time.monotonic() + max(1.0, 20 * (time.monotonic() - began))
+        self._next_periodic_tasks = time.monotonic() + max(1.0, 20 * (time.monotonic() - began))
 
-    def _keep_up(self, ended: threading.Event) -> None:
-        """On a thread of its own, so that merging files never holds up a receipt."""
+    def _run_upkeep(self, ended: threading.Event) -> None:
+        """Merge the store's small files until `ended` is set. It has a thread of its own, so no receipt waits on it."""
         store = Store(self._storage)
         jobs = [Upkeep(table) for table in (store.summaries, store.predictions, store.labels)]
         while not ended.wait(_UPKEEP_SECONDS):
@@ -225,22 +254,25 @@ class _Service:
                 _log.warning("cannot merge the store's small files now: %s", error)
                 ended.wait(60)
 
-    def _complain(self, device: str, complaint: str) -> None:
-        """Once a minute for each device, and only for so many."""
-        if time.monotonic() >= self._forget_complaints:
-            self._complained_of, self._forget_complaints = set(), time.monotonic() + 60
-        if device not in self._complained_of and len(self._complained_of) < _COMPLAINTS_A_MINUTE:
-            self._complained_of.add(device)
-            _log.warning("%s: %s", device, printable(complaint))
+    def _warn(self, device: str, problem: str) -> None:
+        """Log a device's problem, at most once a minute for each device, and for a limited number of devices."""
+        if time.monotonic() >= self._warnings_reset_at:
+            self._warned_about, self._warnings_reset_at = set(), time.monotonic() + 60
+        if device not in self._warned_about and len(self._warned_about) < _WARNINGS_A_MINUTE:
+            self._warned_about.add(device)
+            _log.warning("%s: %s", device, printable(problem))
 
     def _send_receipt(self, device: str, receipt: Receipt) -> None:
+        """Count a receipt and send it. One that refuses a batch is logged, unless the store itself is at fault."""
         self.metrics.receipts.labels(receipt.status).inc()
         if receipt.status != "stored" and receipt.reason != self._intake.problem:
             verb = "rejected a batch" if receipt.status == "rejected" else "asked for a batch again"
-            self._complain(device, f"{verb}: {receipt.reason}")
-        self._send(device, "receipt", receipt.encode())
+            self._warn(device, f"{verb}: {receipt.reason}")
+        self._send([(device, "receipt", receipt.encode())])
 
-    def _send(self, device: str, kind: str, payload: bytes) -> None:
-        for sent_kind, piece in split(kind, payload):
-            if not self._connection.publish(str(Topic(self._name, "down", device, sent_kind)), piece):
-                return
+    def _send(self, messages: Iterable[tuple[str, str, bytes]]) -> None:
+        """Publish each (device, kind, payload), in parts if it is large. A device asks again for what is not sent."""
+        for device, kind, payload in messages:
+            for sent_kind, piece in split(kind, payload):
+                if not self._connection.publish(str(Topic(self._name, "down", device, sent_kind)), piece):
+                    break

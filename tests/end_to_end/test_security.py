@@ -2,6 +2,7 @@ import json
 import os
 import re
 import shlex
+import socket
 import subprocess
 from contextlib import ExitStack
 
@@ -14,7 +15,7 @@ from mixres_device.capture.check import broker_problem
 from mixres_device.cli.setup import take_bundle
 from mixres_device.config import load_config
 from mixres_ingest import Fleet, MixresError, serve
-from mixres_ingest.fleet.trust import keys as certificates
+from mixres_ingest.fleet.trust import keys
 from mixres_ingest.fleet.trust.enrolment import set_up_broker
 from mixres_shared.mqtt import Broker, Connection
 from mixres_shared.security import Bundle, Credentials
@@ -138,9 +139,9 @@ def test_the_broker_that_ingest_started_is_started_again_if_it_dies(own, enroll)
 
 
 def test_strangers_are_refused_and_a_device_refuses_a_strange_broker(tmp_path, own, enroll):
-    config, strangers = enroll("pi"), certificates.new_authority("mixres fleet")
+    config, strangers = enroll("pi"), keys.new_authority("mixres fleet")
     (tmp_path / "their-ca.pem").write_bytes(strangers.certificate_pem)
-    (tmp_path / "theirs.pem").write_bytes(certificates.for_client(strangers, "mixres.ingest").pem)
+    (tmp_path / "theirs.pem").write_bytes(keys.for_client(strangers, "mixres.ingest").pem)
 
     def problem(broker=config.broker, **changes):
         return broker_problem(
@@ -157,9 +158,9 @@ def test_strangers_are_refused_and_a_device_refuses_a_strange_broker(tmp_path, o
 
 @pytest.mark.parametrize("proof", ["password", "certificate"])
 def test_a_hosted_broker_works_by_password_or_by_certificate(tmp_path, fleet, proof, caplog):
-    authority = certificates.new_authority("host")
-    client = certificates.for_client(authority, "anyone")
-    files = {"ca": authority.certificate_pem, "server": certificates.for_broker(authority, ["127.0.0.1"]).pem}
+    authority = keys.new_authority("host")
+    client = keys.for_client(authority, "anyone")
+    files = {"ca": authority.certificate_pem, "server": keys.for_broker(authority, ["127.0.0.1"]).pem}
     files |= {"certificate": client.certificate_pem, "key": client.key_pem, "password_file": b"s3cret \xc3\xa9\r\n"}
     for name, content in (files | {"users": b"study:s3cret \xc3\xa9\n"}).items():
         (tmp_path / name).write_bytes(content)
@@ -185,9 +186,11 @@ def test_a_hosted_broker_works_by_password_or_by_certificate(tmp_path, fleet, pr
 
 def test_a_password_is_neither_sent_in_the_clear_nor_repeated(monkeypatch):
     monkeypatch.setenv("MIXRES_BROKER_PASSWORD", "s3cret")
-    with pytest.raises(MixresError, match="in the clear"):
-        Connection(Broker("broker.invalid", 1883), Credentials(username="pi"), subscriptions=[], trusted_network=True)
-    assert "s3cret" not in refusal("device", "emulate", "--broker", "mqtts://pi:s3cret@127.0.0.1")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+        with pytest.raises(MixresError, match="in the clear"):  # mixres takes 127.1 for a name, and not for loopback
+            Connection(Broker("127.1", port), Credentials(username="pi"), subscriptions=[], trusted_network=True)
+        assert "s3cret" not in refusal("device", "emulate", "--broker", f"mqtts://pi:s3cret@127.0.0.1:{port}")
 
 
 def test_ingest_joins_a_broker_without_tls_beyond_loopback_only_on_a_trusted_network(fleet, mosquitto):

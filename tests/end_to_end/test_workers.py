@@ -42,7 +42,7 @@ def test_the_store_works_on_s3_and_is_refused_without_keys(tmp_path, fleet, s3, 
     table = Store(open_storage(fleet.folder)).summaries
     table.log.refresh()
     assert table.rewrite(table.log.files())
-    table.log.shorten()
+    table.log.checkpoint()
     assert fleet.erase(subject="2").summaries == 12
     assert (len(list(fleet.dataset().values())), len(list(fleet.dataset(version="1.0").values()))) == (24, 12)
     assert fleet.release(mean_model()).number == 1

@@ -1,24 +1,31 @@
-"""Ingest's reports, as the commands print them."""
+"""The text and tables that ingest's commands print."""
 
 from typing import Any
 
 from mixres_ingest.datasets.erasing import Erased
 from mixres_ingest.datasets.labelling import Labelled
-from mixres_shared.terminal import print_table, printable
+from mixres_shared.terminal import print_json, print_table, printable
 
 _MOST_LISTED = 50
 _MOST_RECENT = 10
 
 
+def print_result(as_json: bool, document: dict[str, Any], *lines: str) -> None:
+    """Print a command's result: the document if --json was given, and otherwise the lines of text."""
+    if as_json:
+        print_json(document)
+    else:
+        print(*map(printable, lines), sep="\n")
+
+
 def print_status(report: dict[str, Any]) -> None:
+    """Print the report of `Fleet.status` as tables: devices, streams, releases, policies and requests."""
     _print_devices(report["devices"])
     for stream in report["streams"]:
         unlabelled = [("(unlabelled)", stream["unlabelled"])] if stream["unlabelled"]["windows"] else []
+        labels = [*stream["labels"].items(), *unlabelled]
         print(printable(f"Stream {stream['name']}: {stream['windows']:,} windows; {stream['description']}"))
-        for heading, shares in (
-            ("resolution", stream["resolutions"].items()),
-            ("label", [*stream["labels"].items(), *unlabelled]),
-        ):
+        for heading, shares in (("resolution", stream["resolutions"].items()), ("label", labels)):
             print_table((heading, "windows", "wire bytes"), ((key, *share.values()) for key, share in shares))
     _print_releases([each for each in report["releases"] if each["state"] != "replaced"][-_MOST_RECENT:])
     if report["policies"]:
@@ -38,6 +45,7 @@ def print_status(report: dict[str, Any]) -> None:
 
 
 def print_policies(policies: list[dict[str, Any]]) -> None:
+    """Print the rows of `Fleet.policies` as a table, without the settings that no row has."""
     if not policies:
         print("There is no policy: each device sends what its own config says.")
         return
@@ -47,6 +55,8 @@ def print_policies(policies: list[dict[str, Any]]) -> None:
 
 
 def _print_devices(devices: list[dict[str, Any]]) -> None:
+    """Print a table of the devices, then a line for each one that has trouble or counts to report."""
+
     def row(device: dict[str, Any]) -> tuple[object, ...]:
         streams = device["streams"].values()
         last_window = max((each["last_window"] or "" for each in streams), default="")
@@ -65,9 +75,7 @@ def _print_devices(devices: list[dict[str, Any]]) -> None:
     print_table((*headings, "last window"), map(row, devices))
     lines = []
     for device in devices:
-        counts = [
-            f"{name.replace('_', ' ')}: {count:,}" for name, count in device["counts"].items() if name != "evicted"
-        ]
+        counts = [f"{key.replace('_', ' ')}: {count:,}" for key, count in device["counts"].items() if key != "evicted"]
         if remarks := [*device["marks"].values(), *device["notes"], *counts]:
             lines.append(printable(f"{device['name']}: {'; '.join(remarks)}"))
     if lines:
@@ -75,6 +83,8 @@ def _print_devices(devices: list[dict[str, Any]]) -> None:
 
 
 def _print_releases(releases: list[dict[str, Any]]) -> None:
+    """Print a table of how many devices each release has reached."""
+
     def row(each: dict[str, Any]) -> tuple[object, ...]:
         stage = f", stage {each['stage']} of {each['stages']}" if each["stages"] > 1 else ""
         groups = (each["running"], each["fetching"], each["waiting"] + each["later"], each["offline"], each["failed"])
@@ -86,6 +96,7 @@ def _print_releases(releases: list[dict[str, Any]]) -> None:
 
 
 def print_labelled(result: Labelled, *, dry_run: bool) -> None:
+    """Print what a diary covered, and what in it looks wrong."""
     print(printable("Columns: " + ", ".join(f"{role} is '{heading}'" for role, heading in result.columns.items())))
     spellings = [", ".join(map(repr, group)) for group in result.spellings]
     sections = {
@@ -104,12 +115,10 @@ def print_labelled(result: Labelled, *, dry_run: bool) -> None:
     print(f"{verb} {result.rows:,} rows, which cover {result.windows:,} stored windows.")
 
 
-def describe_erased(erased: Erased, verb: str) -> str:
-    return "\n".join(
-        [
-            f"{verb} {erased.summaries:,} summaries, {erased.predictions:,} predictions, "
-            f"{erased.diary_rows:,} diary rows and {erased.quarantined:,} quarantined batches. "
-            "Exports, models and backups are not touched.",
-            *map(printable, erased.warnings),
-        ]
+def describe_erased(erased: Erased, verb: str) -> list[str]:
+    """Return the lines that report an erasure: its counts, after a verb such as "Erased", and then its warnings."""
+    counts = (
+        f"{verb} {erased.summaries:,} summaries, {erased.predictions:,} predictions, {erased.diary_rows:,} diary rows "
+        f"and {erased.quarantined:,} quarantined batches. Exports, models and backups are not touched."
     )
+    return [counts, *map(printable, erased.warnings)]

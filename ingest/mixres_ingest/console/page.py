@@ -28,7 +28,7 @@ MOST_LABELS = 200
 
 
 class Page:
-    """Any thread may call it. It has a view of the store of its own, and opens that on the first call."""
+    """Renders the fleet page. Any thread may call it, as it opens a Store of its own on the first call."""
 
     def __init__(self, fleet_name: str, storage: Storage) -> None:
         self._fleet, self._storage = fleet_name, storage
@@ -40,6 +40,7 @@ class Page:
         self._templates.filters |= {"bytes": about_bytes, "count": "{:,}".format, "when": _when}
 
     def render(self, path: str, query: Mapping[str, str]) -> tuple[HTTPStatus, str]:
+        """Return the status and the HTML of the overview for "/", and otherwise of the window that the query names."""
         with self._lock:
             try:
                 if self._opened is None:

@@ -30,7 +30,7 @@ _NOTHING_ELSE = (
 
 
 class Metrics:
-    """None is labelled by device, so their number does not grow with the fleet."""
+    """One worker's Prometheus metrics. None is labelled by device, so their number does not grow with the fleet."""
 
     def __init__(self) -> None:
         registry = self.registry = CollectorRegistry()
@@ -49,7 +49,10 @@ class Metrics:
 
 @contextmanager
 def monitor(address: str | None, metrics: Metrics, problem: Callable[[], str | None], page: Page) -> Iterator[str]:
-    """Serve in a thread, and give the URL. By default on loopback, at the usual port or else any."""
+    """Serve the page, the metrics and the health check in a thread for the length of the context, and give the URL.
+
+    `address` is PORT or HOST:PORT. By default it is loopback, at the usual port, or at any free one if that is taken.
+    """
     metrics.healthy.set_function(lambda: problem() is None)
 
     class Handler(BaseHTTPRequestHandler):

@@ -27,12 +27,15 @@ _PREDICTION = [
 
 
 class Totals:
+    """Counts of the store's summaries, predictions and bytes, with its latest predictions."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._timelines = Timelines(store.labels)
         self._begin()
 
     def catch_up(self) -> None:
+        """Add what has arrived since the last call. After a new diary or an erasure, count everything again."""
         store = self._store
         if store.labels.log.refresh() != self._timelines.version:  # a diary may change any window's label
             self._timelines = Timelines(store.labels)
@@ -42,7 +45,7 @@ class Totals:
             self._read_new()
 
     def saving(self) -> tuple[int, int]:
-        """What the windows that devices sent would take at 16 bits, and all the bytes that their summaries took."""
+        """Return the bytes that devices' windows would take at 16 bits, and the wire bytes of their summaries."""
         raw: Counter[tuple[str, str, bool]] = Counter()
         for (device, stream, resolution), size in self._raw_bytes.items():
             raw[device, stream, resolution == "full"] += size

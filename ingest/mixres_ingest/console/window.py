@@ -28,6 +28,8 @@ _HEAT = np.array([[13, 8, 135], [156, 23, 158], [237, 121, 83], [240, 249, 33]])
 
 @dataclass(frozen=True)
 class Shown:
+    """One window, ready to be drawn at each resolution that the store has of it."""
+
     stream: Stream
     row: dict[str, Any]
     copies: dict[str, int]
@@ -39,7 +41,10 @@ class Shown:
 
 
 def show_window(store: Store, query: Mapping[str, str]) -> Shown:
-    """The one with that `recording` and `start`; else the `device`'s nearest to a `time`, or its latest."""
+    """Find and draw the window that a page's query names.
+
+    That is the one with the given `recording` and `start`, or else the `device`'s nearest to a `time`, or its latest.
+    """
     where: dict[str, list[Any]] = {name: [query[name]] for name in ("device", "stream") if query.get(name)}
     recording, start = _place(store, where, query)
     starts, rows = set(), []

@@ -20,9 +20,10 @@ _WHOSE = ["subject", "stream", "device"]
 
 
 def by_window(predictions: pa.Table, selection: Selection, min_confidence: float) -> pa.Table:
-    """Each window once, by the latest release that has classified it. `label` is the prediction, or `unknown`.
+    """Return one prediction for each selected window, that of the latest release to have classified it.
 
-    The selection's labels are left to the caller, as a window of another label is what ends a bout.
+    `label` is the prediction, or "unknown" below `min_confidence`. The selection's labels are left to the caller, since
+    a window of another label is what ends a bout.
     """
     if not 0 <= min_confidence <= 1:
         raise MixresError(f"A confidence is between 0 and 1, as in 0.6; not {min_confidence:g}.")
@@ -52,7 +53,7 @@ def by_window(predictions: pa.Table, selection: Selection, min_confidence: float
 
 
 def bouts(windows: pa.Table) -> pa.Table:
-    """Runs of windows that have one label, and that touch or overlap. Each moment counts once."""
+    """Join the rows of `by_window` into bouts: runs of one label that touch or overlap. Each moment counts once."""
     starts, seconds = windows["start_seconds"].to_numpy(), windows["seconds"].to_numpy()
     times = windows["time"].cast(pa.int64()).fill_null(0).to_numpy() / 1e6
     steps = np.diff(starts)
@@ -72,7 +73,10 @@ def bouts(windows: pa.Table) -> pa.Table:
 
 
 def daily_totals(found: pa.Table, zone: tzinfo) -> pa.Table:
-    """Of bouts. Where two devices of one subject overlap, the bout that began first counts. Untimed ones lack a day."""
+    """Return the seconds and the number of bouts for each subject, stream, day and label.
+
+    Where two devices of one subject overlap, the bout that began first counts. Bouts without a time have no day.
+    """
     totals: Counter[tuple[str, str, date | None, str]] = Counter()
     begun: Counter[tuple[str, str, date | None, str]] = Counter()
     covered: dict[tuple[str, str], float] = {}

@@ -17,13 +17,18 @@ _DESCRIBING = ["device", "recording", "start", "length", "time", "subject", "lab
 
 @dataclass(frozen=True)
 class StoredStream:
+    """One form of a stream, with the definitions under which the store holds it."""
+
     stream: Stream
     definitions: list[str]
     """The stored texts that are this stream. They differ only in which units they state."""
 
 
 class Catalogue:
-    """At one version: that of the summaries, a point, and that of the labels."""
+    """The store's streams at one version, by default the latest.
+
+    A version is written like "12.3": the version of the summaries table, a point, and that of the labels table.
+    """
 
     def __init__(self, store: Store, version: str | None = None) -> None:
         self.store = store
@@ -37,7 +42,7 @@ class Catalogue:
         self.streams = _group(store.definitions(self.summaries_version))
 
     def rows(self, stored: StoredStream, *more_columns: str) -> pa.Table:
-        """Every summary of a stream, without its values, in the store's order."""
+        """Return every summary of a stream without its values, in the store's order, with diaries applied."""
         where = {"definition": stored.definitions}
         rows = self.store.summaries.read([*_DESCRIBING, *more_columns], where, version=self.summaries_version)
         rows = rows.set_column(_DESCRIBING.index("subject"), "subject", self.timelines.subjects(rows))
@@ -45,6 +50,7 @@ class Catalogue:
         return rows.set_column(_DESCRIBING.index("label"), "label", labels)
 
     def choose(self, name: str | None) -> StoredStream:
+        """Return the stream with this name, or the only one if `name` is None. Otherwise raise MixresError."""
         if not self.streams:
             raise MixresError(
                 f"The store {self.store.storage} is empty. Add recordings with `ingest import`, "

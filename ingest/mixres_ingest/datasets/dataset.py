@@ -24,6 +24,18 @@ _LISTS = ["shape", "steps", "offsets", "codes"]
 
 @dataclass(frozen=True, slots=True)
 class StoredWindow:
+    """What the store knows of one window, apart from its values.
+
+    `recording` and `start`, the index of its first sample, identify it. `length` is its number of samples before any
+    padding. `time` is its start in UTC, if that is known. `fields` are those of its file's path, and `held_out` says
+    that no model may train on it.
+
+    >>> from mixres_ingest import Fleet
+    >>> window = Fleet("fleet").dataset().windows[0]
+    >>> window.start, window.length, window.resolution
+    (0, 128, 'full')
+    """
+
     device: str
     recording: int
     start: int
@@ -37,7 +49,19 @@ class StoredWindow:
 
 
 class Dataset:
-    """Made by `Fleet.dataset`. What arrives later does not change it."""
+    """One stream's selected windows at one version of the store, each once and at its best resolution.
+
+    `Fleet.dataset` makes one, and what arrives later does not change it. `stream` describes the signal. Pass `version`
+    to `Fleet.dataset` to get the same windows again.
+
+    >>> from mixres_ingest import Fleet
+    >>> dataset = Fleet("fleet").dataset()
+    >>> len(dataset.windows)
+    48
+    >>> index, values = next(dataset.values())
+    >>> values.shape
+    (3, 128)
+    """
 
     def __init__(self, catalogue: Catalogue, stream: str | None, selection: Selection) -> None:
         stored = catalogue.choose(stream)
@@ -50,17 +74,20 @@ class Dataset:
 
     @property
     def table(self) -> pa.Table:
-        """`windows` as columns, in a fraction of the memory. `fields` is JSON."""
+        """The same rows as `windows` in an Arrow table, which takes far less memory. Its `fields` are JSON text."""
         return self._rows.drop_columns("position")
 
     @cached_property
     def windows(self) -> list[StoredWindow]:
-        """In an order that does not depend on how they arrived."""
+        """The windows, sorted by recording and start, so their order does not depend on how they arrived."""
         rows = self.table.to_pylist()
         return [StoredWindow(**row | {"fields": json.loads(row["fields"] or "{}")}) for row in rows]
 
     def values(self) -> Iterator[tuple[int, Samples]]:
-        """Each window's index in `windows` and its decoded values, [channels, ...], in the store's order."""
+        """Yield each window's index in `windows` and its decoded values, in the order in which they were stored.
+
+        The values have the shape [channels, ...], at the window's own resolution.
+        """
         index_at = np.full(len(self._stored), -1)
         index_at[self._rows["position"].to_numpy()] = np.arange(len(self._rows))
         table, done = self._catalogue.store.summaries, 0
@@ -80,9 +107,10 @@ class Dataset:
 
 
 def merge_copies(rows: pa.Table) -> pa.Table:
-    """Gives each row its `position`, and all copies of a window one label, subject, time and `held_out`.
+    """Sort rows by window, and give all copies of a window the same label, subject, time and `held_out`.
 
-    The latest copy that has a label, a subject or a time gives it. One held-out copy makes the window held out.
+    The latest copy that has a label, a subject or a time gives it, and one held-out copy makes the window held out. A
+    new column, `position`, has each row's place before the sorting.
     """
     rows = rows.append_column("position", pa.array(np.arange(len(rows))))
     rows = rows.sort_by([(name, "ascending") for name in ("recording", "start", "position")])
@@ -105,7 +133,7 @@ def merge_copies(rows: pa.Table) -> pa.Table:
 
 
 def best_copies(rows: pa.Table, stream: Stream) -> pa.Table:
-    """Each window once: at its finest resolution, and of those, as it was stored last."""
+    """Keep one row of each window: the one at the finest resolution, and of those the one stored last."""
     texts = rows["resolution"].unique().to_pylist()
     texts.sort(key=lambda text: (parse_resolution(text).fineness(stream), text))
     ranked = rows.append_column("rank", pc.index_in(rows["resolution"], pa.array(texts, pa.string())))
@@ -115,7 +143,7 @@ def best_copies(rows: pa.Table, stream: Stream) -> pa.Table:
 
 
 def is_first_copy(rows: pa.Table) -> np.typing.NDArray[np.bool_]:
-    """Of rows that are sorted by window."""
+    """Return a mask that is true for the first row of each window. The rows must be sorted by window."""
     recordings, starts = rows["recording"].to_numpy(), rows["start"].to_numpy()
     is_first = np.ones(len(rows), bool)
     is_first[1:] = (recordings[1:] != recordings[:-1]) | (starts[1:] != starts[:-1])

@@ -42,6 +42,8 @@ _ROLES = {
 
 @dataclass(frozen=True)
 class Entry:
+    """One row of a diary: a subject's label, or the device that they had, from `start` to `end`."""
+
     row: int
     subject: str
     device: str | None
@@ -52,6 +54,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Diary:
+    """A diary's rows, and the heading of the column that was taken for each role."""
+
     columns: dict[str, str]
     """Each role's heading."""
     entries: list[Entry]
@@ -60,10 +64,15 @@ class Diary:
 
     @property
     def assigns_devices(self) -> bool:
+        """Whether the diary says who had which device, rather than giving labels."""
         return "label" not in self.columns
 
 
 def read_diary(path: Path, timezone: str | None, dates: str | None) -> Diary:
+    """Read a CSV or XLSX diary, refusing it whole if any row is wrong or ambiguous.
+
+    `timezone` is the zone of times that have none, and `dates` is "day-first", "month-first" or None.
+    """
     if dates not in (None, "day-first", "month-first"):
         raise MixresError(f"--dates takes day-first or month-first, not {dates!r}.")
     zone, rows = find_zone(timezone) if timezone else None, _cells(path)

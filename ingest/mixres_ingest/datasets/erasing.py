@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mixres_ingest.receive.intake import is_of_erased
+from mixres_ingest.receive.intake import holds_erased_data
 from mixres_ingest.store.erasures import ERASED, Erasures, Kind
 from mixres_ingest.store.log import DataFile
 from mixres_ingest.store.quarantine import Quarantine, device_of
@@ -26,6 +26,8 @@ _ABANDONED_SECONDS = 5
 
 @dataclass
 class Erased:
+    """How much an erasure removed, with warnings about data that it could not reach."""
+
     summaries: int = 0
     predictions: int = 0
     diary_rows: int = 0
@@ -34,14 +36,17 @@ class Erased:
 
 
 def erase(store: Store, kind: Kind, name: str, *, dry_run: bool) -> Erased:
-    """Every step can be repeated, so running it again finishes an erasure that was cut short."""
+    """Remove a subject or a device from every file of the store, and record that they are erased.
+
+    Every step can be repeated, so running it again finishes an erasure that was cut short. A dry run only counts.
+    """
     if name in (IMPORTED, ERASED):
         raise MixresError(f"{name} is nobody. Import recordings with a {{subject}} in --pattern, and erase that.")
     erasures, timelines, quarantine = Erasures(store), Timelines(store.labels), Quarantine(store.storage)
     result, now = Erased(), datetime.now(UTC)
     assigned = timelines.devices_of(name) if kind == "subject" else set()
     devices, recordings = {name, *assigned}, set[int]()
-    for table_name, table in store.from_devices.items():
+    for table_name, table in store.device_tables.items():
         for rows in table.scan(_WHOSE):
             own = rows.filter(pc.equal(rows["device"] if kind == "device" else timelines.subjects(rows), name))
             devices.update(own["device"].unique().to_pylist())
@@ -63,15 +68,15 @@ def erase(store: Store, kind: Kind, name: str, *, dry_run: bool) -> Erased:
         return result
 
     erasures.add(kind, name)
-    for table in store.from_devices.values():
+    for table in store.device_tables.values():
         table.interrupt()
     for batch in quarantine.batches():
-        if device_of(batch) in devices or is_of_erased(erasures, device_of(batch), quarantine.read(batch)):
+        if device_of(batch) in devices or holds_erased_data(erasures, device_of(batch), quarantine.read(batch)):
             quarantine.remove(batch)
     if nameless:  # first, while their named rows still say which recordings those are
         is_theirs = (pc.field("subject") == IMPORTED) & pc.field("recording").isin(recordings)
         _purge(store.summaries, _WHOSE, lambda rows: rows.filter(~is_theirs))
-    for table in store.from_devices.values():
+    for table in store.device_tables.values():
         _purge(table, _WHOSE, erasures.without)
     _purge(store.labels, store.labels.columns, lambda rows: _diaries_without(rows, erasures, now))
     for roster in all_rosters(store.storage):

@@ -29,9 +29,14 @@ _DESCRIBING = pa.schema(
 
 
 def export(dataset: Dataset, path: str | os.PathLike[str]) -> int:
-    """Write one row a window, with a list of values for each channel, and return how many windows there were.
+    """Write a dataset to a new Parquet file, and return the number of windows.
 
-    The file holds people's data, so only this user can read it.
+    Each window is one row, with a list of decoded values for each channel. The file holds people's data, so only this
+    user can read it.
+
+    >>> from mixres_ingest import Fleet, export
+    >>> export(Fleet("fleet").dataset(), "windows.parquet")
+    48
     """
     path = Path(path)
     if path.exists():

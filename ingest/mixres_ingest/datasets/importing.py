@@ -7,9 +7,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from mixres_ingest.fleet.api import Fleet
 from mixres_ingest.store.erasures import Erasures
-from mixres_ingest.store.storage import open_storage
+from mixres_ingest.store.storage import FleetLocation, open_storage
 from mixres_ingest.store.store import IMPORTED, Sender, Store, stored_rows
 from mixres_shared.disk import locked
 from mixres_shared.errors import MixresError
@@ -27,6 +26,8 @@ _COMMIT_VALUES = 8_000_000
 
 @dataclass
 class ImportResult:
+    """What an import added to a stream, and what it left out."""
+
     stream: str
     recordings: int = 0
     windows: int = 0
@@ -39,7 +40,7 @@ class ImportResult:
 
 
 def import_recordings(
-    fleet: Fleet,
+    fleet: FleetLocation,
     data: str | os.PathLike[str],
     *,
     pattern: str | None = None,
@@ -56,10 +57,19 @@ def import_recordings(
     timezone: str | None = None,
     labels: str | None = None,
 ) -> ImportResult:
-    """Add a file or a folder. Importing again adds only what is new, so a run that was cut short can be repeated.
+    """Add a recording, or a folder of them, to a `Fleet`'s store. Return counts of what was added and left out.
 
-    `test` marks recordings as held out, so that no fit trains on them. With `full`, only the recordings that
-    it or `test` picks are taken.
+    Importing again adds only what is new, so a run that was cut short can be repeated. A file that cannot be read does
+    not stop the others, and is named in the result's `problems`.
+
+    `pattern` names the fields in each path. `test`, such as "subject=1,2", marks recordings as held out, so that no fit
+    trains on them. With `full`, only the recordings that it or `test` picks are added. The other keywords mean what the
+    flags of `ingest import` do.
+
+    >>> from mixres_ingest import Fleet, import_recordings
+    >>> result = import_recordings(Fleet("study"), "recordings", pattern="{subject}/{label}_{bout}.csv", rate_hz=50)
+    >>> result.stream, result.recordings, result.windows
+    ('sensor', 4, 48)
     """
     reduce_to = parse_resolution(resolution)
     entries = find_recordings(Path(data), pattern, labels)
@@ -93,7 +103,7 @@ def _continue_stream(store: Store, suggested: Stream, *, window_given: bool) -> 
 class _Importer:
     def __init__(self, store: Store, windower: Windower, options: ReadOptions, resolution: Resolution) -> None:
         self._store = store
-        self._windowing = windower
+        self._windower = windower
         self._options = options
         self._warnings = WarningLog()
         self._resolution = resolution
@@ -137,7 +147,7 @@ class _Importer:
         for entry in track(entries, "Importing"):
             try:
                 capture = open_capture(entry, self._options)
-                for windows in self._windowing.windows(capture):
+                for windows in self._windower.windows(capture):
                     yield from self._resolution.summarise(windows, self._stream)
                 self._warnings.log(capture.recording)
                 self.result.recordings += 1

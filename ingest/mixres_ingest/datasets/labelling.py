@@ -30,6 +30,8 @@ _BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_])[\s_-]+(?=[^\W\d_])")
 
 @dataclass
 class Labelled:
+    """What a diary covered, and what in it looks wrong."""
+
     rows: int
     columns: dict[str, str]
     """The heading that was taken for each role."""
@@ -53,6 +55,7 @@ def apply_diary(
     stream: str | None,
     dry_run: bool,
 ) -> Labelled:
+    """Read a diary, compare it with the store's windows, and add its rows. The options are those of `Fleet.label`."""
     diary, catalogue, erasures = read_diary(Path(path), timezone, dates), Catalogue(store), Erasures(store)
     if stream and diary.assigns_devices:
         raise MixresError("A device changes hands with all its streams, so leave out --stream.")

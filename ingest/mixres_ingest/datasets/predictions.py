@@ -12,7 +12,9 @@ import pyarrow.parquet as pq
 
 from mixres_ingest.datasets.bouts import bouts, by_window, daily_totals
 from mixres_ingest.datasets.selection import Selection
-from mixres_ingest.fleet.api import Fleet
+from mixres_ingest.store.storage import FleetLocation, open_storage
+from mixres_ingest.store.store import Store
+from mixres_ingest.store.timelines import Timelines
 from mixres_shared.disk import write_atomically
 from mixres_shared.errors import MixresError
 from mixres_shared.picks import Pick
@@ -22,8 +24,14 @@ FORMS = ("predictions", "bouts", "daily")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
+def read_predictions(store: Store) -> pa.Table:
+    """Return every stored prediction, each under the subject who had its device at the time."""
+    rows = store.predictions.read(store.predictions.schema.names)
+    return rows.set_column(rows.column_names.index("subject"), "subject", Timelines(store.labels).subjects(rows))
+
+
 def export_predictions(
-    fleet: Fleet,
+    fleet: FleetLocation,
     path: str | os.PathLike[str],
     *,
     what: str = "bouts",
@@ -32,7 +40,16 @@ def export_predictions(
     stream: str | None = None,
     selection: Selection | None = None,
 ) -> int:
-    """Returns how many rows it wrote. A selection's labels are the predicted ones. Days are UTC's, or `timezone`'s."""
+    """Write what a `Fleet`'s devices have predicted to a new .csv or .parquet file, and return the number of rows.
+
+    `what` is "predictions" for a row a window, "bouts" for runs of one label, or "daily" for each day's totals. A
+    prediction below `min_confidence` counts as "unknown". Days are those of `timezone`, by default UTC. A selection's
+    labels are the predicted ones.
+
+    >>> from mixres_ingest import Fleet, export_predictions
+    >>> export_predictions(Fleet("fleet"), "bouts.csv", what="bouts", min_confidence=0.6)
+    2
+    """
     path, zone = Path(path), find_zone(timezone or "UTC")
     if what not in FORMS:
         raise MixresError(f"Predictions export as {', '.join(FORMS)}; not as {what!r}.")
@@ -40,7 +57,7 @@ def export_predictions(
         raise MixresError(f"End the name of {path} with .csv or .parquet.")
     if path.exists():
         raise MixresError(f"{path} exists, and is left as it is. Name another file.")
-    if not len(rows := fleet.predictions()):
+    if not len(rows := read_predictions(Store(open_storage(fleet.folder)))):
         raise MixresError(
             "The store has no predictions. Devices send them once `trainer deploy` has given them a model."
         )

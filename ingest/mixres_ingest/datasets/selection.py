@@ -16,18 +16,28 @@ from mixres_shared.signal.resolution import parse_resolution
 
 @dataclass(frozen=True, kw_only=True)
 class Selection:
-    """What is left out takes all. Windows without a time lie outside any span of time."""
+    """A choice of windows by device, subject, label, resolution and time. A field that is left out takes all.
+
+    `since` and `until` are datetimes with a zone, or text such as "2024-01-31" or "2024-01-31T10:00+01:00". A window
+    that has no time lies outside every span of time.
+
+    >>> from mixres_ingest import Fleet, Selection
+    >>> dataset = Fleet("fleet").dataset(selection=Selection(subjects=["1"]))
+    >>> len(dataset.windows)
+    24
+    """
 
     devices: Sequence[str] = ()
     subjects: Sequence[str] = ()
     labels: Sequence[str] = ()
     resolutions: Sequence[str] = ()
-    """One without a quantiser takes that method and size with any."""
+    """A resolution that names no quantiser takes that method and size with any quantiser."""
     since: datetime | str | None = None
     until: datetime | str | None = None
     """Windows that start at this time are not taken."""
 
     def given(self, name: str) -> list[str]:
+        """Return a field's values as a list, even if it was given as one string."""
         values = getattr(self, name)
         return [values] if isinstance(values, str) and values else list(values)
 
@@ -43,7 +53,7 @@ class Selection:
         return replace(self, since=placed(self.since), until=placed(self.until))
 
     def condition(self) -> pc.Expression:
-        """On all but the resolutions."""
+        """Return an Arrow filter for every field but `resolutions`."""
         kept = pc.scalar(True)
         for column in ("device", "subject", "label"):
             if values := self.given(f"{column}s"):
@@ -55,7 +65,7 @@ class Selection:
         return kept
 
     def apply(self, rows: pa.Table) -> pa.Table:
-        """Refuses a name that no row has, and a selection that leaves nothing."""
+        """Return the selected rows. Raise MixresError for a name that no row has, or if no row is left."""
         kept = self.condition()
         for column in ("device", "subject", "label", "resolution"):
             if values := self.given(f"{column}s"):
@@ -71,7 +81,7 @@ class Selection:
         return rows
 
     def describe(self) -> dict[str, object]:
-        """As JSON can hold it."""
+        """Return the fields that were given, as data that JSON can hold."""
         given = {each.name: value for each in fields(self) if (value := getattr(self, each.name))}
         return {name: str(value) if isinstance(value, str | datetime) else list(value) for name, value in given.items()}
 
@@ -84,6 +94,7 @@ def _matching(text: str, known: list[str]) -> list[str]:
 
 
 def parse_moment(given: datetime | str) -> pa.Scalar:
+    """Convert a time with its zone, or a bare day in UTC, to an Arrow timestamp."""
     try:
         moment = datetime.fromisoformat(given) if isinstance(given, str) else given
     except ValueError:

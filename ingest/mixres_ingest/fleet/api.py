@@ -1,4 +1,4 @@
-"""A fleet folder, as programs see it."""
+"""`Fleet`, the entry point for programs. Each method opens the store and calls the module that does the work."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -12,45 +12,57 @@ from mixres_ingest.datasets.catalogue import Catalogue
 from mixres_ingest.datasets.dataset import Dataset
 from mixres_ingest.datasets.erasing import Erased, erase
 from mixres_ingest.datasets.labelling import Labelled, apply_diary
+from mixres_ingest.datasets.predictions import read_predictions
 from mixres_ingest.datasets.selection import Selection
-from mixres_ingest.fleet import releases as releasing
-from mixres_ingest.fleet import requests as requesting
-from mixres_ingest.fleet.ledger import Ledger, Members, Signer
+from mixres_ingest.fleet.ledger import Ledger, Publisher
 from mixres_ingest.fleet.policies import KEYS, describe_policies, set_policy
+from mixres_ingest.fleet.releases import SOAK_SECONDS, Release, release, rollback
+from mixres_ingest.fleet.requests import DEFAULT_LIMIT, SentRequest, request
 from mixres_ingest.fleet.rollouts import describe_releases
 from mixres_ingest.fleet.status import fleet_status
-from mixres_ingest.fleet.trust import enrolment
-from mixres_ingest.fleet.trust.keys import ensure_identity, signing_key
-from mixres_ingest.fleet.trust.mosquitto import OwnBroker
+from mixres_ingest.fleet.trust.enrolment import enroll, read_enrolments, revoke
 from mixres_ingest.store.erasures import Erasures
-from mixres_ingest.store.roster import last_sightings
+from mixres_ingest.store.roster import KnownDevices
 from mixres_ingest.store.storage import open_storage
 from mixres_ingest.store.store import Store
-from mixres_ingest.store.timelines import Timelines
 from mixres_shared.errors import MixresError
 
 
 class Fleet:
-    """The cloud side's state: `folder`, else $MIXRES_FLEET, else ./fleet. Reading it creates nothing."""
+    """A fleet's state in the cloud: its store, its keys, and the releases, policies and requests for its devices.
+
+    `folder` is by default $MIXRES_FLEET, or else ./fleet. Reading a fleet creates nothing. The methods mirror the
+    commands of `ingest`, and raise MixresError for whatever the user can mend.
+
+    >>> from mixres_ingest import Fleet
+    >>> fleet = Fleet("fleet")
+    >>> fleet.status()["windows"]
+    48
+    """
 
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
         self.folder = Path(folder or os.environ.get("MIXRES_FLEET") or "fleet")
 
     def status(self) -> dict[str, Any]:
-        """What `ingest status --json` prints."""
-        return fleet_status(self._store(), OwnBroker.read(self.folder))
+        """Return the report that `ingest status --json` prints.
+
+        It has the store's totals, and lists of its "streams", "devices", "releases", "policies" and "requests".
+        """
+        return fleet_status(self._store(), read_enrolments(self.folder))
 
     def dataset(
         self, stream: str | None = None, *, version: str | None = None, selection: Selection | None = None
     ) -> Dataset:
-        """One stream's windows, now or at an earlier dataset's `version`. A lone stream needs no name."""
+        """Return the selected windows of one stream, each once and at its best resolution.
+
+        `stream` may be left out if the store has only one. Give the `version` of an earlier dataset to read the store
+        as it was then.
+        """
         return Dataset(Catalogue(self._store(), version), stream, selection or Selection())
 
     def predictions(self) -> pa.Table:
-        """Every prediction that devices have sent, under the subject who had the device then."""
-        store = self._store()
-        rows = store.predictions.read(store.predictions.schema.names)
-        return rows.set_column(rows.column_names.index("subject"), "subject", Timelines(store.labels).subjects(rows))
+        """Return every prediction that devices have sent, each under the subject who had the device at the time."""
+        return read_predictions(self._store())
 
     def label(
         self,
@@ -61,26 +73,38 @@ class Fleet:
         stream: str | None = None,
         dry_run: bool = False,
     ) -> Labelled:
-        """Apply a table of subject, start, end and label; or of subject, start, end and device."""
-        return apply_diary(
-            self._existing_store(), diary, timezone=timezone, dates=dates, stream=stream, dry_run=dry_run
-        )
+        """Label windows from a diary, and return what it covered and what in it looks wrong.
+
+        The diary is a CSV or XLSX table of subject, start, end and label. With a device in place of the label, it says
+        who had which device when. It corrects earlier diaries, and also applies to windows that arrive later.
+
+        `timezone` is the zone of times that have none, such as "Europe/Berlin". `dates` is "day-first" or
+        "month-first". `stream` limits the labels to one stream. A dry run stores nothing.
+        """
+        self._require_folder()
+        return apply_diary(self._store(), diary, timezone=timezone, dates=dates, stream=stream, dry_run=dry_run)
 
     def erase(self, *, subject: str | None = None, device: str | None = None, dry_run: bool = False) -> Erased:
-        """Remove one subject or one device from every version of the store, and refuse what they send later."""
+        """Remove one subject or one device from every version of the store, and refuse what they send later.
+
+        Returns counts of what was removed, and warnings. A dry run only counts.
+        """
         if bool(subject) == bool(device):
             raise MixresError("Name one --subject or one --device to erase.")
         return erase(self._store(), "subject" if subject else "device", subject or device or "", dry_run=dry_run)
 
     def enroll(self, device: str, bundle: str | os.PathLike[str]) -> bool:
-        """Let a device use the fleet's own broker, and write its bundle. Returns whether the broker was running."""
+        """Let a device use the fleet's own broker, and write the file that its `device init` takes to `bundle`.
+
+        Returns whether the broker was running, and so knows already. The bundle holds the device's secret key.
+        """
         if Erasures(self._store()).has("device", device):
             raise MixresError(f"'{device}' was erased, so nothing that it sends is stored. Choose another name.")
-        return enrolment.enroll(self.folder, device, Path(bundle))
+        return enroll(self.folder, device, Path(bundle))
 
     def revoke(self, device: str) -> bool:
-        """End a device's enrolment. Its data stays. Returns whether the broker was running."""
-        return enrolment.revoke(self.folder, device)
+        """End a device's enrolment, and return whether the broker was running. What the device has sent stays."""
+        return revoke(self.folder, device)
 
     def release(
         self,
@@ -89,44 +113,42 @@ class Fleet:
         devices: Sequence[str] = (),
         percent: float | None = None,
         stages: Sequence[float] = (),
-        soak_seconds: float = releasing.SOAK_SECONDS,
+        soak_seconds: float = SOAK_SECONDS,
         run: str | None = None,
         dry_run: bool = False,
-    ) -> releasing.Release:
-        """Sign a model file's bytes for the devices that have its stream; `serve` delivers it.
+    ) -> Release:
+        """Sign a model file's bytes for the devices that have its stream. `serve` then delivers it.
 
-        `stages` are percentages that come first, each once the last has run it for `soak_seconds`.
-        `run` is only noted, to say where the model came from.
+        `devices` and `percent` narrow which devices get it. `stages` are percentages that get it first, and each stage
+        opens once the one before has run the model for `soak_seconds`. `run` is only recorded, to say where the model
+        came from. A dry run signs nothing, and returns the estimate of the cost.
+
+        This makes none of the checks of a model's quality that `mixres_trainer.deploy` makes.
         """
-        store, signer = self._store(), None if dry_run else self._signer
-        return releasing.release(
-            Ledger(store.control),
-            self._members(store),
-            signer,
-            model,
-            devices=devices,
-            percent=percent,
-            stages=stages,
-            soak_seconds=soak_seconds,
-            run=run,
+        publisher = Publisher(self.folder, dry_run=dry_run)
+        return release(
+            publisher, model, devices=devices, percent=percent, stages=stages, soak_seconds=soak_seconds, run=run
         )
 
     def rollback(
         self, *, stream: str | None = None, to: int | None = None, devices: Sequence[str] = (), dry_run: bool = False
-    ) -> releasing.Release:
-        """Sign the model before the latest, or that of release `to`, as a new release."""
-        store, signer = self._store(), None if dry_run else self._signer
-        return releasing.rollback(
-            Ledger(store.control), self._members(store), signer, stream=stream, to=to, devices=devices
-        )
+    ) -> Release:
+        """Sign an earlier model as a new release.
+
+        By default, it is the model before the latest, for the devices that the latest was for. With `to`, it is that
+        release's model, for all devices. `devices` limits either to some. `stream` is needed if several streams have
+        releases. A dry run signs nothing.
+        """
+        return rollback(Publisher(self.folder, dry_run=dry_run), stream=stream, to=to, devices=devices)
 
     def releases(self) -> list[dict[str, Any]]:
-        """Each release and how far it has come, oldest first."""
+        """Return each release with its state and its devices' progress, oldest first. This reads no windows."""
         store = self._store()
-        return describe_releases(Ledger(store.control), self._members(store).sightings)
+        devices = KnownDevices(store.storage, read_enrolments(self.folder))
+        return describe_releases(Ledger(store.control), devices.sightings)
 
     def model(self, release: int) -> bytes:
-        """A release's model file."""
+        """Return the bytes of the model file of the release with this number."""
         ledger = Ledger(self._store().control)
         return ledger.model(ledger.release(release).manifest.model_sha256)
 
@@ -144,25 +166,26 @@ class Fleet:
         streams: Mapping[str, Mapping[str, str | float]] | None = None,
         reset: bool = False,
     ) -> list[int]:
-        """Change what the fleet, or some devices, send. "none" unsets. Returns the numbers of the signed policies.
+        """Change what the fleet, or only `devices`, send. Return the numbers of the policies that were signed.
 
-        `streams` has further keys for single streams, so that one call can set those and a device's budget.
+        The settings are written as for `ingest policy`. One that is left out stays as it is, and "none" unsets one.
+        With `stream`, they are for that stream alone. `streams` maps streams to settings of their own, so that one call
+        can set those and a device's budget. `reset` first drops the earlier settings.
+
+        >>> from mixres_ingest import Fleet
+        >>> fleet = Fleet("fleet")
+        >>> fleet.set_policy(resolution="wavelet:db2/3", full_share="2%", budget="50MB/month")
+        [1]
+        >>> fleet.policies()[0]["budget"]
+        '50MB/month'
         """
         given = dict(zip(KEYS, (resolution, full_share, budget, duty_cycle, batch_delay, send), strict=True))
-        store = self._existing_store()
-        return set_policy(
-            store,
-            self._members(store),
-            self._signer,
-            given,
-            devices=devices,
-            stream=stream,
-            streams=streams or {},
-            reset=reset,
-        )
+        self._require_folder()
+        publisher = Publisher(self.folder)
+        return set_policy(publisher, given, devices=devices, stream=stream, streams=streams or {}, reset=reset)
 
     def policies(self) -> list[dict[str, Any]]:
-        """What is in force for the fleet, and for each device that has settings of its own."""
+        """Return the settings in force, as rows for the fleet and for each device or stream that has its own."""
         return describe_policies(Ledger(self._store().control))
 
     def request(
@@ -174,28 +197,24 @@ class Fleet:
         devices: Sequence[str] = (),
         subjects: Sequence[str] = (),
         stream: str | None = None,
-        limit: int = requesting.DEFAULT_LIMIT,
+        limit: int = DEFAULT_LIMIT,
         dry_run: bool = False,
-    ) -> list[requesting.Requested]:
-        """Ask each device for up to `limit` of its recent windows at full resolution."""
+    ) -> list[SentRequest]:
+        """Ask each device for up to `limit` of its recent windows at full resolution.
+
+        Choose the windows by `labels`, `since` or `until`, and narrow them by `devices` or `subjects`, all as in a
+        `Selection`. `stream` is needed if the devices have several. A dry run signs nothing.
+
+        Returns, for each device, the request's `number`, the `windows` that are known to fit, and their `raw_bytes`.
+        """
         wanted = Selection(devices=devices, subjects=subjects, labels=labels, since=since, until=until)
-        store = self._existing_store()
-        return requesting.request(store, self._members(store), None if dry_run else self._signer, stream, wanted, limit)
+        self._require_folder()
+        return request(Publisher(self.folder, dry_run=dry_run), stream, wanted, limit)
 
-    def _signer(self) -> Signer:
-        identity = ensure_identity(self.folder)
-        return Signer(identity.name, signing_key(self.folder, identity))
-
-    def _members(self, store: Store) -> Members:
-        broker = OwnBroker.read(self.folder)
-        enrolled = {each.device: not each.is_revoked for each in broker.enrolments} if broker else {}
-        sightings = {name: each for name, each in last_sightings(store.storage).items() if enrolled.get(name, True)}
-        return Members(sightings, [name for name, is_in in enrolled.items() if is_in])
-
-    def _existing_store(self) -> Store:
+    def _require_folder(self) -> None:
+        """Refuse to go on if the folder is missing, so that a mistyped name does not quietly start a new fleet."""
         if not self.folder.is_dir():
             raise MixresError(f"There is no fleet {self.folder}. Name it with --fleet, or make it with `ingest init`.")
-        return self._store()
 
     def _store(self) -> Store:
         return Store(open_storage(self.folder))

@@ -1,4 +1,7 @@
-"""`ingest policy`: from the settings for the fleet and for single devices to one signed policy for each device."""
+"""Policies: from the settings that users give for the fleet and for single devices, to a signed policy for each device.
+
+Settings lie in layers. A device's own outrank the fleet's, and within each, a stream's outrank those for all streams.
+"""
 
 import logging
 from collections import defaultdict
@@ -7,8 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from mixres_ingest.fleet.ledger import Ledger, Members, Row, Setting, Signer, note
-from mixres_ingest.store.store import Store
+from mixres_ingest.fleet.ledger import Ledger, Publisher, Row, Setting, Signer, unsigned_row
 from mixres_shared.amounts import about_bytes, parse_budget, parse_seconds, parse_share, spell_seconds
 from mixres_shared.errors import MixresError, explain
 from mixres_shared.names import check_name
@@ -20,13 +22,14 @@ from mixres_shared.wire.signed import Targets
 _log = logging.getLogger(__name__)
 
 _DUTY_PERIOD_SECONDS = 600
-_DEVICES_A_DOCUMENT = 20
-"""Each of them is sent all their names."""
+_MOST_TARGETS = 20
+"""How many devices one policy may name. It is few, because each of them is sent all their names."""
 _Layers = dict[tuple[str | None, str | None], dict[str, Any]]
-"""By device and stream. None stands for all."""
+"""The settings of each layer, keyed by device and stream. None stands for all devices, or for all streams."""
 
 
-def _duty_cycle(text: str) -> dict[str, float]:
+def _parse_duty_cycle(text: str) -> dict[str, float]:
+    """Parse a duty cycle such as "1min/10min", or a share such as "10%" of the default period."""
     on, _, period = text.partition("/")
     if period:
         return {"on_seconds": parse_seconds(on), "period_seconds": parse_seconds(period)}
@@ -36,7 +39,8 @@ def _duty_cycle(text: str) -> dict[str, float]:
         raise MixresError(f"Cannot read the duty cycle {text[:40]!r}. Write it like 1min/10min, or 10%.") from None
 
 
-def _send(text: str) -> bool:
+def _parse_send(text: str) -> bool:
+    """Parse the `send` key, and return whether summaries are sent."""
     if text not in ("summaries", "predictions"):
         raise MixresError(f"Send either `summaries`, with any predictions, or `predictions` alone; not {text[:40]!r}.")
     return text == "summaries"
@@ -46,17 +50,15 @@ KEYS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "resolution": ("resolution", lambda text: str(parse_resolution(text))),
     "full_share": ("full_share", parse_share),
     "budget": ("budget", parse_budget),
-    "duty_cycle": ("duty_cycle", _duty_cycle),
+    "duty_cycle": ("duty_cycle", _parse_duty_cycle),
     "batch_delay": ("batch_delay_seconds", parse_seconds),
-    "send": ("summaries", _send),
+    "send": ("summaries", _parse_send),
 }
-"""As users write them; as a policy holds them, and how they are read."""
+"""For each key that users write: the field of a policy that it sets, and the function that parses its text."""
 
 
 def set_policy(
-    store: Store,
-    members: Members,
-    signer: Callable[[], Signer],
+    publisher: Publisher,
     given: Mapping[str, object],
     *,
     devices: Sequence[str],
@@ -64,42 +66,40 @@ def set_policy(
     streams: Mapping[str, Mapping[str, object]],
     reset: bool,
 ) -> list[int]:
-    """Returns the numbers of the policies that were signed."""
-    named = members.named(devices)
-    settings = [
-        Setting(
-            devices=named, stream=None if stream is None else check_name(stream), changes=_changes(given), reset=reset
-        )
-    ]
+    """Record new settings, sign the policies that follow from them, and return those policies' numbers.
+
+    `given` has values for some of `KEYS`, and the other arguments are those of `Fleet.set_policy`.
+    """
+    named, stream = publisher.devices.named(devices), None if stream is None else check_name(stream)
+    settings = [Setting(devices=named, stream=stream, changes=_parse_changes(given), reset=reset)]
     settings += [
-        Setting(devices=named, stream=check_name(name), changes=_changes(own), reset=False)
-        for name, own in streams.items()
+        Setting(devices=named, stream=check_name(name), changes=_parse_changes(streams[name])) for name in streams
     ]
     if not reset and not any(each.changes for each in settings):
         raise MixresError(f"Name something to set: {', '.join(KEYS)}.")
     for setting in settings:
-        _check(setting, store, members)
-    ledger, numbers = Ledger(store.control), list[int]()
+        _check(setting, publisher)
 
-    def rows() -> list[Row]:
-        layers = _layers([*ledger.settings, *settings])
+    def make_rows(signer: Signer, first_number: int) -> list[Row]:
+        layers = _layers([*publisher.ledger.settings, *settings])
         signed = [] if named else [(Targets(), _effective(layers, None))]
         alike: defaultdict[bytes, list[str]] = defaultdict(list)
-        for device in named or _overridden(layers):
+        for device in named or _devices_with_settings(layers):
             alike[_effective(layers, device).encode()].append(device)
-        for content, own in alike.items():  # after the fleet's, as a device follows the highest that is for it
-            groups = (own[first : first + _DEVICES_A_DOCUMENT] for first in range(0, len(own), _DEVICES_A_DOCUMENT))
+        # Devices' own policies come after the fleet's, since a device follows the highest number that is for it.
+        for content, own in alike.items():
+            groups = (own[first : first + _MOST_TARGETS] for first in range(0, len(own), _MOST_TARGETS))
             signed += [(Targets(devices=tuple(group)), Policy.decode(content)) for group in groups]
-        numbers[:] = range(first := ledger.next_number("policy", members.sightings), first + len(signed))
-        documents = [signer().row("policy", number, None, *each) for number, each in zip(numbers, signed, strict=True)]
-        return [*(note("setting", each) for each in settings), *documents]
+        documents = [signer.row("policy", number, None, *each) for number, each in enumerate(signed, first_number)]
+        return [*(unsigned_row("setting", each) for each in settings), *documents]
 
-    ledger.add(rows)
-    _warn_of_ceilings(ledger, members, numbers)
+    numbers = publisher.publish("policy", make_rows)
+    _warn_of_ceilings(publisher, numbers)
     return numbers
 
 
-def _changes(given: Mapping[str, object]) -> dict[str, Any]:
+def _parse_changes(given: Mapping[str, object]) -> dict[str, Any]:
+    """Parse users' keys into a policy's fields. A key that was not given is left out, and "none" becomes None."""
     texts = {key.replace("-", "_"): str(value).strip() for key, value in given.items() if value is not None}
     if unknown := texts.keys() - KEYS.keys():
         raise MixresError(
@@ -108,15 +108,14 @@ def _changes(given: Mapping[str, object]) -> dict[str, Any]:
     return {KEYS[key][0]: None if text.lower() == "none" else KEYS[key][1](text) for key, text in texts.items()}
 
 
-def _warn_of_ceilings(ledger: Ledger, members: Members, numbers: list[int]) -> None:
+def _warn_of_ceilings(publisher: Publisher, numbers: list[int]) -> None:
+    """Warn of devices that may refuse one of the new policies, because it could pass their own ceiling."""
     limited = []
-    for name, sighting in members.listening().items():
-        if (entry := ledger.policy_for(name)) and entry.number in numbers:
-            policy = Policy.decode(entry.content)
-            own = (
-                policy.of_stream(stream) for stream, state in sighting.heartbeat.streams.items() if state.has_ceiling
-            )
-            limited += [name] if any(each.resolution or each.full_share for each in own) else []
+    for name, sighting in publisher.devices.listening().items():
+        if (entry := publisher.ledger.policy_for(name)) and entry.number in numbers:
+            capped = (stream for stream, state in sighting.heartbeat.streams.items() if state.has_ceiling)
+            if any(each.resolution or each.full_share for each in map(Policy.decode(entry.content).of_stream, capped)):
+                limited.append(name)
     if limited:
         _log.warning(
             "%s may refuse the whole policy but for its budget, for passing a ceiling. "
@@ -126,17 +125,20 @@ def _warn_of_ceilings(ledger: Ledger, members: Members, numbers: list[int]) -> N
 
 
 def describe_policies(ledger: Ledger) -> list[dict[str, Any]]:
-    """What is in force: for the fleet, and for each device that has settings of its own."""
+    """Return the settings in force, as rows for the fleet, for each device that has its own, and for their streams."""
     layers = _layers(ledger.settings)
     described = []
-    for device in [None, *_overridden(layers)] if ledger.settings else ():
+    for device in [None, *_devices_with_settings(layers)] if ledger.settings else ():
         policy, entry = _effective(layers, device), ledger.policy_for(device or "")
         for stream, own in [(None, policy), *((name, policy.of_stream(name)) for name in policy.streams)]:
-            described.append({"number": entry and entry.number, "device": device, "stream": stream, **_spelled(own)})
+            described.append(
+                {"number": entry and entry.number, "device": device, "stream": stream, **_format_settings(own)}
+            )
     return described
 
 
-def _spelled(policy: StreamPolicy) -> dict[str, str | None]:
+def _format_settings(policy: StreamPolicy) -> dict[str, str | None]:
+    """Return a policy's settings by the keys, and in the forms, that users write."""
     budget, delay = (policy.budget, policy.batch_delay_seconds) if isinstance(policy, Policy) else (None, None)
     cycle = policy.duty_cycle
     return {
@@ -149,51 +151,48 @@ def _spelled(policy: StreamPolicy) -> dict[str, str | None]:
     }
 
 
-def _check(setting: Setting, store: Store, members: Members) -> None:
+def _check(setting: Setting, publisher: Publisher) -> None:
+    """Refuse a setting for a stream that its devices lack, or a resolution that fits no stored form of a stream."""
     if setting.stream and setting.changes.keys() - StreamPolicy.model_fields.keys():
         raise MixresError("A budget and a batch delay are for a whole device. Set them without --stream.")
-    streams = members.streams(setting.devices)
+    streams = publisher.devices.streams(setting.devices)
     if setting.stream and streams and setting.stream not in streams and not setting.reset:
         raise MixresError(f"None of those devices has the stream '{setting.stream}'. They have {', '.join(streams)}.")
     if text := setting.changes.get("resolution"):
-        forms = defaultdict(list)
-        for stream in store.definitions().values():
-            forms[stream.name].append(stream)
-        for name in forms.keys() & set([setting.stream] if setting.stream else streams):
-            problems = []
-            for form in forms[name]:
+        definitions = publisher.store.definitions().values()
+        for name in [setting.stream] if setting.stream else streams:
+            forms, problems = [each for each in definitions if each.name == name], []
+            for form in forms:
                 try:
                     parse_resolution(text).shape(form)
                 except MixresError as error:
                     problems.append(error)
-            if len(problems) == len(forms[name]):
+            if forms and len(problems) == len(forms):
                 raise problems[0]
 
 
 def _layers(settings: Sequence[Setting]) -> _Layers:
+    """Replay settings in order, and return the layers that still hold anything."""
     layers: _Layers = {}
     for setting in settings:
         whose: Sequence[str | None] = setting.devices or (None,)
         for device in whose:
             if setting.reset:
-                layers = {
-                    key: own for key, own in layers.items() if key[0] != device or setting.stream not in (None, key[1])
-                }
+                layers |= {key: {} for key in layers if key[0] == device and setting.stream in (None, key[1])}
             own = layers.get((device, setting.stream), {}) | setting.changes
-            # Only a device's `none` has something to override: it lifts what the fleet has set.
-            keeps_none = device is not None and setting.stream is None
-            layers[device, setting.stream] = {
-                key: value for key, value in own.items() if keeps_none or value is not None
-            }
+            # `none` is kept only for a whole device, where it lifts what the fleet has set. Elsewhere it unsets.
+            if device is None or setting.stream is not None:
+                own = {key: value for key, value in own.items() if value is not None}
+            layers[device, setting.stream] = own
     return {key: own for key, own in layers.items() if own}
 
 
-def _overridden(layers: _Layers) -> list[str]:
+def _devices_with_settings(layers: _Layers) -> list[str]:
     return sorted({device for device, _ in layers if device}, key=natural_order)
 
 
 def _effective(layers: _Layers, device: str | None) -> Policy:
-    """A device's settings outrank the fleet's, and within each, a stream's outrank those for all streams."""
+    """Merge the layers into one device's policy, or into the fleet's if `device` is None."""
     own = layers.get((device, None), {}) if device else {}
     streams = {}
     for stream in sorted({stream for whose, stream in layers if stream and whose in (None, device)}):

@@ -1,11 +1,12 @@
-"""Signing a model as a release, and an earlier one as a rollback."""
+"""Releases: signing a model for some devices, and signing an earlier model again as a rollback."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from mixres_ingest.fleet.ledger import Entry, Ledger, Members, Rollout, Row, Signer, note
+from mixres_ingest.fleet.ledger import Ledger, Publisher, Rollout, Row, SignedDocument, Signer, unsigned_row
+from mixres_ingest.store.roster import KnownDevices
 from mixres_shared.errors import MixresError
 from mixres_shared.model import Model
 from mixres_shared.picks import natural_order
@@ -15,28 +16,38 @@ from mixres_shared.wire.signed import Targets
 SOAK_SECONDS = 600.0
 _MOST_NAMED = 1000
 _OVERHEAD = 1.002
-"""Of the pieces' headers and the asking for them."""
+"""The bytes on the wire for each byte of a model, counting the pieces' headers and the fetches that ask for them."""
 
 
 @dataclass(frozen=True)
 class Release:
+    """A model that has been signed for devices, with an estimate of what delivering it costs.
+
+    `Fleet.release` and `Fleet.rollback` return one.
+
+    >>> from pathlib import Path
+    >>> from mixres_ingest import Fleet
+    >>> release = Fleet("fleet").release(Path("model.onnx").read_bytes())
+    >>> release.number, release.stream, release.devices
+    (1, 'sensor', ['pi-1'])
+    """
+
     number: int | None
-    """None for a dry run."""
+    """The release's number, or None for a dry run."""
     stream: str
     model_bytes: int
     devices: list[str]
-    """The known ones that it is for."""
+    """The devices that it is for, among those that have been heard from."""
     total_bytes: int
-    """To reach those. A device that holds the model already fetches nothing."""
+    """The bytes that it takes to reach those devices. One that already runs the model does not fetch it."""
     slowest_seconds: float
-    """What the tightest byte budget among them makes of that; 0 if none has one."""
+    """How long the device with the tightest byte budget needs to fetch the model, or 0 if none has a budget."""
     restores: int | None = None
+    """For a rollback, the number of the release whose model it brings back."""
 
 
 def release(
-    ledger: Ledger,
-    members: Members,
-    signer: Callable[[], Signer] | None,
+    publisher: Publisher,
     content: bytes,
     *,
     devices: Sequence[str],
@@ -45,7 +56,7 @@ def release(
     soak_seconds: float,
     run: str | None,
 ) -> Release:
-    """Without a `signer` it is a dry run."""
+    """Check a model file's bytes, store them, and sign a release of them. The options are those of `Fleet.release`."""
     if len(content) > MAX_MODEL_BYTES:
         raise MixresError(f"The model has {len(content):,} bytes; a release may have {MAX_MODEL_BYTES:,}.")
     try:
@@ -59,64 +70,64 @@ def release(
         raise MixresError("Percentages are above 0 and at most 100, and stages rise, as in --stages 10,50.")
     if not 0 <= soak_seconds < math.inf:
         raise MixresError("The soak time cannot be negative.")
-    if len(named := members.named(devices) or ()) > _MOST_NAMED:
+    if len(named := publisher.devices.named(devices) or ()) > _MOST_NAMED:
         raise MixresError(f"A release may name {_MOST_NAMED:,} devices. Use --percent for more.")
 
-    # One model always has the same order, so a wider release of it includes those that run it already.
+    # The model's digest seeds the devices' ranks, so a wider release of a model includes the devices that run it.
     targets = Targets(devices=tuple(named) or None, salt=manifest.model_sha256[:8])
-    bounds = [_bound(targets, members, stream, each) for each in percents]
+    bounds = [_rank_limit(targets, publisher.devices, stream, each) for each in percents]
     targets = targets.model_copy(update={"below": bounds[-1] if percents[-1] < 100 else None})
     rollout = Rollout(stages=sorted(set(bounds)), soak_seconds=soak_seconds, is_cautious=percents != [100], run=run)
-    if signer:
-        signer()  # so that a missing key leaves no model behind
-        ledger.add_model(content)
-    return _sign(ledger, members, signer, stream, manifest, targets, rollout)
+    if not publisher.dry_run:
+        publisher.signer()  # fail before the model is stored, if the key is missing
+        publisher.ledger.add_model(content)
+    return _sign(publisher, stream, manifest, targets, rollout)
 
 
-def rollback(
-    ledger: Ledger,
-    members: Members,
-    signer: Callable[[], Signer] | None,
-    *,
-    stream: str | None,
-    to: int | None,
-    devices: Sequence[str],
-) -> Release:
-    """By default to the model before the latest one, and for the devices that the latest was for."""
+def rollback(publisher: Publisher, *, stream: str | None, to: int | None, devices: Sequence[str]) -> Release:
+    """Sign an earlier model as a new release. The options are those of `Fleet.rollback`."""
+    ledger = publisher.ledger
     stream = stream or (None if to is None else ledger.release(to).document.stream)
     history = [each for each in ledger.signed["release"] if stream in (None, each.document.stream)]
     if len(streams := sorted({each.document.stream or "" for each in history})) > 1:
         raise MixresError(f"Several streams have releases. Choose one with --stream: {', '.join(streams)}.")
     if not history:
         raise MixresError(f"There is no release{f' of {stream!r}' if stream else ''} to roll back.")
-    named = members.named(devices)
-    if to is None:  # what was done for other devices, or to take a model from only some, is no part of this history
-        own = [each for each in history if any(map(each.document.targets.includes, named))] if named else []
-        history = (
-            own
-            or [
-                each
-                for each in history
-                if not (ledger.rollouts[each.number].restores and each.document.targets.devices)
-            ]
-            or history
-        )
+    named = publisher.devices.named(devices)
+    if to is None:
+        history = _relevant_history(ledger.rollouts, history, named or ())
     earlier = _earlier(ledger, history) if to is None else ledger.release(to)
     if earlier not in history:
         raise MixresError(f"Release {to} is for the stream '{earlier.document.stream}', not '{stream}'.")
     targets = Targets(devices=tuple(named)) if named else history[-1].document.targets if to is None else Targets()
-    if to is None and not _was_for(earlier.document.targets, targets, members, streams[0]):
+    if to is None and not _was_for(earlier.document.targets, targets, publisher.devices, streams[0]):
         raise MixresError(
             f"The model before is that of release {earlier.number}, which only some of these devices were given. "
             f"To send it to all the fleet, add --to {earlier.number}; to go back on some devices, add --device."
         )
     before = ledger.rollouts[earlier.number]
     rollout = Rollout(run=before.run, restores=before.restores or earlier.number)
-    return _sign(ledger, members, signer, streams[0], earlier.manifest, targets, rollout)
+    return _sign(publisher, streams[0], earlier.manifest, targets, rollout)
 
 
-def _earlier(ledger: Ledger, history: list[Entry]) -> Entry:
-    """Going back twice goes further back, and never to a model that was halted or rolled back from."""
+def _relevant_history(
+    rollouts: Mapping[int, Rollout], history: list[SignedDocument], devices: Sequence[str]
+) -> list[SignedDocument]:
+    """Return the releases that a rollback goes back through.
+
+    Those are the ones that reached any of the given devices. Failing that, they are all releases except rollbacks of
+    single devices, which should not stand in the way of the fleet's.
+    """
+    own = [each for each in history if any(map(each.document.targets.includes, devices))]
+    general = [each for each in history if not (each.document.targets.devices and rollouts[each.number].restores)]
+    return own or general or history
+
+
+def _earlier(ledger: Ledger, history: list[SignedDocument]) -> SignedDocument:
+    """Return the release to go back to.
+
+    Rolling back twice goes further back, and never to a model that was halted or rolled back from.
+    """
     latest = history[-1]
     left = [latest, *(before for before, each in pairwise(history) if ledger.rollouts[each.number].restores)]
     shunned, place = {each.manifest.model_sha256 for each in left}, ledger.rollouts[latest.number].restores
@@ -128,27 +139,26 @@ def _earlier(ledger: Ledger, history: list[Entry]) -> Entry:
         and not ledger.rollouts[each.number].halted
     ]
     if not candidates:
-        raise MixresError(
-            f"No earlier model of '{latest.document.stream}' is left. Deploy another, or name one with --to."
-        )
-    # One that only some devices had is no fallback for all.
+        stream = latest.document.stream
+        raise MixresError(f"No earlier model of '{stream}' is left. Deploy another, or name one with --to.")
+    # Prefer a model that the whole fleet has had to one that was only tried on some devices.
     proven = [each for each in candidates if each.document.targets.is_everyone]
     return (proven or candidates)[-1]
 
 
-def _was_for(earlier: Targets, now: Targets, members: Members, stream: str) -> bool:
-    """Whether an earlier release was for each of the named or known devices that a rollback is for."""
-    names = [name for name in now.devices or members.listening(stream) if now.includes(name)]
+def _was_for(earlier: Targets, now: Targets, devices: KnownDevices, stream: str) -> bool:
+    """Return whether an earlier release targeted every named or known device that a rollback targets now."""
+    names = [name for name in now.devices or devices.listening(stream) if now.includes(name)]
     return all(map(earlier.includes, names)) if names else earlier.devices is None
 
 
-def _bound(targets: Targets, members: Members, stream: str, percent: float) -> float:
-    """The rank below which that share of the known devices lies, rounded up, and one that is online at least."""
-    known = sorted(
-        (targets.rank(name), each.is_online)
-        for name, each in members.listening(stream).items()
-        if targets.includes(name)
-    )
+def _rank_limit(targets: Targets, devices: KnownDevices, stream: str, percent: float) -> float:
+    """Return the rank below which that percentage of the known targets lies.
+
+    The count is rounded up, and raised further if it would include no device that is online.
+    """
+    listening = devices.listening(stream)
+    known = sorted((targets.rank(name), each.is_online) for name, each in listening.items() if targets.includes(name))
     if not known or percent == 100:
         return percent / 100
     first_online = next((place for place, (_, is_online) in enumerate(known) if is_online), 0)
@@ -156,39 +166,24 @@ def _bound(targets: Targets, members: Members, stream: str, percent: float) -> f
     return (known[count - 1][0] + (known[count][0] if count < len(known) else 1)) / 2
 
 
-def _sign(
-    ledger: Ledger,
-    members: Members,
-    signer: Callable[[], Signer] | None,
-    stream: str,
-    manifest: Manifest,
-    targets: Targets,
-    rollout: Rollout,
-) -> Release:
+def _sign(publisher: Publisher, stream: str, manifest: Manifest, targets: Targets, rollout: Rollout) -> Release:
+    """Sign a manifest for its targets as the next release, and estimate what delivering it will cost."""
+    ledger, listening = publisher.ledger, publisher.devices.listening(stream)
     for name in targets.devices or ():
-        if name in members.sightings and name not in members.listening(stream):
+        if name in publisher.devices.sightings and name not in listening:
             raise MixresError(
                 f"{name} lacks the stream '{stream}' or the fleet's release_key, and so would not take it."
             )
-    numbers: list[int] = []
-
-    def rows() -> list[Row]:
-        assert signer is not None
-        numbers.append(ledger.next_number("release", members.sightings))
-        return [signer().row("release", numbers[-1], stream, targets, manifest), note("rollout", rollout, numbers[-1])]
-
     alike = {each.number for each in ledger.signed["release"] if each.manifest.model_sha256 == manifest.model_sha256}
-    known = {name: each for name, each in members.listening(stream).items() if targets.includes(name)}
-    lacking = [name for name, each in known.items() if each.heartbeat.streams[stream].release not in alike]
+    known = sorted(filter(targets.includes, listening), key=natural_order)
+    lacking = [name for name in known if listening[name].heartbeat.streams[stream].release not in alike]
     size = round(manifest.model_bytes * _OVERHEAD)
-    budgets = [
-        own for name in lacking if (entry := ledger.policy_for(name)) and (own := Policy.decode(entry.content).budget)
-    ]
-    slowest = max((size * each.seconds / each.bytes for each in budgets), default=0.0)
+    budgets = [Policy.decode(policy.content).budget for policy in map(ledger.policy_for, lacking) if policy]
+    slowest = max((size * each.seconds / each.bytes for each in budgets if each), default=0.0)
     total = len(lacking) * size + len(known) * (len(manifest.encode()) + 500)
-    if signer:
-        ledger.add(rows)
-    number = numbers[-1] if numbers else None
-    return Release(
-        number, stream, manifest.model_bytes, sorted(known, key=natural_order), total, slowest, rollout.restores
-    )
+
+    def make_rows(signer: Signer, number: int) -> list[Row]:
+        return [signer.row("release", number, stream, targets, manifest), unsigned_row("rollout", rollout, number)]
+
+    number = min(publisher.publish("release", make_rows), default=None)
+    return Release(number, stream, manifest.model_bytes, known, total, slowest, rollout.restores)

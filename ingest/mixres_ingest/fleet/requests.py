@@ -1,8 +1,9 @@
-"""`ingest request`: asking devices for windows at full resolution."""
+"""Requests: asking devices to send some of their recent windows again, at full resolution."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import pyarrow as pa
@@ -11,7 +12,7 @@ import pyarrow.compute as pc
 from mixres_ingest.datasets.catalogue import Catalogue
 from mixres_ingest.datasets.dataset import best_copies, merge_copies
 from mixres_ingest.datasets.selection import Selection, parse_moment
-from mixres_ingest.fleet.ledger import Ledger, Members, Row, Signer
+from mixres_ingest.fleet.ledger import Ledger, Publisher, Row, Signer
 from mixres_ingest.store.roster import Sighting
 from mixres_ingest.store.store import Store
 from mixres_shared.errors import MixresError
@@ -27,25 +28,25 @@ _COLUMNS = pa.schema(
 
 
 @dataclass(frozen=True)
-class Requested:
+class SentRequest:
+    """What one device was asked for."""
+
     number: int | None
-    """None for a dry run."""
+    """The request's number, or None for a dry run."""
     device: str
     windows: int
-    """Those that the store has summaries of. The device may have more that fit."""
+    """How many windows it lists, from the store's summaries. The device may find more that fit."""
     raw_bytes: int
-    """Of those, at 16 bits."""
+    """The size of the listed windows at full resolution and 16 bits."""
 
 
-def request(
-    store: Store,
-    members: Members,
-    signer: Callable[[], Signer] | None,
-    stream: str | None,
-    wanted: Selection,
-    limit: int,
-) -> list[Requested]:
-    """One for each device. Without a `signer` it is a dry run."""
+def request(publisher: Publisher, stream: str | None, wanted: Selection, limit: int) -> list[SentRequest]:
+    """Sign a request to each device that may have wanted windows, for at most `limit` of them.
+
+    A request lists the windows that the store has only summaries of, newest first, since the oldest leave a device's
+    ring first. Unless subjects are selected, it also gives the times and labels to search by, and the windows that the
+    store has in full already.
+    """
     if not (wanted.labels or wanted.since or wanted.until):
         raise MixresError("Say which windows to ask for, with --label, --since or --until.")
     if not 1 <= limit <= MAX_WINDOWS:
@@ -53,70 +54,53 @@ def request(
     since, until = (parse_moment(each).value if each else None for each in (wanted.since, wanted.until))
     if since is not None and until is not None and since >= until:
         raise MixresError("--since must be before --until.")
-    named = members.named(wanted.devices)
-    if stream is None and len(streams := members.streams(named)) != 1:
-        raise MixresError(
-            f"Choose a stream with --stream: {', '.join(streams)}." if streams else "No device has been heard from."
-        )
+    named = publisher.devices.named(wanted.devices)
+    if stream is None and len(streams := publisher.devices.streams(named)) != 1:
+        choose = f"Choose a stream with --stream: {', '.join(streams)}."
+        raise MixresError(choose if streams else "No device has been heard from.")
     stream = stream or streams[0]
-    if not (devices := [name for name in members.listening(stream) if named is None or name in named]):
+    if not (devices := [name for name in publisher.devices.listening(stream) if named is None or name in named]):
         raise MixresError(f"No such device has the stream '{stream}' and the fleet's release_key.")
 
-    stored, asks = _stored(store, stream, wanted), {}
+    stored, requests, results = _stored_windows(publisher.store, stream, wanted), {}, []
     for device in sorted(devices, key=natural_order):
-        own = stored.filter(pc.field("device") == device)  # the newest first, as the oldest leave a ring first
+        own = stored.filter(pc.field("device") == device)
         listed, held = own.filter(~pc.field("is_full"))[:limit], own.filter(pc.field("is_full"))[:MAX_WINDOWS]
-        # A device knows nothing of diaries, so a subject's windows can only be listed.
-        described = (
-            {}
-            if wanted.subjects
-            else {"since_us": since, "until_us": until, "labels": wanted.given("labels"), "held": _runs(held)}
-        )
-        if len(listed) or described:
-            asks[device] = Request(**described, listed=_runs(listed), limit=limit), listed
-    if not asks:
+        # A device knows nothing of diaries, so it cannot find a subject's windows by itself: they must be listed.
+        search = {"since_us": since, "until_us": until, "labels": wanted.given("labels"), "held": _runs(held)}
+        if len(listed) or not wanted.subjects:
+            requests[device] = Request(**({} if wanted.subjects else search), listed=_runs(listed), limit=limit)
+            results.append((device, len(listed), pc.sum(listed["raw_bytes"], min_count=0).as_py()))
+    if not requests:
         raise MixresError("The store has no such windows that it lacks at full resolution.")
-    ledger, firsts = Ledger(store.control), list[int]()
 
-    def rows() -> list[Row]:
-        assert signer is not None
-        firsts.append(ledger.next_number("request", members.sightings))
+    def make_rows(signer: Signer, first: int) -> list[Row]:
         return [
-            signer().row("request", number, stream, Targets(devices=(device,)), content)
-            for number, (device, (content, _)) in enumerate(asks.items(), firsts[-1])
+            signer.row("request", number, stream, Targets(devices=(device,)), content)
+            for number, (device, content) in enumerate(requests.items(), first)
         ]
 
-    if signer:
-        ledger.add(rows)
-    return [
-        Requested(
-            firsts[-1] + place if firsts else None,
-            device,
-            len(listed),
-            pc.sum(listed["raw_bytes"], min_count=0).as_py(),
-        )
-        for place, (device, (_, listed)) in enumerate(asks.items())
-    ]
+    numbers = publisher.publish("request", make_rows)
+    return [SentRequest(number, *result) for number, result in zip_longest(numbers, results)]
 
 
 def describe_requests(ledger: Ledger, sightings: Mapping[str, Sighting]) -> list[dict[str, Any]]:
+    """Return each request to a device that has been heard from, with its state and any reply, oldest first."""
     described = []
-    for device, entries in ledger.requests_of.items():
-        heartbeat = sightings[device].heartbeat if device in sightings else None
-        replies = {reply.number: reply for reply in heartbeat.replies} if heartbeat else {}
-        for entry in entries if heartbeat else ():
-            reply, refusal = replies.get(entry.number), heartbeat and heartbeat.refusal(entry.fingerprint)
+    for device in ledger.requests_of.keys() & sightings.keys():
+        heartbeat = sightings[device].heartbeat
+        replies = {reply.number: reply.model_dump() for reply in heartbeat.replies}
+        for entry in ledger.requests_of[device]:
+            refusal = heartbeat.refusal(entry.fingerprint)
             state = "answered" if entry.number <= max(replies, default=0) else "refused" if refusal else "waiting"
             known = {"number": entry.number, "device": device, "stream": entry.document.stream, "state": state}
-            outcome = (
-                reply.model_dump() if reply else {"sent": None, "gone": None, "reason": refusal and refusal.reason}
-            )
+            outcome = replies.get(entry.number, {"sent": None, "gone": None, "reason": refusal and refusal.reason})
             described.append(known | {"created": entry.created.isoformat(timespec="seconds")} | outcome)
     return sorted(described, key=lambda each: each["number"])
 
 
-def _stored(store: Store, name: str, wanted: Selection) -> pa.Table:
-    """The windows that fit, with diaries applied, over all of the stream's forms."""
+def _stored_windows(store: Store, name: str, wanted: Selection) -> pa.Table:
+    """Return the selected windows of every form of a stream, newest first, with diaries applied."""
     catalogue, found = Catalogue(store), []
     for stored in catalogue.streams.values():
         if stored.stream.name == name:

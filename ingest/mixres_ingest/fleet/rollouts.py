@@ -1,4 +1,7 @@
-"""How far each release has come, and when a rollout widens or halts."""
+"""Rollouts: how far each release has come, and when it widens to its next stage or halts.
+
+A device has soaked once it has run a release for the rollout's soak time. A stage ends when most of its devices have.
+"""
 
 import logging
 import math
@@ -6,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from mixres_ingest.fleet.ledger import Entry, Ledger, Rollout, Row, note
+from mixres_ingest.fleet.ledger import Ledger, Rollout, Row, SignedDocument, unsigned_row
 from mixres_ingest.store.roster import Sighting
 from mixres_shared.picks import natural_order
 from mixres_shared.terminal import printable
@@ -20,25 +23,28 @@ _SOAKED_SHARE = 0.8
 
 @dataclass
 class Progress:
-    """The known devices that a release is for, less those that have gone on to a later one."""
+    """The state of each known device that a release targets, except those that have gone on to a later release."""
 
     running: list[str] = field(default_factory=list)
     fetching: list[str] = field(default_factory=list)
     waiting: list[str] = field(default_factory=list)
     offline: list[str] = field(default_factory=list)
     later: list[str] = field(default_factory=list)
-    """In a stage that has not begun."""
+    """The devices whose stage has not opened."""
     failed: dict[str, str] = field(default_factory=dict)
+    """The devices that have refused the release, each with its reason."""
     soaked: int = 0
     soaking: int = 0
+    """How many of `running` are online and have not soaked yet."""
     silent: list[str] = field(default_factory=list)
-    """Of `running`: those that went quiet, without stopping, before they had soaked."""
+    """Those of `running` that fell silent before they had soaked, without having been shut down."""
     next_rank: float | None = None
-    """Of the first in `later` that is online."""
+    """The lowest rank of any device in `later` that is online."""
     fetched_bytes: int = 0
 
 
-def progress(ledger: Ledger, release: Entry, sightings: Mapping[str, Sighting]) -> Progress:
+def progress(ledger: Ledger, release: SignedDocument, sightings: Mapping[str, Sighting]) -> Progress:
+    """Sort a release's targets by their state, as their last heartbeats report it."""
     found, stream, targets = Progress(), release.document.stream or "", release.document.targets
     rollout = ledger.rollouts[release.number]
     for name in sorted(sightings, key=natural_order):
@@ -72,7 +78,8 @@ def progress(ledger: Ledger, release: Entry, sightings: Mapping[str, Sighting]) 
     return found
 
 
-def needs_steering(ledger: Ledger, sightings: Mapping[str, Sighting]) -> list[Entry]:
+def needs_steering(ledger: Ledger, sightings: Mapping[str, Sighting]) -> list[SignedDocument]:
+    """Return the releases that may have to widen or halt: those with a stage to come, and those that were refused."""
     refused = {refusal.payload for each in sightings.values() for refusal in each.heartbeat.refusals}
     return [
         each
@@ -81,29 +88,29 @@ def needs_steering(ledger: Ledger, sightings: Mapping[str, Sighting]) -> list[En
     ]
 
 
-def steer(ledger: Ledger, release: Entry, sightings: Mapping[str, Sighting]) -> None:
-    changed: list[Rollout] = []
+def steer(ledger: Ledger, release: SignedDocument, sightings: Mapping[str, Sighting]) -> None:
+    """Widen or halt a release if its devices' reports call for it, record that in the ledger, and log it."""
 
-    def rows() -> list[Row]:
+    def make_rows() -> list[Row]:
         before = ledger.rollouts[release.number]
-        after = _next(before, progress(ledger, release, sightings))
-        changed[:] = [after] if after != before else []
-        return [note("rollout", each, release.number) for each in changed]
+        after = _advance(before, progress(ledger, release, sightings))
+        return [] if after == before else [unsigned_row("rollout", after, release.number)]
 
-    ledger.add(rows)
-    for rollout in changed:
+    if ledger.add(make_rows):
+        rollout = ledger.rollouts[release.number]
         if rollout.halted:
             _log.warning("halted release %d: %s", release.number, printable(rollout.halted))
         else:
             _log.info("release %d widens, at stage %d of %d", release.number, rollout.stage + 1, len(rollout.stages))
 
 
-def _next(rollout: Rollout, found: Progress) -> Rollout:
+def _advance(rollout: Rollout, found: Progress) -> Rollout:
+    """Return the rollout's next state: halted, at its next stage, with another device in its stage, or unchanged."""
     failed = len(found.failed)
     begun = failed + len(found.running) + len(found.fetching)
     if rollout.halted:
         return rollout
-    # A release for all is not held up by a few devices that are set up unlike the rest.
+    # A release for the whole fleet halts only when most devices fail, so that a few unusual ones cannot hold it up.
     is_broken = 2 * failed > begun and failed >= min(_LEAST_FAILURES, begun + len(found.waiting) + len(found.offline))
     if failed > _CAUTIOUS_FAILURES * begun if rollout.is_cautious else is_broken:
         device, reason = next(iter(found.failed.items()))
@@ -113,20 +120,19 @@ def _next(rollout: Rollout, found: Progress) -> Rollout:
     unproven = failed + found.soaking + len(found.silent) + len(found.fetching) + len(found.waiting)
     if found.soaked >= max(1, _SOAKED_SHARE * (found.soaked + unproven)):
         return rollout.model_copy(update={"stage": rollout.stage + 1})
-    if not unproven and found.next_rank is not None:  # its devices have stopped or moved on, so it takes one more
+    # If every device in the stage has been shut down or has a later release, add another device to the stage.
+    if not unproven and found.next_rank is not None:
         bound = math.nextafter(found.next_rank, 1)
         return rollout.model_copy(update={"stages": [max(each, bound) for each in rollout.stages]})
     return rollout
 
 
 def describe_releases(ledger: Ledger, sightings: Mapping[str, Sighting]) -> list[dict[str, Any]]:
-    described = []
+    """Return each release with its state and its devices' progress, oldest first, as data that JSON can hold."""
+    described, latest = [], {each.document.stream: each.number for each in ledger.signed["release"]}
     for release in ledger.signed["release"]:
         rollout, found = ledger.rollouts[release.number], progress(ledger, release, sightings)
-        is_last = not any(
-            each.number > release.number and each.document.stream == release.document.stream
-            for each in ledger.signed["release"]
-        )
+        is_last = release.number == latest[release.document.stream]
         if rollout.halted:
             state = "halted"
         elif found.fetching or found.waiting or found.later:

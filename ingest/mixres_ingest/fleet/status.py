@@ -15,7 +15,6 @@ from mixres_ingest.fleet.ledger import Ledger
 from mixres_ingest.fleet.policies import describe_policies
 from mixres_ingest.fleet.requests import describe_requests
 from mixres_ingest.fleet.rollouts import describe_releases
-from mixres_ingest.fleet.trust.mosquitto import OwnBroker
 from mixres_ingest.store.erasures import Erasures
 from mixres_ingest.store.quarantine import Quarantine
 from mixres_ingest.store.roster import Sighting, last_sightings
@@ -29,7 +28,11 @@ _TOTALS = ("windows", "summaries", "wire_bytes", "predictions")
 
 
 def describe_device(name: str, sighting: Sighting | None, ledger: Ledger) -> dict[str, Any]:
-    """`marks` has a sentence for each of `offline`, `stalled` and `behind` that applies. `notes` has the rest."""
+    """Return a device's state as its last heartbeat reports it, as data that JSON can hold.
+
+    `marks` has a sentence for each of "offline", "stalled" and "behind" that applies. `notes` has its refusals, and
+    says if its clock is wrong.
+    """
     if sighting is None:
         return {"last_heard": None, "marks": {}, "notes": [], "streams": {}, "releases": {}, "counts": {}}
     heartbeat, marks = sighting.heartbeat, {}
@@ -80,14 +83,15 @@ def _utc(seconds: float) -> str:
     return datetime.fromtimestamp(max(0, int(seconds)), UTC).isoformat()
 
 
-def fleet_status(store: Store, broker: OwnBroker | None) -> dict[str, Any]:
+def fleet_status(store: Store, enrolled: dict[str, bool]) -> dict[str, Any]:
+    """Return the report that `ingest status --json` prints. `enrolled` is what `read_enrolments` returns."""
     catalogue = Catalogue(store)
     totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
     streams = []
     for name, stored in catalogue.streams.items():
         rows = merge_copies(catalogue.rows(stored, "held_out", "wire_bytes"))
-        lengths, labels = rows["length"].filter(is_first_copy(rows)), _shares(rows, "label")
-        for device, share in _shares(rows, "device").items():
+        lengths, labels = rows["length"].filter(is_first_copy(rows)), _totals_by(rows, "label")
+        for device, share in _totals_by(rows, "device").items():
             totals[device].update(share)
         for each in rows["device"].value_counts().to_pylist():
             totals[each["values"]]["summaries"] += each["counts"]
@@ -99,7 +103,7 @@ def fleet_status(store: Store, broker: OwnBroker | None) -> dict[str, Any]:
                 "raw_bytes": 2 * len(stored.stream.channels) * pc.sum(lengths).as_py(),
                 "unlabelled": labels.pop(None, {"windows": 0, "wire_bytes": 0}),
                 "labels": labels,
-                "resolutions": _shares(rows, "resolution"),
+                "resolutions": _totals_by(rows, "resolution"),
             }
         )
     for piece in store.predictions.scan(["device"]):
@@ -107,18 +111,12 @@ def fleet_status(store: Store, broker: OwnBroker | None) -> dict[str, Any]:
             totals[each["values"]]["predictions"] += each["counts"]
 
     sightings, erasures, ledger = last_sightings(store.storage), Erasures(store), Ledger(store.control)
-    enrolled = {each.device: not each.is_revoked for each in broker.enrolments} if broker else {}
-    devices = []
-    for name in sorted({*totals, *sightings, *enrolled}, key=natural_order):
-        if name in totals or not erasures.has("device", name):
-            devices.append(
-                {
-                    "name": name,
-                    **{key: totals[name][key] for key in _TOTALS},
-                    "revoked": enrolled.get(name) is False,
-                    **describe_device(name, sightings.get(name), ledger),
-                }
-            )
+    devices = [
+        {"name": name, **{key: totals[name][key] for key in _TOTALS}, "revoked": enrolled.get(name) is False}
+        | describe_device(name, sightings.get(name), ledger)
+        for name in sorted({*totals, *sightings, *enrolled}, key=natural_order)
+        if name in totals or not erasures.has("device", name)
+    ]
     return {
         "version": catalogue.version,
         "windows": sum(stream["windows"] for stream in streams),
@@ -134,10 +132,11 @@ def fleet_status(store: Store, broker: OwnBroker | None) -> dict[str, Any]:
     }
 
 
-def _shares(rows: pa.Table, by: str) -> dict[Any, dict[str, int]]:
-    """For each value of a column, its windows and the bytes that brought them."""
+def _totals_by(rows: pa.Table, by: str) -> dict[Any, dict[str, int]]:
+    """Return the windows and the wire bytes for each value of a column. The rows must be sorted by window."""
     is_first, rows = is_first_copy(rows), rows.select([by, "recording", "start", "wire_bytes"])
-    is_alone = is_first & np.append(is_first[1:], True)  # nearly all are, and grouping by window takes much memory
+    # Grouping by window takes much memory, so only the few windows that have several copies are grouped.
+    is_alone = is_first & np.append(is_first[1:], True)
     copies = rows.filter(~is_alone).group_by([by, "recording", "start"]).aggregate([("wire_bytes", "sum")])
     alone = rows.select([by, "wire_bytes"]).filter(is_alone).rename_columns([by, "wire_bytes_sum"])
     windows = pa.concat_tables([alone, copies.select(alone.column_names)])

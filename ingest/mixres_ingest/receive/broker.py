@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from amqtt.broker import Broker as AmqttBroker
+import amqtt.broker
 from amqtt.errors import BrokerError
 
 from mixres_shared.errors import MixresError
@@ -19,7 +19,7 @@ _LOOPBACK = "127.0.0.1"
 
 @contextmanager
 def embedded_broker(port: int) -> Iterator[Broker]:
-    """Run a broker in a thread. Port 0 takes any free one."""
+    """Run an MQTT broker in a thread for the length of the context, and give its address. Port 0 takes any free one."""
     for name in ("amqtt", "transitions", "asyncio"):  # they report every client that hangs up as an error
         logging.getLogger(name).setLevel(logging.CRITICAL)
     loop = asyncio.new_event_loop()
@@ -42,13 +42,10 @@ def _free_port() -> int:
         return port
 
 
-async def _start(address: Broker) -> AmqttBroker:
-    broker = AmqttBroker(
-        {
-            "listeners": {"default": {"type": "tcp", "bind": f"{address.host}:{address.port}"}},
-            "plugins": {"amqtt.plugins.authentication.AnonymousAuthPlugin": {"allow_anonymous": True}},
-        }
-    )
+async def _start(address: Broker) -> amqtt.broker.Broker:
+    listeners = {"default": {"type": "tcp", "bind": f"{address.host}:{address.port}"}}
+    plugins = {"amqtt.plugins.authentication.AnonymousAuthPlugin": {"allow_anonymous": True}}
+    broker = amqtt.broker.Broker({"listeners": listeners, "plugins": plugins})
     try:
         await broker.start()
     except BrokerError as error:

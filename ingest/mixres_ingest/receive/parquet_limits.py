@@ -1,7 +1,7 @@
-"""How far a Parquet file would expand, from its pages' own headers.
+"""Limits on how far a Parquet file may expand, which are checked before any of it is decompressed.
 
-A reader allocates what each page's header asks for, whatever the footer says, and pyarrow neither shows those
-headers nor limits them. They are Thrift structs in its compact encoding.
+A reader allocates what each page's header asks for, whatever the footer says, and pyarrow neither shows those headers
+nor limits them. So this module reads them itself. They are Thrift structs in the compact encoding.
 """
 
 from typing import Any
@@ -13,13 +13,20 @@ from mixres_shared.wire.message import Invalid
 
 MAX_EXPANDED_BYTES = 64 * 2**20
 _MAX_PAGES = 10_000
+# From parquet.thrift: a page type and an encoding; the fields of PageHeader; the fields of the headers inside it.
 _DICTIONARY_PAGE, _DELTA_BYTE_ARRAY = 2, 7
 _TYPE, _EXPANDED, _STORED, _DATA, _DICTIONARY, _DATA_V2 = 1, 2, 3, 5, 7, 8
+_COUNT, _ENCODING, _ENCODING_V2 = 1, 2, 4
+# The type codes of Thrift's compact encoding.
 _TRUE, _FALSE, _I16, _I64, _BINARY, _STRUCT = 1, 2, 4, 6, 8, 12
 
 
 def check_expansion(payload: bytes, metadata: pq.FileMetaData) -> list[int]:
-    """Raises Invalid past the limits. Returns the text columns that have a dictionary, which can expand further."""
+    """Add up the sizes in a file's page headers, and raise Invalid if they pass the limits.
+
+    Returns the indices of the text columns that have a dictionary. Those expand further when they are decoded, so the
+    caller must check them too.
+    """
     values = size = pages = 0
     with_dictionary = set()
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
@@ -30,20 +37,20 @@ def check_expansion(payload: bytes, metadata: pq.FileMetaData) -> list[int]:
                 at = column.dictionary_page_offset
             while left > 0:
                 header, at = _read_struct(payload, at)
-                inner = header[
-                    _DICTIONARY if header[_TYPE] == _DICTIONARY_PAGE else _DATA_V2 if header[_TYPE] else _DATA
-                ]
-                if min(header[_EXPANDED], header[_STORED], inner[1]) < 0:
+                kind = header[_TYPE]
+                inner = header[_DICTIONARY if kind == _DICTIONARY_PAGE else _DATA_V2 if kind else _DATA]
+                if min(header[_EXPANDED], header[_STORED], inner[_COUNT]) < 0:
                     raise ValueError("a negative size")
-                at, size, values, pages = at + header[_STORED], size + header[_EXPANDED], values + inner[1], pages + 1
+                at += header[_STORED]
+                size, values, pages = size + header[_EXPANDED], values + inner[_COUNT], pages + 1
                 if values > MAX_BATCH_VALUES or size > MAX_EXPANDED_BYTES or pages > _MAX_PAGES:
                     raise Invalid(
                         f"it expands past {MAX_BATCH_VALUES:,} values, {MAX_EXPANDED_BYTES:,} bytes "
                         f"or {_MAX_PAGES:,} pages"
                     )
-                if header[_TYPE] != _DICTIONARY_PAGE:
-                    left -= inner[1]
-                    if inner[4 if header[_TYPE] else 2] == _DELTA_BYTE_ARRAY:
+                if kind != _DICTIONARY_PAGE:
+                    left -= inner[_COUNT]
+                    if inner[_ENCODING_V2 if kind else _ENCODING] == _DELTA_BYTE_ARRAY:
                         raise Invalid(
                             "it uses the encoding DELTA_BYTE_ARRAY, whose expansion cannot be told beforehand"
                         )
@@ -53,7 +60,10 @@ def check_expansion(payload: bytes, metadata: pq.FileMetaData) -> list[int]:
 
 
 def _read_struct(data: bytes, at: int, depth: int = 0) -> tuple[dict[int, Any], int]:
-    """Its integers and structs by their field's number, and where it ends. Raises ValueError or IndexError."""
+    """Read the Thrift struct at an offset. Return its integers and structs by field number, and the offset after it.
+
+    Raises ValueError or IndexError if the bytes are not a page header.
+    """
     fields: dict[int, Any] = {}
     number = 0
     while tag := data[at]:

@@ -1,4 +1,4 @@
-"""Who has been erased, so that nothing of theirs is stored again. The store keeps only a digest of each name."""
+"""The record of who has been erased, which keeps their data from being stored again."""
 
 import hashlib
 from datetime import UTC, datetime
@@ -12,10 +12,12 @@ from mixres_ingest.store.timelines import Timelines
 
 Kind = Literal["subject", "device"]
 ERASED = "(erased)"
-"""Takes an erased subject's place in the record of whose a device was, so that late windows of that time are known."""
+"""Replaces an erased subject's name in the record of who had a device, so that late windows are still refused."""
 
 
 class Erasures:
+    """The subjects and devices that have been erased. The control table keeps only a digest of each name."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._version = 0
@@ -24,6 +26,7 @@ class Erasures:
         self.refresh()
 
     def refresh(self) -> None:
+        """Read the erasures that were added since the last call and, if anyone is erased, the latest diaries."""
         control, labels = self._store.control, self._store.labels
         if (version := control.log.refresh()) != self._version:
             rows = control.read(["document"], {"kind": ["erasure"]}, after=self._version, version=version)
@@ -33,16 +36,21 @@ class Erasures:
             self._timelines = Timelines(labels)
 
     def add(self, kind: Kind, name: str) -> None:
+        """Record that a subject or a device is erased. This does not remove their rows."""
         if not self.has(kind, name):
             row = {"kind": "erasure", "created": datetime.now(UTC), "document": _digest(kind, name)}
             self._store.control.append(pa.Table.from_pylist([row], self._store.control.schema))
             self.refresh()
 
     def has(self, kind: Kind, name: str) -> bool:
+        """Return whether this subject or device was erased, as of the last refresh."""
         return bool(self._digests) and (name == ERASED or _digest(kind, name) in self._digests)
 
     def without(self, rows: pa.Table) -> pa.Table:
-        """The rows of others; the same object if that is all. They need a `device`, a `subject` and a `time`."""
+        """Drop the rows of anyone who is erased. `rows` needs the columns `device`, `subject` and `time`.
+
+        If nothing has to change, the same table object is returned, and callers rely on that.
+        """
         if self._timelines is None:
             return rows
         is_erased = pc.or_(self.among("device", rows["device"]), self.among("subject", self._timelines.subjects(rows)))
@@ -55,6 +63,7 @@ class Erasures:
         return rows
 
     def among(self, kind: Kind, names: pa.ChunkedArray) -> pa.ChunkedArray:
+        """Return a mask that is true for each name that has been erased."""
         erased = [name for name in names.unique().drop_null().to_pylist() if self.has(kind, name)]
         return pc.is_in(names, pa.array(erased, pa.string()))
 

@@ -1,12 +1,13 @@
-"""A table's Delta log: which files count, commits that are on the disk when they return, and repair after a power cut.
+"""A table's Delta log, with commits that are on the disk when they return, and repair after a power cut.
 
-deltalake syncs nothing, so the log's newest files may be torn. No receipt ever rested on those: each commit is
-synced before it is answered, and before the next one is made.
+deltalake syncs nothing, so a power cut may tear the log's newest files. Undoing those breaks no promise, because each
+commit is synced before its receipts are sent, and before the next commit is made.
 """
 
 import json
 import logging
 import os
+import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -22,25 +23,26 @@ from deltalake.transaction import AddAction, RemoveAction
 from mixres_ingest.store.storage import Storage
 from mixres_shared.disk import sync
 from mixres_shared.errors import MixresError
-from mixres_shared.recordings.decoding import COLOUR_CODE_OR_BOM
 
 _log = logging.getLogger(__name__)
 
 ACTIONS_KEY = "mixresActions"
-"""A commit says under this key how many actions it has, as one that is cut at a line's end still parses."""
+"""Each commit records its number of actions under this key, since a commit that is cut at a line's end still parses."""
 FORMAT = 1
 KEEP_SECONDS = 600
-"""How long old log entries and replaced files stay, for readers and writers that are a little behind."""
+"""How long old log entries and replaced files are kept, for readers and writers that are a little behind."""
 
 _DESCRIPTION = "mixres store, format "
-_CONFIGURATION = dict.fromkeys(
-    ("delta.logRetentionDuration", "delta.deletedFileRetentionDuration"), f"interval {KEEP_SECONDS} seconds"
-)
+_RETENTION = f"interval {KEEP_SECONDS} seconds"
+_CONFIGURATION = {"delta.logRetentionDuration": _RETENTION, "delta.deletedFileRetentionDuration": _RETENTION}
 _NO_HOOKS = PostCommitHookProperties(create_checkpoint=False, cleanup_expired_logs=False)
 
 
 def recover(log: Path) -> None:
-    """The caller holds the table's lock."""
+    """Undo what a power cut has torn in a log's folder: its last commit, its last checkpoint, or the pointer to that.
+
+    The caller must hold the table's lock.
+    """
     commits = sorted(log.glob("[0-9]*.json"))
     if commits and not _is_whole(commits[-1]):
         torn = commits.pop()
@@ -52,7 +54,7 @@ def recover(log: Path) -> None:
         checkpoints.pop().unlink()
     pointer = log / "_last_checkpoint"
     if pointer.exists() and not (checkpoints and _points_to(pointer, checkpoints[-1])):
-        pointer.unlink()  # it only saves readers a listing
+        pointer.unlink()  # readers can do without it: they list the folder instead
 
 
 def _is_whole(commit: Path) -> bool:
@@ -81,7 +83,10 @@ def _points_to(pointer: Path, checkpoint: Path) -> bool:
 
 @dataclass(frozen=True, order=True)
 class DataFile:
-    """It holds the rows of the versions from `first` to `last`. No other file holds any of those."""
+    """One of a table's Parquet files, with its size in bytes and its number of rows.
+
+    It holds the rows that the versions from `first` to `last` added. No other file holds rows of those versions.
+    """
 
     first: int
     last: int
@@ -90,8 +95,11 @@ class DataFile:
     rows: int
 
 
-class Log:
-    """Use from one thread. A table that does not exist yet is at version 0, and empty."""
+class DeltaLog:
+    """The record of which files make up a table. Use it from one thread.
+
+    A table that does not exist yet is empty, and at version 0.
+    """
 
     def __init__(self, storage: Storage, name: str, schema: pa.Schema) -> None:
         self.version = 0
@@ -104,8 +112,8 @@ class Log:
         self._synced = -1
 
     def refresh(self) -> int:
-        """The latest version, others' commits included."""
-        with self.explained():
+        """Read any new commits, other writers' included, and return the latest version."""
+        with self.explain_errors():
             if self._delta is not None:
                 self._delta.update_incremental()
             elif self._exists():
@@ -114,9 +122,9 @@ class Log:
         return self.version
 
     def files(self) -> list[DataFile]:
-        """As of the last refresh, oldest first."""
+        """Return the table's files as of the last refresh, oldest first."""
         if self._delta is not None and self._files[0] != self.version:
-            with self.explained():
+            with self.explain_errors():
                 found = pa.table(self._delta.get_add_actions(flatten=True)) if self._delta.file_uris() else None
             keys = ("min.version", "max.version", "path", "size_bytes", "num_records")
             if found and any(key not in found.column_names or found[key].null_count for key in keys):
@@ -126,11 +134,12 @@ class Log:
         return self._files[1]
 
     def create(self) -> None:
+        """Create the table, unless it exists or another writer creates it first."""
         if self._delta is None:
             self.refresh()
         if self._delta is None:
             self._storage.make_folder(self._name)
-            with self._storage.lock(self._name), self.explained(), suppress(CommitFailedError):
+            with self._storage.lock(self._name), self.explain_errors(), suppress(CommitFailedError):
                 DeltaTable.create(
                     f"{self._storage.url}/{self._name}",
                     self._schema,
@@ -144,22 +153,23 @@ class Log:
             self.refresh()
 
     def commit(self, added: DataFile | None, removed: Sequence[DataFile] = (), *, is_new: bool = True) -> bool:
-        """False if another writer has committed since the last refresh. New rows take this commit's version."""
+        """Add one file and remove others, durably. Return False if another writer has committed since the last refresh.
+
+        With `is_new`, the added file's rows take this commit's version. Without it, they are rewritten rows, which keep
+        their own.
+        """
         assert self._delta is not None
         now, began = int(time.time() * 1000), time.monotonic()
         changes_data = is_new or sum(each.rows for each in removed) != (added.rows if added else 0)
         actions: list[AddAction | RemoveAction] = [RemoveAction(each.name, changes_data, now) for each in removed]
         if added:
             added = replace(added, first=self.version + 1, last=self.version + 1) if is_new else added
-            stats = {
-                "numRecords": added.rows,
-                "minValues": {"version": added.first},
-                "maxValues": {"version": added.last},
-            }
+            versions = {"minValues": {"version": added.first}, "maxValues": {"version": added.last}}
+            stats = {"numRecords": added.rows} | versions
             actions.append(AddAction(added.name, added.size, {}, now, changes_data, json.dumps(stats)))
         self.sync()
         properties = CommitProperties({ACTIONS_KEY: len(actions)}, max_commit_retries=0)
-        with self.explained():
+        with self.explain_errors():
             try:
                 self._delta.create_write_transaction(
                     actions, "append", self._schema, commit_properties=properties, post_commithook_properties=_NO_HOOKS
@@ -169,7 +179,8 @@ class Log:
                 if self.refresh() == before:
                     raise
                 return False
-        if time.monotonic() - began > KEEP_SECONDS / 2:  # its entry may have taken the place of one that was cleaned up
+        # After so long, the new entry may have taken the number of one that clean-up deleted meanwhile.
+        if time.monotonic() - began > KEEP_SECONDS / 2:
             self._delta = None
             raise MixresError(f"A commit to {self} took minutes, and may not count.")
         self.refresh()
@@ -177,7 +188,7 @@ class Log:
         return True
 
     def sync(self) -> None:
-        """Make all commits that were seen survive a power cut, also those of a writer that died before it could."""
+        """Make every commit seen so far survive a power cut, including one whose writer died before syncing it."""
         if self._delta is None or self._synced >= self.version or self._storage.folder is None:
             return
         names = [f"{self._folder}/{version:020}.json" for version in range(self._synced + 1, self.version + 1)[-2:]]
@@ -186,10 +197,10 @@ class Log:
                 self._storage.sync(name)
         self._synced = self.version
 
-    def shorten(self) -> None:
-        """Write a checkpoint, and drop the old entries that it stands for."""
-        self.refresh()  # opening the table takes the lock too
-        with self._storage.lock(self._name), self.explained():
+    def checkpoint(self) -> None:
+        """Write a checkpoint, and delete the old log entries that it replaces."""
+        self.refresh()  # opening the table takes the lock, so do that first
+        with self._storage.lock(self._name), self.explain_errors():
             self.refresh()
             self.sync()
             assert self._delta is not None
@@ -199,13 +210,17 @@ class Log:
             self._delta.cleanup_metadata()
 
     @contextmanager
-    def explained(self, file: str = "") -> Iterator[None]:
+    def explain_errors(self, file: str = "") -> Iterator[None]:
+        """Turn the errors of deltalake, Arrow and the disk into a MixresError that names the table and the file.
+
+        FileNotFoundError passes through, since it usually means that a file has just been merged.
+        """
         try:
             yield
         except FileNotFoundError:
             raise
         except (DeltaError, pa.ArrowInvalid, OSError) as error:
-            reason = " ".join(COLOUR_CODE_OR_BOM.sub("", str(error)).split())
+            reason = " ".join(re.sub(r"\x1b\[[0-9;]*m", "", str(error)).split())  # deltalake colours its errors
             reason = "the disk is full" if "No space left" in reason else reason
             raise MixresError(f"Cannot use {self}/{file}: {reason}.") from error
 
@@ -213,12 +228,14 @@ class Log:
         return f"{self._storage}/{self._name}"
 
     def _exists(self) -> bool:
+        """Return whether the table has any commit, after repairing a local log that this process may write."""
         if self._storage.folder and os.access(log := self._storage.folder / self._folder, os.W_OK):
             with self._storage.lock(self._name):
                 recover(log)
         return any(each.extension == "json" for each in self._storage.listing(self._folder))
 
     def _open(self) -> DeltaTable:
+        """Open the table, and refuse one that mixres did not make or that has a newer format."""
         delta = DeltaTable(f"{self._storage.url}/{self._name}", storage_options=self._storage.delta_options)
         found = (delta.metadata().description or "").removeprefix(_DESCRIPTION)
         if not found.isdecimal():

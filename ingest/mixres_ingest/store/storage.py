@@ -1,10 +1,10 @@
-"""Where a store lies: a local folder, which must be synced and can be locked, or a prefix on S3."""
+"""Where a store's files are kept: in a local folder, which must be synced and can be locked, or on S3."""
 
 import os
 import re
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol
 from urllib.parse import urlsplit
 
 from pyarrow import fs
@@ -18,11 +18,20 @@ _SETTINGS_FILE = "store.json"
 _S3_URL = re.compile(r"s3://[a-z0-9][a-z0-9.-]+(/(?!\.\.?(/|$))[\w.=-]+)*/?", re.ASCII)
 
 
+class FleetLocation(Protocol):
+    """Anything that names a fleet's folder, as a `Fleet` does. The folder is all that is needed to open the store."""
+
+    folder: Path
+
+
 class Storage:
-    """Names are relative to the store, with `/` between their parts."""
+    """A store's files on S3, and the base of `LocalStorage`.
+
+    Files are named relative to the store's root, as in "summaries/_delta_log".
+    """
 
     folder: Path | None = None
-    """Set if it is local."""
+    """The store's folder if it is local, and None on S3."""
 
     def __init__(self, files: fs.FileSystem, root: str, url: str, delta_options: dict[str, str]) -> None:
         self.files = files
@@ -34,39 +43,44 @@ class Storage:
         return self.url
 
     def path(self, name: str) -> str:
-        """As `files` knows it."""
+        """Return the path by which the Arrow file system `files` knows a name."""
         return f"{self._root}/{name}"
 
     def listing(self, folder: str) -> list[fs.FileInfo]:
+        """List the files directly in a folder. A folder that does not exist has none."""
         found = self.files.get_file_info(fs.FileSelector(self.path(folder), allow_not_found=True))
         return [each for each in found if each.is_file]
 
     def read(self, name: str) -> bytes:
+        """Return a file's content, or raise FileNotFoundError."""
         with self.files.open_input_file(self.path(name)) as file:
             content: bytes = file.read()
             return content
 
     def write(self, name: str, content: bytes, *, durable: bool = True) -> None:
-        """All or nothing."""
+        """Write a file whole or not at all. With `durable`, it survives a power cut once this returns."""
         with self.files.open_output_stream(self.path(name), compression=None) as file:
             file.write(content)
 
     def delete(self, name: str) -> None:
+        """Delete a file, if it exists."""
         with suppress(FileNotFoundError):
             self.files.delete_file(self.path(name))
 
     def make_folder(self, name: str) -> None:
-        pass
+        """Make a folder that survives a power cut. S3 has no folders, so there this does nothing."""
 
     def sync(self, *names: str) -> None:
-        """Make files, or folders' lists of names, survive a power cut."""
+        """Make files, or folders' lists of names, survive a power cut. On S3 they already do."""
 
     def lock(self, name: str) -> AbstractContextManager[None]:
-        """Only spares writers from racing: each commit is conditional, with or without it."""
+        """Return a table's lock, which S3 lacks. It only saves retries: commits are conditional with or without it."""
         return nullcontext()
 
 
 class LocalStorage(Storage):
+    """A store's files in a local folder, which is closed to other users."""
+
     folder: Path
 
     def __init__(self, folder: Path) -> None:
@@ -107,12 +121,15 @@ class LocalStorage(Storage):
 
 
 class _Settings(BaseModel):
+    """The content of `store.json`, which only a fleet whose store is on S3 has."""
+
     format: Literal[1] = 1
     url: str
     instance_credentials: bool = False
 
 
 def open_storage(fleet_folder: Path) -> Storage:
+    """Open a fleet's storage: the S3 prefix that its `store.json` names, or else its `store` folder."""
     if str(fleet_folder).startswith("s3:"):
         raise MixresError(
             "--fleet is a local folder. Put its store on S3 with `ingest init --store s3://BUCKET/PREFIX`."
@@ -122,13 +139,11 @@ def open_storage(fleet_folder: Path) -> Storage:
 
 
 def use_s3(fleet_folder: Path, url: str, *, instance_credentials: bool) -> None:
-    """Keep the fleet's store there from now on, if the bucket can be written."""
+    """Record that the fleet's store is at an S3 URL, if that can be written and no other store is left behind."""
     if not _S3_URL.fullmatch(url):
         raise MixresError("--store has the form s3://BUCKET/PREFIX, with letters, digits, '.', '_', '=' and '-'.")
-    settings, before = (
-        _Settings(url=url.rstrip("/"), instance_credentials=instance_credentials),
-        _read_settings(fleet_folder),
-    )
+    settings = _Settings(url=url.rstrip("/"), instance_credentials=instance_credentials)
+    before = _read_settings(fleet_folder)
     if any(fleet_folder.glob("store/*/_delta_log")) or (before and before.url != settings.url):
         raise MixresError(
             f"{fleet_folder} has a store already, which would be left behind. Use another --fleet folder."
@@ -144,18 +159,21 @@ def use_s3(fleet_folder: Path, url: str, *, instance_credentials: bool) -> None:
 
 
 def _read_settings(fleet_folder: Path) -> _Settings | None:
+    path = fleet_folder / _SETTINGS_FILE
     try:
-        return _Settings.model_validate_json((fleet_folder / _SETTINGS_FILE).read_bytes())
+        return _Settings.model_validate_json(path.read_bytes())
     except FileNotFoundError:
         return None
     except ValidationError as error:
-        raise MixresError(
-            f"{fleet_folder / _SETTINGS_FILE} is damaged, or from a newer mixres: {explain(error)}."
-        ) from None
+        raise MixresError(f"{path} is damaged, or from a newer mixres: {explain(error)}.") from None
 
 
 def _open_s3(settings: _Settings) -> Storage:
-    """Both S3 clients ask the cloud's metadata address for whatever they are not told, so they are told all."""
+    """Connect to S3 with the keys, region and endpoint in the environment.
+
+    Arrow and deltalake each have an S3 client, which asks the cloud's metadata address for any setting that it is not
+    given. So both are given every setting.
+    """
     key, secret, token, endpoint = (
         os.environ.get(f"AWS_{name}") or None
         for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN", "ENDPOINT_URL")

@@ -1,4 +1,4 @@
-"""The store's tables and their columns."""
+"""The store's four tables, their columns, and how a batch's rows become stored rows."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,7 +16,7 @@ from mixres_shared.stream import Stream
 from mixres_shared.wire.batch import SCHEMAS, TableName
 
 IMPORTED = "(imported)"
-"""The device of imported recordings. No real device can have this name."""
+"""The device name that imported recordings are stored under. No real device can have it."""
 
 _TIME = pa.timestamp("us", "UTC")
 _SOURCE = [("device", pa.string()), ("stream", pa.string()), ("definition", pa.dictionary(pa.int32(), pa.string()))]
@@ -31,6 +31,7 @@ _ONLY_SUMMARIES = [("shape", pa.list_(pa.int32())), ("held_out", pa.bool_())]
 
 
 def _schema(name: TableName, own: list[tuple[str, pa.DataType]]) -> pa.Schema:
+    """Return a table's stored columns: a row's source, the batch's columns, the table's own, and how it arrived."""
     from_wire = [
         (column.name, pa.list_(column.type.value_type) if pa.types.is_list(column.type) else column.type)
         for column in SCHEMAS[name]
@@ -63,11 +64,15 @@ _LABELS = pa.schema(
         ("created", _TIME),
     ]
 )
-"""A row with a device says whose it was for that time. A row without one gives a subject's label."""
+"""The rows of diaries. One with a device says which subject had it then, and one without gives a subject's label."""
 
 
 class Store:
-    """Use from one thread."""
+    """A fleet's tables. Use one Store from one thread.
+
+    `summaries` and `predictions` hold what devices send, and `labels` the rows of diaries. `control` holds releases,
+    policies, requests, models and erasures.
+    """
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
@@ -75,26 +80,22 @@ class Store:
         self.predictions = Table(storage, "predictions", _STORED["predictions"])
         self.labels = Table(storage, "labels", _LABELS)
         self.control = Table(storage, "control", _CONTROL)
-        self.from_devices: dict[TableName, Table] = {"summaries": self.summaries, "predictions": self.predictions}
+        self.device_tables: dict[TableName, Table] = {"summaries": self.summaries, "predictions": self.predictions}
+        """The tables that batches go to, by the name in a batch's header."""
 
     def sync(self) -> None:
-        """Make all that it holds survive a power cut, even if it was only just copied here."""
+        """Make everything in a local store survive a power cut, even if it has only just been copied here."""
         for table in (self.summaries, self.predictions, self.labels, self.control):
             if self.storage.folder and table.log.refresh():
                 log = f"{table.name}/_delta_log"
-                names = [f"{table.name}/{each.name}" for each in table.log.files()]
-                for name in (
-                    *names,
-                    *(f"{log}/{each.base_name}" for each in self.storage.listing(log)),
-                    log,
-                    table.name,
-                    "",
-                ):
+                files = [f"{table.name}/{each.name}" for each in table.log.files()]
+                entries = [f"{log}/{each.base_name}" for each in self.storage.listing(log)]
+                for name in (*files, *entries, log, table.name, ""):
                     with suppress(FileNotFoundError):  # another worker has cleaned it up
                         self.storage.sync(name)
 
     def definitions(self, version: int | None = None) -> dict[str, Stream]:
-        """Every definition under which the store holds summaries, by its stored text."""
+        """Return the streams that have summaries at a version, by default the latest, keyed by their stored JSON."""
         texts: set[str] = set()
         for rows in self.summaries.scan(["definition"], version=version):
             texts.update(rows["definition"].unique().dictionary_decode().to_pylist())
@@ -103,7 +104,7 @@ class Store:
 
 @dataclass(frozen=True, slots=True)
 class Sender:
-    """Where a run of rows came from. Imported rows have no batch."""
+    """The device and the batch that a number of consecutive rows came from. Imported rows have no batch."""
 
     device: str
     rows: int
@@ -116,7 +117,10 @@ class Sender:
 def stored_rows(
     table: TableName, rows: pa.Table, stream: Stream, senders: Sequence[Sender], *, held_out: bool = False
 ) -> pa.Table:
-    """Rows with a batch's columns, each made self-contained."""
+    """Extend rows that have a batch's columns to the store's, so that each can be decoded and traced by itself.
+
+    `senders` cover the rows in order. Each batch's wire bytes are divided evenly among its rows.
+    """
     schema, count = _STORED[table], len(rows)
     counts = np.array([each.rows for each in senders])
     owner = np.arange(len(senders)).repeat(counts)

@@ -1,7 +1,7 @@
-"""One Delta table whose rows remember the version that added them.
+"""A Delta table whose rows record the version that added them.
 
-So any earlier version can be read from today's files. Compaction and clean-up can never take one away, and what is
-erased is gone from all of them.
+Any earlier version can therefore be read from today's files. Merging and clean-up never take a version away, and a row
+that is erased is gone from every version.
 """
 
 import random
@@ -16,19 +16,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from mixres_ingest.store.log import KEEP_SECONDS, DataFile, Log
+from mixres_ingest.store.log import KEEP_SECONDS, DataFile, DeltaLog
 from mixres_ingest.store.storage import Storage
 from mixres_shared.errors import MixresError
 
 Where = Mapping[str, Collection[Any]]
-"""For each of some columns, the values to keep."""
+"""A filter on rows: for each of some columns, the values to keep."""
 
 _ROW_GROUP_BYTES = 8 * 2**20
 _VERSION = pa.field("version", pa.int64())
 
 
 class Table:
-    """Use from one thread. Any number of processes may write to it."""
+    """One table of the store. Use the object from one thread; any number of processes may write to the table."""
 
     def __init__(self, storage: Storage, name: str, schema: pa.Schema) -> None:
         self.storage = storage
@@ -37,13 +37,13 @@ class Table:
         self.columns = [*schema.names, _VERSION.name]
         self._dictionaries = [each.name for each in schema if pa.types.is_dictionary(each.type)]
         plain = [each.with_type(pa.string()) if each.name in self._dictionaries else each for each in schema]
-        self.log = Log(storage, name, pa.schema([*plain, _VERSION]))
+        self.log = DeltaLog(storage, name, pa.schema([*plain, _VERSION]))
 
     def append(self, rows: pa.Table, revise: Callable[[pa.Table], pa.Table] = lambda rows: rows) -> pa.Table:
-        """Returns the rows that were added.
+        """Add rows in one durable commit, and return the rows that were added.
 
-        `revise` may give others, in view of all that the table holds now. If another writer then commits first, it is
-        asked again, so what it saw is still true when the rows go in.
+        `revise` is called just before the commit, and may return other rows in view of what the table holds by then. If
+        another writer commits first, it is called again, so what it saw is still true when the rows go in.
         """
         self.log.create()
         file = self._write([rows])  # before the lock, so that writers do the slow part side by side
@@ -60,7 +60,10 @@ class Table:
         return rows
 
     def rewrite(self, files: Sequence[DataFile], keep: Callable[[pa.Table], pa.Table] = lambda rows: rows) -> bool:
-        """Replace adjacent files by one. False if another writer has replaced any of them meanwhile."""
+        """Replace files of adjacent versions by one file with the rows that `keep` returns.
+
+        Returns False, and changes nothing, if another writer has replaced any of them meanwhile.
+        """
         began = time.time()
         try:
             pieces = (keep(piece) for each in files for piece in self.read_file(each, self.columns))
@@ -82,10 +85,11 @@ class Table:
         return True
 
     def has_file(self, file: DataFile) -> bool:
+        """Return whether the file is in the storage, whether or not the log names it."""
         return bool(self.storage.files.get_file_info(self.storage.path(f"{self.name}/{file.name}")).is_file)
 
     def delete_strays(self, names: Collection[str]) -> None:
-        """Delete those of these files that the log does not name. A writer that was about to commit one will notice."""
+        """Delete those of the named files that are not in the log. A writer about to commit one will write it again."""
         if names:
             self.log.refresh()
             with self.storage.lock(self.name):
@@ -96,7 +100,7 @@ class Table:
                 self.storage.sync(self.name)
 
     def interrupt(self) -> None:
-        """An empty commit. Every writer that has not committed yet must then look again, and `revise`."""
+        """Make an empty commit, which forces every writer that has not committed yet to revise its rows again."""
         self.log.create()
         for _ in self._attempts():
             with self.storage.lock(self.name):
@@ -107,7 +111,10 @@ class Table:
     def scan(
         self, columns: Sequence[str], where: Where | None = None, *, after: int = 0, version: int | None = None
     ) -> Iterator[pa.Table]:
-        """The rows that were added after one version and up to another, oldest first, in pieces of bounded size."""
+        """Yield the rows that were added after the version `after` and up to `version`, which is by default the latest.
+
+        They come oldest first, in pieces of bounded size. Merging files meanwhile does not disturb a scan.
+        """
         if version is None or version > self.log.version:
             latest = self.log.refresh()
             version = latest if version is None else version
@@ -126,12 +133,14 @@ class Table:
                     raise MixresError(f"The table {self.log} has lost its file {file.name}. Restore it.") from None
 
     def read(self, columns: Sequence[str], where: Where | None = None, **versions: Any) -> pa.Table:
+        """Return the rows of a `scan` with the same arguments as one table."""
         empty = self.schema.append(_VERSION).empty_table().select(columns)
         return pa.concat_tables([empty, *self.scan(columns, where, **versions)])
 
     def read_file(self, file: DataFile, columns: Sequence[str], where: Where | None = None) -> Iterator[pa.Table]:
+        """Yield one file's matching rows, a row group at a time. A group with no match is not read in full."""
         with (
-            self.log.explained(file.name),
+            self.log.explain_errors(file.name),
             self.storage.files.open_input_file(self.storage.path(f"{self.name}/{file.name}")) as opened,
         ):
             parquet = pq.ParquetFile(opened, read_dictionary=self._dictionaries, page_checksum_verification=True)
@@ -150,20 +159,19 @@ class Table:
                     yield found if mask is None else found.filter(mask)
 
     def _write(self, pieces: Iterable[pa.Table], first: int = 0, last: int = 0) -> DataFile | None:
-        """A file that is on the disk, and that no commit names yet. None if there are no rows.
+        """Write and sync a file that no commit names yet. Return None if there are no rows.
 
-        New rows cannot know their version, as another writer may commit first. Theirs is in the log's statistics
-        of the file, until it is rewritten.
+        New rows cannot know their version, as another writer may commit first. So their file has no `version` column,
+        and the log's statistics give it until the file is rewritten.
         """
         name, count = f"part-{uuid.uuid4().hex}.parquet", 0
         path = self.storage.path(f"{self.name}/{name}")
         options = {"compression": "zstd", "store_schema": False, "write_statistics": False, "write_page_checksum": True}
+        schema = self.schema.append(_VERSION) if first else self.schema
         try:
             with self.storage.files.open_output_stream(path) as sink:
-                with pq.ParquetWriter(
-                    sink, self.schema.append(_VERSION) if first else self.schema, **options
-                ) as writer:
-                    for group in _regroup(pieces):
+                with pq.ParquetWriter(sink, schema, **options) as writer:
+                    for group in _row_groups(pieces):
                         writer.write_table(group)
                         count += len(group)
                 size = sink.tell()
@@ -177,7 +185,10 @@ class Table:
         return file if count else None
 
     def _can_commit(self, file: DataFile | None, written: float) -> bool:
-        """Clean-up takes an uncommitted file for an abandoned one once it has lain a while, and an erasure at once."""
+        """Return whether a file that was written at that time is still safe to commit.
+
+        Clean-up deletes an uncommitted file once it looks abandoned, and an erasure deletes one at once.
+        """
         return file is None or (self.has_file(file) and time.time() - written < KEEP_SECONDS / 2)
 
     def _discard(self, file: DataFile | None) -> None:
@@ -186,6 +197,7 @@ class Table:
                 self.storage.delete(f"{self.name}/{file.name}")
 
     def _attempts(self) -> Iterator[None]:
+        """Yield once for each attempt at a commit, with growing random pauses between, and give up after a minute."""
         deadline, longest = time.monotonic() + 60, 0.02
         while time.monotonic() < deadline:
             yield
@@ -194,7 +206,8 @@ class Table:
         raise MixresError(f"Other writers kept {self.log} busy for a minute. Try again.")
 
 
-def _regroup(pieces: Iterable[pa.Table]) -> Iterator[pa.Table]:
+def _row_groups(pieces: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Split and join pieces of a table into row groups of about `_ROW_GROUP_BYTES` each."""
     held: list[pa.Table] = []
     size = 0
     for piece in filter(len, pieces):

@@ -1,7 +1,7 @@
-"""What diaries say was so at each moment: a subject's label, and whose a device was. The latest diary wins."""
+"""What diaries say about each moment: a subject's label, and which subject had a device. The latest diary wins."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,17 +12,22 @@ from numpy.typing import NDArray
 from mixres_ingest.store.table import Table
 
 _SILENT, _NOTHING = -1, -2
-"""Where no diary says anything, and where the latest says that there is no label, or gives two."""
+"""The codes of time that no diary covers, and of time for which the latest diary gives no label or two."""
 _SLACK_US = 1000
+"""How far a window may reach past a diary's span and still lie within it, since times are rounded."""
 Times = NDArray[np.int64]
+"""Times in microseconds since 1970."""
 
 
 class Timeline:
+    """One subject's label, or one device's subject, as a step function of time."""
+
     def __init__(self, entries: Sequence[tuple[int, int, int, str | None]]) -> None:
-        """Each entry is a version, a start and an end in microseconds, and a value. Oldest first."""
+        """Take entries of (version, start, end, value), oldest first, with times in microseconds since 1970."""
         self.values = sorted({value for *_, value in entries if value is not None})
         codes = {None: _NOTHING} | {value: code for code, value in enumerate(self.values)}
         edges = np.unique([time for _, start, end, _ in entries for time in (start, end)])
+        # The edges cut time into stretches. Each entry paints its stretches with its value's code, over older ones.
         painted, painted_by = np.full(len(edges) + 1, _SILENT), np.zeros(len(edges) + 1, np.int64)
         for version, start, end, value in entries:
             span = slice(*np.searchsorted(edges, (start, end), "right"))
@@ -32,7 +37,10 @@ class Timeline:
         self._edges, self._codes = edges[changes], np.append(_SILENT, painted[changes + 1])
 
     def over(self, starts: Times, ends: Times, own: NDArray[np.object_]) -> NDArray[np.object_]:
-        """For each span, the one value that holds all through it, or None. `own` holds where no diary speaks."""
+        """Return, for each span, the value that holds all through it, or None if the value changes within it.
+
+        All three arrays have one item for each span. `own` gives the value for any time that no diary covers.
+        """
         first, last = (np.searchsorted(self._edges, times, "right") for times in (starts, ends))
         named = np.array([*self.values, None, None], object)
 
@@ -49,7 +57,7 @@ class Timeline:
 
 
 class Timelines:
-    """The labels table at one version."""
+    """The timelines of all subjects and devices, as the labels table has them at one version, by default the latest."""
 
     def __init__(self, labels: Table, version: int | None = None) -> None:
         self.version = labels.log.refresh() if version is None else version
@@ -64,10 +72,11 @@ class Timelines:
         self._wearers = {device: Timeline(entries) for device, entries in by_device.items()}
 
     def devices_of(self, subject: str) -> set[str]:
+        """Return the devices that any diary has assigned to this subject."""
         return {device for device, timeline in self._wearers.items() if subject in timeline.values}
 
     def subjects(self, rows: pa.Table) -> pa.ChunkedArray:
-        """Whose each window is, by its `device`, its `time` and its own `subject`."""
+        """Return each window's subject: whoever had its `device` at its `time`, or else its own `subject`."""
         if not self._wearers:
             return rows["subject"]
         subjects = rows["subject"].to_numpy().copy()
@@ -77,7 +86,10 @@ class Timelines:
         return pa.chunked_array([pa.array(subjects, pa.string())])
 
     def labels(self, rows: pa.Table, stream: str, rate_hz: float | None) -> pa.ChunkedArray:
-        """Each window's label, by its `subject`, its `time`, its `length` and its own `label`."""
+        """Return each window's label: what diaries say of its `subject` at its `time`, or else its own `label`.
+
+        A window lasts for its `length` in samples at `rate_hz`. One in which the label changes has none.
+        """
         if not self._by_subject:
             return rows["label"]
         labels, lengths = rows["label"].to_numpy().astype(object), rows["length"].to_numpy()
@@ -88,13 +100,11 @@ class Timelines:
         return pa.chunked_array([pa.array(labels, pa.string())])
 
 
-def timed_groups(rows: pa.Table, column: str, keys: Any) -> Iterator[tuple[str, NDArray[np.intp], Times]]:
-    """For each key that the column holds, the indices of its rows that have a time, and those times."""
+def timed_groups(rows: pa.Table, column: str, keys: Container[str]) -> Iterator[tuple[str, NDArray[np.intp], Times]]:
+    """Yield each of `keys` that occurs in a column, the indices of its rows that have a time, and those times."""
     known = pa.table({"key": rows[column], "at": np.arange(len(rows))}).filter(pc.is_valid(rows["time"]))
-    groups, times = (
-        known.group_by("key").aggregate([("at", "list")]),
-        rows["time"].cast(pa.int64()).fill_null(0).to_numpy(),
-    )
+    groups = known.group_by("key").aggregate([("at", "list")])
+    times = rows["time"].cast(pa.int64()).fill_null(0).to_numpy()
     for key, indices in zip(groups["key"].to_pylist(), groups["at_list"], strict=True):
         if key in keys:
             at = indices.values.to_numpy()

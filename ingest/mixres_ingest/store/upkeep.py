@@ -1,4 +1,4 @@
-"""Keeping a table quick while it grows: merging small files, shortening the log, and deleting what no longer counts."""
+"""The upkeep that keeps a growing table quick: merging small files, checkpointing the log and deleting old files."""
 
 import time
 from collections.abc import Sequence
@@ -14,6 +14,8 @@ _CHECKPOINT_VERSIONS = 30
 
 
 class Upkeep:
+    """Maintains one table while others read and write it. Call `run` every few seconds."""
+
     def __init__(self, table: Table) -> None:
         self._table = table
         self._checkpointed = 0
@@ -21,10 +23,10 @@ class Upkeep:
         self._next_sweep = 0.0
 
     def run(self) -> bool:
-        """Do what is due. Returns whether files were merged."""
+        """Checkpoint, delete and merge, as far as each is due. Return whether files were merged."""
         log = self._table.log
         if log.refresh() >= self._checkpointed + _CHECKPOINT_VERSIONS:
-            log.shorten()
+            log.checkpoint()
             self._checkpointed = log.version
         if time.monotonic() >= self._next_sweep:
             self._sweep()
@@ -33,14 +35,14 @@ class Upkeep:
         return bool(files) and self._table.rewrite(files)
 
     def _sweep(self) -> None:
-        """Files that were replaced and files that a dead writer left look alike, and go once they have lain a while."""
+        """Delete files that have been stray for `KEEP_SECONDS`: those that were merged, or that a dead writer left."""
         now = time.monotonic()
         self._stray_since = {name: self._stray_since.get(name, now) for name in stray_files(self._table)}
         self._table.delete_strays([name for name, since in self._stray_since.items() if now - since >= KEEP_SECONDS])
 
 
 def stray_files(table: Table) -> list[str]:
-    """Data files that the log does not name. Some may be about to be committed."""
+    """Return the names of the data files that are not in the log. A writer may be about to commit some of them."""
     listed = [each.base_name for each in table.storage.listing(table.name) if each.base_name.startswith("part-")]
     table.log.refresh()
     live = {each.name for each in table.log.files()}
@@ -48,7 +50,11 @@ def stray_files(table: Table) -> list[str]:
 
 
 def files_to_merge(files: Sequence[DataFile]) -> list[DataFile]:
-    """Adjacent small files, the first no larger than the others together, so that a row is seldom rewritten."""
+    """Choose a run of adjacent small files that is worth merging, or none.
+
+    Unless the run is large already, its first file must be no larger than the rest together, so that each row is
+    rewritten only a few times.
+    """
     for is_small, group in groupby(files, lambda file: file.size < _LARGE_BYTES):
         run, size = list[DataFile](), 0
         for file in group if is_small else ():

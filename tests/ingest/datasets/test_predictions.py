@@ -11,6 +11,7 @@ from mixres_ingest.store.store import Sender, stored_rows
 from mixres_shared.signal.resolution import FULL
 from mixres_shared.stream import Origin
 from mixres_shared.wire.batch import Prediction, prediction_rows
+from running import run_json
 
 BEFORE_MIDNIGHT = datetime(2025, 3, 1, 22, 59, 55, tzinfo=UTC).timestamp()
 """In Berlin."""
@@ -97,3 +98,14 @@ def test_a_bad_export_is_refused(fleet, add, tmp_path, name, options, message):
     add("A")
     with pytest.raises(MixresError, match=message):
         export_predictions(fleet, tmp_path / name, **options)
+
+
+def test_daily_totals_for_a_span_of_days_cover_the_whole_days_of_their_zone(tmp_path, fleet, open_store):
+    start = datetime(2025, 3, 1, tzinfo=UTC).timestamp()
+    hourly = [Origin(1, 180_000 * hour, 100, round((start + 3600 * hour) * 1e6), "anna") for hour in range(72)]
+    rows = pa.table(prediction_rows([Prediction(origin, FULL, 1, "walk", 0.9) for origin in hourly]))
+    open_store().predictions.append(stored_rows("predictions", rows, sensor(100), [Sender("pi", len(rows))]))
+    days = ["--since", "2025-03-02", "--until", "2025-03-03", "--timezone", "America/Los_Angeles"]
+    run_json("ingest", "export", tmp_path / "days.csv", "--what", "daily", *days, "--fleet", fleet.folder)
+    found = csv.DictReader((tmp_path / "days.csv").read_text().splitlines())
+    assert [(row["day"], row["seconds"], row["bouts"]) for row in found] == [("2025-03-02", "48.0", "24")]

@@ -6,8 +6,7 @@ from deltalake import DeltaTable
 
 from making import EPOCH, batch, sensor
 from mixres_ingest import MixresError
-from mixres_ingest.receive import intake as arrivals
-from mixres_ingest.receive.intake import Arrivals
+from mixres_ingest.receive.intake import BatchIndex
 from mixres_ingest.store.storage import open_storage
 from mixres_ingest.store.store import Store
 from mixres_shared.wire.message import check_digest
@@ -57,8 +56,8 @@ def test_a_gap_left_by_eviction_holds_nothing_up_and_memory_grows_only_with_gaps
     for number in (*range(20), *range(30, 50)):
         intake.offer("pi", batch(number, count=1))
     assert statuses(receipt for _, receipt in intake.commit()) == ["stored"] * 40
-    arrivals = Arrivals(Store(open_storage(fleet.folder)).summaries)
-    assert {key: each.edges for key, each in arrivals.ranges.items()} == {("pi", EPOCH): [0, 20, 30, 50]}
+    index = BatchIndex(Store(open_storage(fleet.folder)).summaries)
+    assert {key: each.edges for key, each in index.ranges.items()} == {("pi", EPOCH): [0, 20, 30, 50]}
 
 
 def test_a_reimaged_device_begins_again_at_zero_and_is_stored(fleet, deliver):
@@ -67,7 +66,7 @@ def test_a_reimaged_device_begins_again_at_zero_and_is_stored(fleet, deliver):
 
 
 def test_a_device_restored_from_a_backup_repeats_nothing_however_long_ago(fleet, deliver, monkeypatch):
-    monkeypatch.setattr(arrivals, "RECENT_BATCHES", 2)
+    monkeypatch.setattr("mixres_ingest.receive.intake.RECENT_BATCHES", 2)
     deliver(*map(batch, range(6)))
     assert statuses(deliver(batch(0), batch(1), batch(1, recording=2))) == ["stored"] * 3
     assert fleet.status()["summaries"] == 21

@@ -9,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from making import EPOCH, SENSOR, batch, summaries
-from mixres_ingest.receive.decode import open_batch, read_rows
-from mixres_ingest.receive.validation import check_rows
+from mixres_ingest.receive.validation import check_rows, open_batch, read_rows
 from mixres_ingest.store import quarantine
 from mixres_ingest.store.store import Sender, stored_rows
 from mixres_shared.signal.quantisers.quantiser import Quantised

@@ -69,7 +69,7 @@ def test_at_any_moment_what_has_a_receipt_survives_and_the_rest_can_be_sent_agai
         disk.moments.append(disk.now())
         if number == 2:
             assert store.summaries.rewrite(store.summaries.log.files())
-            store.summaries.log.shorten()
+            store.summaries.log.checkpoint()
     monkeypatch.undo()
 
     assert any(

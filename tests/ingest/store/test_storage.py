@@ -1,21 +1,14 @@
-"""What a user gets who types the plain command and reads no small print."""
+"""By default, a store is closed to other users, and S3 is reached only over TLS or on loopback."""
 
-import csv
 import os
 import socket
 import stat
-from datetime import UTC, datetime
 
-import pyarrow as pa
 import pytest
 
-from making import WEARERS_PATTERN, batch, sensor, write_wearers
+from making import WEARERS_PATTERN, batch, write_wearers
 from mixres_ingest import MixresError, export, import_recordings
 from mixres_ingest.store.storage import open_storage
-from mixres_ingest.store.store import Sender, stored_rows
-from mixres_shared.signal.resolution import FULL
-from mixres_shared.stream import Origin
-from mixres_shared.wire.batch import Prediction, prediction_rows
 from running import run_json
 
 
@@ -73,14 +66,3 @@ def test_s3_without_tls_beyond_loopback_needs_a_trusted_network(fleet, monkeypat
         assert options("http://127.0.0.1")["aws_allow_http"] == "true"
         monkeypatch.setenv("AWS_ALLOW_HTTP", "true")
         assert options("http://127.1")["aws_allow_http"] == "true"
-
-
-def test_daily_totals_for_a_span_of_days_cover_the_whole_days_of_their_zone(tmp_path, fleet, open_store):
-    start = datetime(2025, 3, 1, tzinfo=UTC).timestamp()
-    hourly = [Origin(1, 180_000 * hour, 100, round((start + 3600 * hour) * 1e6), "anna") for hour in range(72)]
-    rows = pa.table(prediction_rows([Prediction(origin, FULL, 1, "walk", 0.9) for origin in hourly]))
-    open_store().predictions.append(stored_rows("predictions", rows, sensor(100), [Sender("pi", len(rows))]))
-    days = ["--since", "2025-03-02", "--until", "2025-03-03", "--timezone", "America/Los_Angeles"]
-    run_json("ingest", "export", tmp_path / "days.csv", "--what", "daily", *days, "--fleet", fleet.folder)
-    found = csv.DictReader((tmp_path / "days.csv").read_text().splitlines())
-    assert [(row["day"], row["seconds"], row["bouts"]) for row in found] == [("2025-03-02", "48.0", "24")]

@@ -21,7 +21,8 @@ from mixres_shared.names import check_name
 from mixres_shared.wire.signed import DEFAULT_FLEET_NAME, FleetIdentity
 
 _KEY_FILE = "release-key.pem"
-# A Pi has no clock until it finds the network, and nobody renews certificates in the field. Revoking is what ends one.
+# Certificates are valid for all time, and only revoking ends one. A Pi has no clock until it finds the network,
+# and nobody renews certificates in the field.
 _VALID_FROM = datetime(1970, 1, 1, tzinfo=UTC)
 _VALID_UNTIL = datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC)
 _USES = (
@@ -31,16 +32,13 @@ _USES = (
 
 
 def ensure_identity(folder: Path, name: str | None = None) -> FleetIdentity:
-    """The fleet's name and public key. Makes them if the folder has none, and never replaces them."""
+    """Return the fleet's name and public release key. They are made if the folder has none, and never replaced."""
     check_name(name or DEFAULT_FLEET_NAME)
     with locked(folder / "keys.lock"):
         identity = FleetIdentity.read(folder)
         if identity is None:
             if not (folder / _KEY_FILE).exists():
-                pem = Ed25519PrivateKey.generate().private_bytes(
-                    serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-                )
-                write_atomically(folder / _KEY_FILE, pem, secret=True)
+                write_atomically(folder / _KEY_FILE, _private_pem(Ed25519PrivateKey.generate()), secret=True)
             identity = FleetIdentity(name=name or DEFAULT_FLEET_NAME, release_key=_public_text(_read_key(folder)))
             write_atomically(folder / "fleet.json", f"{identity.model_dump_json(indent=2)}\n".encode())
     if name not in (None, identity.name):
@@ -49,6 +47,7 @@ def ensure_identity(folder: Path, name: str | None = None) -> FleetIdentity:
 
 
 def signing_key(folder: Path, identity: FleetIdentity) -> Ed25519PrivateKey:
+    """Load the private release key, and check that it is the one whose public half devices trust."""
     key = _read_key(folder)
     if _public_text(key) != identity.release_key:
         raise MixresError(f"{folder / _KEY_FILE} is not the key that devices trust. Restore it from a backup.")
@@ -69,16 +68,21 @@ def _public_text(key: Ed25519PrivateKey) -> str:
     return base64.b64encode(key.public_key().public_bytes_raw()).decode()
 
 
+def _private_pem(key: Ed25519PrivateKey | ec.EllipticCurvePrivateKey) -> bytes:
+    form = serialization.PrivateFormat.PKCS8
+    return key.private_bytes(serialization.Encoding.PEM, form, serialization.NoEncryption())
+
+
 @dataclass(frozen=True)
-class Holder:
-    """A certificate with its key."""
+class CertifiedKey:
+    """A private key with its X.509 certificate: that of the authority, the broker or a client."""
 
     certificate: x509.Certificate
     key: ec.EllipticCurvePrivateKey
 
     @classmethod
     def from_pem(cls, pem: bytes) -> Self:
-        """Raises ValueError."""
+        """Load a certificate and its key from one PEM text, or raise ValueError."""
         key = serialization.load_pem_private_key(pem, None)
         if not isinstance(key, ec.EllipticCurvePrivateKey):
             raise ValueError("it is another kind of key")
@@ -86,57 +90,63 @@ class Holder:
 
     @property
     def certificate_pem(self) -> bytes:
+        """The certificate in PEM form."""
         return self.certificate.public_bytes(serialization.Encoding.PEM)
 
     @property
     def key_pem(self) -> bytes:
-        form = serialization.PrivateFormat.PKCS8
-        return self.key.private_bytes(serialization.Encoding.PEM, form, serialization.NoEncryption())
+        """The private key in PEM form, unencrypted."""
+        return _private_pem(self.key)
 
     @property
     def pem(self) -> bytes:
+        """The certificate and then the private key, as the content of one PEM file."""
         return self.certificate_pem + self.key_pem
 
 
-def new_authority(name: str) -> Holder:
+def new_authority(name: str) -> CertifiedKey:
+    """Make a self-signed certificate authority, which issues the certificates of a broker and its clients."""
     return _issue(None, name, {"key_cert_sign", "crl_sign"}, [])
 
 
-def for_client(authority: Holder, user: str) -> Holder:
-    """It cannot pass for the broker."""
+def for_client(authority: CertifiedKey, user: str) -> CertifiedKey:
+    """Issue a client's certificate, whose common name is its user name. It cannot be used to pose as the broker."""
     return _issue(authority, user, {"digital_signature"}, [x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])])
 
 
-def for_broker(authority: Holder, hosts: Iterable[str]) -> Holder:
+def for_broker(authority: CertifiedKey, hosts: Iterable[str]) -> CertifiedKey:
+    """Issue a broker's certificate, which is valid for these host names and IP addresses."""
+
     def named(host: str) -> x509.GeneralName:
         try:
             return x509.IPAddress(ipaddress.ip_address(host))
         except ValueError:
             return x509.DNSName(host)
 
-    extensions = [
-        x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]),
-        x509.SubjectAlternativeName(map(named, hosts)),
-    ]
-    return _issue(authority, "mixres broker", {"digital_signature"}, extensions)
+    usage, names = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), map(named, hosts)
+    return _issue(authority, "mixres broker", {"digital_signature"}, [usage, x509.SubjectAlternativeName(names)])
 
 
-def revocation_list(authority: Holder, serials: Iterable[int]) -> bytes:
-    # Of the lists that it has loaded, OpenSSL goes by the latest, to the second. So each dates from its length.
+def revocation_list(authority: CertifiedKey, serials: Iterable[int]) -> bytes:
+    """Return a signed list, in PEM form, that revokes the certificates with these serial numbers."""
+    # OpenSSL keeps every list that it has loaded and uses the one issued last, to the second. Dating a list by its
+    # length makes each longer list the later one.
     revoked = [x509.RevokedCertificateBuilder(serial, _VALID_FROM).build() for serial in serials]
     issued = _VALID_FROM + timedelta(seconds=len(revoked))
     builder = x509.CertificateRevocationListBuilder(authority.certificate.subject, issued, _VALID_UNTIL, [], revoked)
     return builder.sign(authority.key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
 
 
-def _issue(authority: Holder | None, name: str, uses: set[str], extensions: Sequence[x509.ExtensionType]) -> Holder:
+def _issue(
+    authority: CertifiedKey | None, name: str, uses: set[str], extensions: Sequence[x509.ExtensionType]
+) -> CertifiedKey:
+    """Make a new key and its certificate. Without an authority, the certificate is a self-signed authority itself."""
     key = ec.generate_private_key(ec.SECP256R1())
     subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
     issuer, signer = (authority.certificate.subject, authority.key) if authority else (subject, key)
+    serial = x509.random_serial_number()
     builder = (
-        x509.CertificateBuilder(
-            issuer, subject, key.public_key(), x509.random_serial_number(), _VALID_FROM, _VALID_UNTIL
-        )
+        x509.CertificateBuilder(issuer, subject, key.public_key(), serial, _VALID_FROM, _VALID_UNTIL)
         .add_extension(x509.BasicConstraints(authority is None, None if authority else 0), critical=True)
         .add_extension(x509.KeyUsage(**{use: use in uses for use in _USES}), critical=True)
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
@@ -144,4 +154,4 @@ def _issue(authority: Holder | None, name: str, uses: set[str], extensions: Sequ
     )
     for extension in extensions:
         builder = builder.add_extension(extension, critical=False)
-    return Holder(builder.sign(signer, hashes.SHA256()), key)
+    return CertifiedKey(builder.sign(signer, hashes.SHA256()), key)

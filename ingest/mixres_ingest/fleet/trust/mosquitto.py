@@ -1,4 +1,4 @@
-"""The fleet's own Mosquitto: its settings, the files that follow from them, and its process."""
+"""The fleet's own Mosquitto broker: its settings, the files that are written from them, and its process."""
 
 import json
 import os
@@ -24,29 +24,34 @@ from mixres_shared.security import Credentials
 from mixres_shared.wire.transport import MAX_PAYLOAD_BYTES
 
 INGEST_USER = "mixres.ingest"
-"""No device's user name has this form."""
+"""Ingest's user name on the broker. No device's can equal it, since theirs end in hexadecimal digits."""
 _SETTINGS_FILE = "broker.json"
 
 
 class Enrolment(BaseModel):
+    """The record of one certificate that was issued to a device."""
+
     device: Name
     user: str = Field(pattern=r"^[A-Za-z0-9_-]+\.[0-9a-f]+$")
-    """New at each enrolment, so that an old certificate gains nothing when its device's name is used again."""
+    """The user name is new at each enrolment, so an old certificate gains nothing if the device's name is reused."""
     serial: str = Field(pattern=r"^[0-9a-f]+$")
     is_revoked: bool = False
 
 
-class OwnBroker(BaseModel):
+class FleetBroker(BaseModel):
+    """The settings of the fleet's own Mosquitto, which `broker/broker.json` holds."""
+
     format: Literal[1] = 1
     fleet: Name
     hosts: list[str] = Field(min_length=1)
-    """The first goes into new bundles. Those of earlier ones stay in the certificate."""
+    """The names by which devices reach it. New bundles get the first, and the certificate covers them all."""
     port: int
     enrolments: list[Enrolment] = []
     folder: Path = Field(exclude=True)
 
     @classmethod
     def read(cls, fleet_folder: Path) -> Self | None:
+        """Read the settings in a fleet's folder. Return None if the fleet has no broker of its own."""
         path = fleet_folder / "broker" / _SETTINGS_FILE
         try:
             return cls.model_validate(json.loads(path.read_bytes()) | {"folder": path.parent.resolve()})
@@ -58,28 +63,32 @@ class OwnBroker(BaseModel):
 
     @property
     def config(self) -> Path:
+        """The path of Mosquitto's config file."""
         return self.folder / "mosquitto.conf"
 
     @property
     def ingest_credentials(self) -> Credentials:
+        """The credentials with which `ingest serve` connects to this broker."""
         return Credentials(ca=self.folder / "ca.pem", certificate=self.folder / "ingest.pem")
 
     def save(self) -> None:
-        """The ACL first, so that a crash never leaves a device with rights that the settings have taken away."""
+        """Write the ACL, which confines each device to its own topics, and then the settings.
+
+        In that order, a crash never leaves a device with rights that the settings have taken away.
+        """
         rules = [(INGEST_USER, "+", "down", "up")]
         rules += [(each.user, each.device, "up", "down") for each in self.enrolments if not each.is_revoked]
-        acl = "".join(
+        acl = "# `ingest enroll` and `ingest revoke` write this.\n\n" + "".join(
             f"user {user}\ntopic write mixres/{self.fleet}/{writes}/{device}/+\n"
             f"topic read mixres/{self.fleet}/{reads}/{device}/+\n\n"
             for user, device, writes, reads in rules
         )
-        write_atomically(
-            self.folder / "acl", f"# `ingest enroll` and `ingest revoke` write this.\n\n{acl}".encode(), secret=True
-        )
+        write_atomically(self.folder / "acl", acl.encode(), secret=True)
         write_atomically(self.folder / _SETTINGS_FILE, f"{self.model_dump_json(indent=2)}\n".encode())
 
     def write_config(self) -> None:
-        is_local = all(map(_is_loopback, self.hosts))
+        """Write Mosquitto's config, which demands client certificates. With only local hosts, it binds to loopback."""
+        is_local = set(self.hosts) <= {"localhost", "127.0.0.1"}
         lines = [
             "# `ingest init --host` writes this. Run that again after moving the folder.",
             f"listener {self.port}{' 127.0.0.1' if is_local else ''}",
@@ -102,25 +111,28 @@ class OwnBroker(BaseModel):
         write_atomically(self.config, os.fsencode("\n".join([*lines, ""])))
 
     def reload(self) -> bool:
-        """Make it read its files again. False if it does not run on this machine."""
-        is_told = False
+        """Make the broker read its files again. Return False if it is not running on this machine."""
+        reloaded = False
         for process in Path("/proc").glob("[0-9]*"):  # a pid file would be deleted by a second start that fails
             with suppress(OSError):
                 if (process / "comm").read_bytes() == b"mosquitto\n":
                     arguments = map(os.fsdecode, (process / "cmdline").read_bytes().split(b"\0"))
                     if any((process / "cwd" / each).resolve() == self.config for each in arguments):
                         os.kill(int(process.name), signal.SIGHUP)
-                        is_told = True
-        if not is_told and self._is_listening():
+                        reloaded = True
+        if not reloaded and self._is_listening():
             raise MixresError(
                 f"The change is saved, but not in force: what listens on port {self.port} could not be told. "
                 "If that is the fleet's broker, restart it or send it SIGHUP."
             )
-        return is_told
+        return reloaded
 
     @contextmanager
     def running(self) -> Iterator[Broker]:
-        """Its address on this machine. If it does not run yet, it is started, and is stopped on leaving."""
+        """Give the broker's address on this machine.
+
+        If it is not running, it is started, restarted whenever it dies, and stopped when the context ends.
+        """
         address = Broker("127.0.0.1", self.port, is_tls=True)
         if self._is_listening():
             yield address
@@ -161,7 +173,3 @@ class OwnBroker(BaseModel):
     def _is_listening(self) -> bool:
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", self.port)) == 0
-
-
-def _is_loopback(host: str) -> bool:
-    return host in ("localhost", "127.0.0.1")

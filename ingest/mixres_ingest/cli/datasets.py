@@ -1,0 +1,135 @@
+"""The commands that add to the store and take from it: `import`, `label`, `export` and `erase`."""
+
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, confirm
+
+from mixres_ingest.cli.output import describe_erased, print_labelled, print_result
+from mixres_ingest.datasets.export import export
+from mixres_ingest.datasets.importing import import_recordings
+from mixres_ingest.datasets.predictions import export_predictions
+from mixres_ingest.datasets.selection import Selection
+from mixres_ingest.fleet.api import Fleet
+from mixres_shared import flags
+from mixres_shared.errors import MixresError, unreadable_files
+from mixres_shared.terminal import print_json
+
+
+class ExportFlags(flags.DatasetFlags):
+    """The flags that choose which windows `ingest export` writes."""
+
+    def selection(self) -> Selection:
+        """Return the selection that these flags describe."""
+        return Selection(**self.filters())
+
+
+def import_files(
+    collection: flags.MixedCollectionFlags,
+    reading: flags.ReadingFlags,
+    path: Annotated[Path | None, Argument(help="A recording or a folder of them.", show_default=False)] = None,
+    data: Annotated[Path | None, Option(metavar="DIR", help="The same as PATH.")] = None,
+    resolution: Annotated[str, Option(metavar="R", help="Store the windows at this resolution.")] = "full",
+    stream: flags.StreamName = None,
+    fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
+    as_json: flags.Json = False,
+) -> None:
+    """Add recordings that you already hold to the store.
+
+    Importing again adds only what is new. With --full, only the recordings that it or --test picks are added.
+    """
+    source = path or data
+    if source is None or (path and data):
+        raise MixresError("Name one file or folder to import, as in `ingest import recordings/`.")
+    options = asdict(collection) | asdict(reading)
+    result = import_recordings(Fleet(fleet), source, stream=stream, resolution=resolution, **options)
+    if as_json:
+        print_json(asdict(result))
+    elif result.recordings:
+        repeats = f"; {result.already_stored:,} were stored already, or are copies" if result.already_stored else ""
+        repeats += f"; {result.erased:,} are of someone who was erased" if result.erased else ""
+        print(f"Added {result.windows:,} windows of {result.recordings:,} recordings to '{result.stream}'{repeats}.")
+    if result.problems:
+        raise unreadable_files(result.problems, others_done=result.recordings > 0)
+
+
+def label(
+    diary: Annotated[Path, Argument(help="CSV or XLSX: subject, start, end, and label or device.", show_default=False)],
+    timezone: flags.Timezone = None,
+    dates: Annotated[
+        str | None, Option(metavar="day-first|month-first", help="The order of dates like 01/02/2024.")
+    ] = None,
+    stream: Annotated[str | None, Option(metavar="NAME", help="Label only this stream.")] = None,
+    dry_run: flags.DryRun = False,
+    fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
+    as_json: flags.Json = False,
+) -> None:
+    """Label windows from a diary of who did what when.
+
+    A later diary corrects an earlier one. A diary with a device column and no labels says who had which device when.
+    """
+    result = Fleet(fleet).label(diary, timezone=timezone, dates=dates, stream=stream, dry_run=dry_run)
+    if as_json:
+        print_json(asdict(result))
+    else:
+        print_labelled(result, dry_run=dry_run)
+
+
+def export_file(
+    out: Annotated[Path, Argument(help="The Parquet file to write; for predictions, also CSV.", show_default=False)],
+    chosen: ExportFlags,
+    what: Annotated[
+        str, Option(metavar="windows|predictions|bouts|daily", help="The signal, or what models said of it.")
+    ] = "windows",
+    min_confidence: Annotated[float | None, Option(metavar="P", help="A prediction below this is `unknown`.")] = None,
+    timezone: Annotated[str | None, Option(metavar="ZONE", help="The zone of days and times. [default: UTC]")] = None,
+    fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
+    as_json: flags.Json = False,
+) -> None:
+    """Write windows or predictions to a file.
+
+    Windows are decoded, and written as Parquet. Predictions are written by window, as timed bouts or as daily totals.
+    """
+    selection = chosen.selection()
+    if what == "windows":
+        if min_confidence is not None or timezone:
+            raise MixresError("--min-confidence and --timezone are for --what predictions, bouts or daily.")
+        dataset = Fleet(fleet).dataset(chosen.stream, version=chosen.version, selection=selection)
+        windows = export(dataset, out)
+        text = f"Wrote {windows:,} windows to {out}, from version {dataset.version} of the store."
+        print_result(as_json, {"path": str(out), "windows": windows, "version": dataset.version}, text)
+        return
+    if chosen.version:
+        raise MixresError("Predictions have no versions. Leave out --version.")
+    rows = export_predictions(
+        Fleet(fleet),
+        out,
+        what=what,
+        min_confidence=min_confidence or 0,
+        timezone=timezone,
+        stream=chosen.stream,
+        selection=selection,
+    )
+    print_result(as_json, {"path": str(out), "rows": rows}, f"Wrote {rows:,} row{'' if rows == 1 else 's'} to {out}.")
+
+
+def erase(
+    subject: Annotated[str | None, Option(metavar="NAME", help="The subject to erase.")] = None,
+    device: Annotated[str | None, Option(metavar="NAME", help="The device to erase.")] = None,
+    yes: Annotated[bool, Option("--yes", help="Do not ask first.")] = False,
+    dry_run: flags.DryRun = False,
+    fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
+    as_json: flags.Json = False,
+) -> None:
+    """Remove a subject or a device from the store for good.
+
+    They are removed from every version, and whatever they send later is refused.
+    """
+    if not (yes or dry_run) and sys.stdin.isatty():
+        found = Fleet(fleet).erase(subject=subject, device=device, dry_run=True)
+        lines = [*describe_erased(found, "This would erase"), "It cannot be undone. Go on?"]
+        confirm("\n".join(lines), abort=True, err=True)
+    erased = Fleet(fleet).erase(subject=subject, device=device, dry_run=dry_run)
+    print_result(as_json, asdict(erased), *describe_erased(erased, "Would erase" if dry_run else "Erased"))
