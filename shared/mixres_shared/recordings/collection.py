@@ -25,6 +25,8 @@ _MAX_WILDCARDS = 8
 
 @dataclass(frozen=True)
 class Entry:
+    """A recording's file, with the fields that the pattern found in its path."""
+
     path: Path
     fields: dict[str, str]
 
@@ -40,6 +42,7 @@ class PathPattern:
         self._longest = self._shortest if "+}" in self.text else self._compile("+")
 
     def fields(self, relative_path: str) -> dict[str, str] | None:
+        """Return the fields in a path, or None if it does not fit. Raises MixresError if it fits in two ways."""
         match = self._shortest.search(relative_path)
         if match is None:
             return None
@@ -89,6 +92,7 @@ def entry_for(path: Path, root: Path, pattern: PathPattern | None) -> Entry | No
 
 
 def without_label_files(entries: Sequence[Entry], labels: str | None) -> list[Entry]:
+    """Return the entries that are not files of labels, as `--labels` names them."""
     if labels is None:
         return list(entries)
     label_files = {os.path.realpath(path) for path in {labels_path(labels, entry.path) for entry in entries}}
@@ -132,6 +136,8 @@ def picking_fields(entries: Sequence[Entry]) -> list[dict[str, str]]:
 
 @dataclass(frozen=True)
 class Split:
+    """A collection's recordings in three parts: for the test, at full resolution, and the rest."""
+
     test: list[Entry]
     full: list[Entry]
     """Picked by `full`, and not for the test."""
@@ -139,6 +145,7 @@ class Split:
 
 
 def split_recordings(entries: Sequence[Entry], *, full: str | None, test: str | None) -> Split:
+    """Divide the recordings by the picks of `--full` and `--test`. One that both pick goes to the test."""
     all_fields = picking_fields(entries)
     is_full, is_test = (Pick.parse(text).check(all_fields) if text else None for text in (full, test))
     split = Split([], [], [])

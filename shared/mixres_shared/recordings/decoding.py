@@ -1,11 +1,11 @@
 """From bytes to lines of text: gzip, encodings and line ends."""
 
-import codecs
 import gzip
 import io
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 
 from mixres_shared.errors import MixresError
@@ -14,62 +14,65 @@ from mixres_shared.recordings.problems import warn
 GZIP_MAGIC = b"\x1f\x8b"
 MAX_LINE_CHARS = 1 << 17
 CONTROL_CHARS = re.compile(r"[\x01-\x08\x0e-\x19\x1c-\x1f]")
+COLOUR_CODE_OR_BOM = re.compile("\x1b\\[[0-9;]*m|\ufeff")
 
 _FIRST_RUN_CHARS = 1 << 13  # Small, because opening a file parses its first run.
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # Before UTF-16's, which it starts with.
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-# Bytes that are not UTF-8 arrive as lone surrogates; this reads each as Windows would.
-_WINDOWS_1252 = {0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for byte in range(0x80, 0x100)}
-_NOT_UTF_8 = re.compile("[\udc80-\udcff]")
-COLOUR_CODE_OR_BOM = re.compile("\x1b\\[[0-9;]*m|\ufeff")
+_SAMPLE_BYTES = 1 << 16
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
+# Loggers pad text with runs of NULs. One between every two letters is UTF-16 that lacks its byte-order mark.
+_BINARY_CHARS = re.compile(CONTROL_CHARS.pattern + r"|(?:\0[^\0]){3}")
 _OPEN_QUOTE = re.compile(r'(^|[,;\t|])"[^"]*$')
 
 
-def is_binary(start: bytes) -> bool:
-    """Whether a file's first bytes cannot be text. NULs do not count: loggers pad text with them."""
-    text = start.decode(_encoding(start), "replace")
-    return len(CONTROL_CHARS.findall(text)) > len(text.replace("\0", "")) / 100
-
-
-def _encoding(start: bytes) -> str:
-    for bom, encoding in _BOMS:
-        if start.startswith(bom):
-            return encoding
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if abs(even - odd) > len(start) / 3:  # Digits in UTF-16 have a NUL in every other byte.
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8-sig"
+class NotText(MixresError):
+    """The file holds binary data."""
 
 
 @contextmanager
 def open_decoded(path: Path) -> Iterator[io.TextIOWrapper]:
-    """The file as text, unzipped if need be, with every kind of line end as a line feed."""
+    """Open the file as text, unzipped if need be, with every kind of line end as a line feed. Raises NotText."""
+    status = path.stat()
+    encoding = _encoding(path, status.st_size, status.st_mtime_ns)
+    with io.TextIOWrapper(_open(path), encoding, "replace") as text:
+        start = text.read(4096)
+        if len(_BINARY_CHARS.findall(start)) > len(start.replace("\0", "")) / 100:
+            raise NotText("this is not text in a known encoding; unpack it, or save it as UTF-8")
+        text.seek(0)
+        yield text
+
+
+def _open(path: Path) -> gzip.GzipFile | io.BufferedReader:
     with path.open("rb") as file:
-        zipped = file.read(2) == GZIP_MAGIC
-    with gzip.open(path) if zipped else path.open("rb") as stream:
-        start = stream.read(4096)
-        if is_binary(start):
-            raise MixresError("what is gzipped is not text; unpack it first" if zipped else "this is not text")
-        stream.seek(0)
-        encoding = _encoding(start)
-        errors = "surrogateescape" if encoding == "utf-8-sig" else "replace"
-        with io.TextIOWrapper(stream, encoding, errors) as text:
-            yield text
+        return gzip.open(path) if file.read(2) == GZIP_MAGIC else path.open("rb")
+
+
+@lru_cache(maxsize=16)
+def _encoding(path: Path, *_version: int) -> str:
+    """Return the file's encoding, as the first block that is not plain ASCII shows it.
+
+    That block may come late, so the answer is kept for as long as `_version`, the file's size and time, stays the same.
+    """
+    from charset_normalizer import from_bytes  # An agent that reads no text file is spared its 3 MB.
+
+    sample = b""
+    with _open(path) as file, suppress(EOFError):  # The reader reports a cut gzip file, after the rows that it has.
+        while (block := file.read(_SAMPLE_BYTES)) and block.isascii():
+            pass
+        line = file.readline(_SAMPLE_BYTES)  # The sample must not end inside a character.
+        sample = block + line + bytes(-len(line) % 4)  # In UTF-16 and UTF-32, NULs complete the line feed.
+    # The library's statistics suit prose and misjudge numbers, so these options have it test only what decodes.
+    found = from_bytes(sample, steps=1, chunk_size=1, threshold=99, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
+    return found[0].encoding
 
 
 def read_lines(path: Path, warnings: list[str]) -> Iterator[list[str]]:
     """Every line, without its end, in runs of bounded size."""
     with open_decoded(path) as file:
+        if not file.encoding.startswith("utf"):
+            warn(warnings, "the text is not UTF-8; read it as Windows-1252")
         count = 0
         while text := file.read(MAX_LINE_CHARS if count else _FIRST_RUN_CHARS):
             text += file.readline(MAX_LINE_CHARS + 1)
-            if not text.isascii() and _NOT_UTF_8.search(text):
-                warn(warnings, "the text is not UTF-8; read it as Windows-1252")
-                text = text.translate(_WINDOWS_1252)
             lines = text.removesuffix("\n").split("\n")
             count += len(lines)
             if len(lines[-1]) > MAX_LINE_CHARS:

@@ -7,11 +7,11 @@ from pathlib import Path
 from mixres_shared.recordings.formats import open_recording
 from mixres_shared.recordings.recording import ReadOptions
 
-_NO_OPTIONS = ReadOptions()
-
 
 @dataclass(frozen=True)
 class Description:
+    """What `device inspect` reports about a file."""
+
     kind: str
     channels: tuple[str, ...]
     units: tuple[str, ...]
@@ -23,7 +23,8 @@ class Description:
     warnings: tuple[str, ...]
 
 
-def describe(path: Path, options: ReadOptions = _NO_OPTIONS) -> Description:
+def describe(path: Path, options: ReadOptions) -> Description:
+    """Read a file to its end, and return what it holds and what was assumed in reading it."""
     recording = open_recording(path, options)
     samples = 0
     first: tuple[float | None, ...] = ()

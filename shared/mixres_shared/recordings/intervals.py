@@ -72,10 +72,12 @@ def labels_path(labels: str, recording: Path) -> Path:
 
 
 def is_per_recording(labels: str) -> bool:
+    """Return whether `--labels` names a file beside each recording, rather than one for all."""
     return "{stem}" in labels or "{name}" in labels
 
 
 def intervals_for(recording: Recording, labels: str) -> Intervals | None:
+    """Read a recording's labelled intervals, or return None if it should have a file of its own and has none."""
     if recording.rate_hz is None:
         raise MixresError(f"{recording.path}: an image has no time for --labels; label it with --pattern")
     path = labels_path(labels, recording.path)

@@ -34,6 +34,7 @@ def warn(warnings: list[str], message: str) -> None:
 
 
 def check_width(columns: int) -> None:
+    """Raise MixresError if a table has more columns than a recording may have."""
     if columns > MAX_COLUMNS:
         raise MixresError(
             f"{columns} columns are more than the limit of {MAX_COLUMNS}; "

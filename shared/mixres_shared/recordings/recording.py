@@ -45,7 +45,7 @@ class Block:
 
 @dataclass(frozen=True)
 class Recording:
-    """An opened file. Opening reads only its head; `blocks` streams the rest in bounded memory."""
+    """An opened file. Opening parses only its head; `blocks` streams the rest in bounded memory."""
 
     path: Path
     kind: Literal["sensor", "audio", "image"]

@@ -41,7 +41,6 @@ SAVED_AS = {
     "record terminators": PLAIN.replace("\n", ";\n"),
     "bom": PLAIN.encode("utf-8-sig"),
     "utf-16": PLAIN.encode("utf-16"),
-    "utf-16 without a bom": PLAIN.encode("utf-16-be"),
     "utf-32": PLAIN.encode("utf-32"),
     "gzip": gzip.compress(PLAIN.encode("utf-16")),
     "sep line": "sep=;\n" + GERMAN,

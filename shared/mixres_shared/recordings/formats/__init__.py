@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mixres_shared.errors import MixresError
-from mixres_shared.recordings.decoding import GZIP_MAGIC, is_binary, open_decoded
+from mixres_shared.recordings.decoding import GZIP_MAGIC, NotText, open_decoded
 from mixres_shared.recordings.formats.audio import open_audio
 from mixres_shared.recordings.formats.edge_impulse import open_edge_impulse
 from mixres_shared.recordings.formats.image import open_image
@@ -32,7 +32,7 @@ _IMAGE = re.compile(
 _AUDIO = re.compile(
     rb"(RIF[FX]|RF64).{4}WAVE|FORM.{4}(AIF|8SVX|16SV)|fLaC|OggS|ID3[\0-\4]|\.snd|caff\0|riff\.|NIST_1A", re.DOTALL
 )
-_JSON = re.compile(r'\A\s*(\{\s*["}]|\[\s*[\[{])|"payload"\s*:\s*\{')
+_JSON = re.compile(r'\A\ufeff?\s*(\{\s*["}]|\[\s*[\[{])|"payload"\s*:\s*\{')
 _WORKBOOK_OR_ZIP = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _NO_OPTIONS = ReadOptions()
 
@@ -55,6 +55,7 @@ def blamed(recording: Recording) -> Recording:
 
 
 def check_options(options: ReadOptions) -> None:
+    """Raise MixresError, naming the flag, if an option has a value that no file could use."""
     if options.rate_hz is not None and not 0 < options.rate_hz < math.inf:
         raise MixresError(f"--rate must be a positive number of Hz, not {options.rate_hz:g}")
     if options.time_unit is not None and seconds_per(options.time_unit) is None:
@@ -79,12 +80,14 @@ def _open(path: Path, options: ReadOptions) -> Recording:
         return open_audio(path, options)
     if _IMAGE.match(start):
         return open_image(path)
-    if start.startswith(b"PAR1") and is_binary(start):
-        return open_parquet(path, options)
     if start.startswith(_WORKBOOK_OR_ZIP):
         raise MixresError("this is a workbook or a zip archive; save the sheet as CSV, or unpack the archive")
-    if not start.startswith(GZIP_MAGIC) and is_binary(start):
-        return open_audio(path, options)  # libsndfile knows more formats than are worth listing above.
-    with open_decoded(path) as text:
-        is_json = _JSON.search(text.read(4096))
+    try:
+        with open_decoded(path) as text:
+            is_json = _JSON.search(text.read(4096))
+    except NotText:
+        if start.startswith(GZIP_MAGIC):
+            raise
+        # libsndfile knows more formats than are worth listing above.
+        return open_parquet(path, options) if start.startswith(b"PAR1") else open_audio(path, options)
     return open_edge_impulse(path, options) if is_json else open_text(path, options)

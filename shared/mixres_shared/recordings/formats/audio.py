@@ -20,6 +20,7 @@ _CUT_SHORT = "the audio is not as long as its header says; read what is there"
 
 
 def open_audio(path: Path, options: ReadOptions) -> Recording:
+    """Open a sound file, whose samples are scaled so that full scale is 1."""
     with _open_sound(path) as sound:
         if sound.frames == 0:
             raise MixresError("the audio file holds no samples")
@@ -45,7 +46,7 @@ def open_audio(path: Path, options: ReadOptions) -> Recording:
 def _open_sound(path: Path) -> soundfile.SoundFile:
     try:
         # By descriptor, so that the suffix has no say in the format. libsndfile closes it, on failure too.
-        return soundfile.SoundFile(os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0)))
+        return soundfile.SoundFile(os.open(path, os.O_RDONLY))
     except soundfile.LibsndfileError as error:
         raise MixresError(
             "damaged, or not audio, delimited text, Parquet, Edge Impulse JSON or an image "

@@ -22,6 +22,7 @@ _AFTER_VALUES = re.compile(r'["}]')  # The values are all numbers, so either of 
 
 
 def open_edge_impulse(path: Path, options: ReadOptions) -> Recording:
+    """Open a JSON file in Edge Impulse's data acquisition format."""
     with open_decoded(path) as file:
         text = file.read(_PIECE_CHARS)
         if not _VALUES.search(text):

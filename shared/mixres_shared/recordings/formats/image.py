@@ -15,6 +15,7 @@ _TOO_LARGE = f"the image has more than the limit of {MAX_PIXELS:,} pixels; scale
 
 
 def open_image(path: Path) -> Recording:
+    """Open an image as one block of grey or RGB values from 0 to 1, turned upright."""
     from PIL import Image, ImageOps  # Here, because most devices never see an image.
 
     warnings = []

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pyarrow import parquet, types
 
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings.problems import check_width
@@ -20,6 +21,7 @@ _BATCH_CELLS = 1 << 17
 
 
 def open_parquet(path: Path, options: ReadOptions) -> Recording:
+    """Open a Parquet file that has one row for each sample."""
     with _open(path) as file:
         schema = file.schema_arrow
         check_width(len(schema))
@@ -42,14 +44,10 @@ def open_parquet(path: Path, options: ReadOptions) -> Recording:
 
 
 def _open(path: Path) -> Any:
-    import pyarrow.parquet  # Here, so that opening audio or text does not pay for it.
-
-    return pyarrow.parquet.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True)
+    return parquet.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True)
 
 
 def _column(index: int, field: Any, first_values: Any) -> Column:
-    from pyarrow import types
-
     name = field.name.strip()
     if types.is_timestamp(field.type) or types.is_duration(field.type) or types.is_time(field.type):
         local = getattr(field.type, "tz", None) is None
@@ -62,8 +60,6 @@ def _column(index: int, field: Any, first_values: Any) -> Column:
 
 
 def _values(array: Any, column: Column) -> NDArray[Any]:
-    from pyarrow import types
-
     if column.kind != "number":
         return np.array(_strings(array), dtype=object)
     if column.typed_time:

@@ -23,6 +23,7 @@ _HEAD_CHARS = 1 << 20
 
 
 def open_text(path: Path, options: ReadOptions) -> Recording:
+    """Open a text file that has one row for each sample, working out its layout from its first lines."""
     warnings: list[str] = []
     head = _read_head(path, warnings)
     start_time = None

@@ -48,6 +48,7 @@ def split(line: str, separator: str) -> list[str]:
 
 
 def named_values(line: str) -> list[tuple[str, str]]:
+    """Return the names and values in a line like `x: 0.1 y: 0.2`."""
     stamp, arrow, rest = line.partition(_MONITOR_ARROW)
     return [("time", stamp), *_KEY_AND_VALUE.findall(rest)] if arrow else _KEY_AND_VALUE.findall(line)
 
@@ -90,6 +91,7 @@ def decimal_mark(cell: str) -> str:
 
 
 def kind_of(cell: str) -> Kind:
+    """Return whether a cell is a number, a date or time, text, or empty."""
     value = parse_number(cell)
     if value is None:
         return "text" if parse_moment(cell) is None else "moment"

@@ -23,6 +23,8 @@ _NO_DAYS = (math.nan, math.nan)
 
 @dataclass(frozen=True)
 class Clock:
+    """A column that holds time, with the function that reads it as seconds."""
+
     column: Column
     read: Callable[[Chunk], NDArray[np.float64]]
     """Seconds since the first stamp; NaN where a row has none."""

@@ -18,6 +18,8 @@ Chunk = list[NDArray[Any]]
 
 @dataclass(frozen=True)
 class Column:
+    """A table's column: its position from 0, its name, its unit and what its cells hold."""
+
     index: int
     name: str
     """Empty if the file gives none."""
@@ -44,6 +46,7 @@ def find_column(columns: list[Column], wanted: str, flag: str) -> Column:
 
 
 def find_label(columns: list[Column], options: ReadOptions) -> Column | None:
+    """Return the column of labels that the user named, or else the one whose name suggests it, if any."""
     if options.label_column is not None:
         return find_column(columns, options.label_column, "--label-column")
     ranks = {column: rank for column in columns if (rank := names.label_rank(column.name)) is not None}
@@ -51,6 +54,7 @@ def find_label(columns: list[Column], options: ReadOptions) -> Column | None:
 
 
 def finite(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return the values that are neither NaN nor infinite."""
     return values[np.isfinite(values)]
 
 
@@ -67,6 +71,7 @@ def counts_rows(values: NDArray[np.float64]) -> bool:
 
 
 def is_constant(values: NDArray[np.float64]) -> bool:
+    """Return whether there are several values and all are equal."""
     return len(values) > 1 and bool(np.all(values == values[0]))
 
 

@@ -36,6 +36,7 @@ class Moment(NamedTuple):
 
 
 def parse_moment(text: str) -> Moment | None:
+    """Read a date, a clock time or both, or return None if the text is neither."""
     text = text.strip(" []'")
     if not 4 <= len(text) <= 64:
         return None

@@ -13,6 +13,8 @@ _MAX_HEADER_ROWS = 5
 
 @dataclass(frozen=True)
 class Header:
+    """The names and units of a table's columns."""
+
     names: list[str]
     units: list[str]
     line: int

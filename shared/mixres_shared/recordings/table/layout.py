@@ -32,6 +32,8 @@ _SPLIT_DECIMAL = re.compile(r"(^|,)-0,\d|,0\d")
 
 @dataclass(frozen=True)
 class Layout:
+    """How a text table is written: its separator, its decimal mark, its columns and where its samples start."""
+
     separator: str
     decimal: str
     """Empty if the head proves neither mark, or both."""
@@ -44,6 +46,7 @@ class Layout:
 
 
 def find_layout(lines: list[str], options: ReadOptions, warnings: list[str]) -> Layout:
+    """Work out a table's layout from its first lines, and add what had to be assumed to `warnings`."""
     probe = _probe(lines)
     separator, width = _separator_and_width(lines, probe)
     check_width(width)

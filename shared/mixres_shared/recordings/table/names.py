@@ -44,10 +44,12 @@ def unit_in(name: str) -> str:
 
 
 def is_unit(cell: str) -> bool:
+    """Return whether a cell looks like a unit, such as `m/s` or `[mg]`."""
     return bool(_UNIT.fullmatch(cell)) or seconds_per(cell) is not None
 
 
 def seconds_per(unit: str) -> float | None:
+    """Return the seconds in a unit of time such as `ms`, or None if the word is no such unit."""
     return _SECONDS_PER.get(unit.lower())
 
 
@@ -84,14 +86,17 @@ def may_be_time(name: str, unit: str) -> bool:
 
 
 def may_be_index(name: str) -> bool:
+    """Return whether a column of this name could hold row numbers."""
     return bool(_INDEX.fullmatch(words(name)))
 
 
 def is_identifier(name: str) -> bool:
+    """Return whether a column of this name identifies a subject, a device or a session."""
     return bool(_IDENTIFIER.fullmatch(words(name)))
 
 
 def names_the_sensor(name: str) -> bool:
+    """Return whether a column of this name says which sensor each row came from."""
     return bool(re.fullmatch(r"sensor( ?(type|name))?", words(name)))
 
 

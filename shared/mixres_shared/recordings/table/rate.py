@@ -45,10 +45,12 @@ def _are_bursts(steps: NDArray[np.float64], long: NDArray[np.intp], usual: float
 
 
 def agree(rate_hz: float, other_hz: float, tolerance: float = 0.03) -> bool:
+    """Return whether a rate is within a tolerance of another, as a share of that other."""
     return abs(rate_hz - other_hz) <= tolerance * other_hz
 
 
 def prefer_file_rate(rate_hz: float, options: ReadOptions, warnings: list[str]) -> float:
+    """Return the file's own rate, with a warning if `--rate` disagrees with it."""
     if options.rate_hz is not None and not agree(options.rate_hz, rate_hz):
         warnings.append(f"ignored --rate {options.rate_hz:g}, because the file's own rate is {rate_hz:g} Hz")
     return rate_hz

@@ -33,6 +33,8 @@ _UNLABELLED = ("", "nan", "n/a", "<na>", "#n/a")
 
 @dataclass(frozen=True)
 class Table:
+    """The columns and rows of a file of any format, before its time, labels and channels are told apart."""
+
     columns: list[Column]
     chunks: Callable[[], Iterator[Chunk]]
     preamble: list[str]
@@ -43,6 +45,7 @@ class Table:
 
 
 def open_table(path: Path, table: Table, options: ReadOptions, warnings: list[str]) -> Recording:
+    """Find a table's time, labels, channels and rate, and return it as a recording."""
     label = find_label(table.columns, options)
     others = [column for column in table.columns if column != label]
     head = _read_head(table, 100)

@@ -11,6 +11,7 @@ _SPREADSHEET_DAYS = (36_526, 73_051)  # The same years, as spreadsheets count th
 
 
 def is_epoch(seconds: float) -> bool:
+    """Return whether a number, taken as seconds since 1970, falls in the years 2000 to 2100."""
     return EPOCH_SECONDS[0] < seconds < EPOCH_SECONDS[1]
 
 

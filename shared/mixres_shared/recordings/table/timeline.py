@@ -41,6 +41,7 @@ class Timeline:
         return times[1:]
 
     def report(self, warnings: list[str]) -> None:
+        """Add warnings about the rows that had no time and the places where time stepped back."""
         if self._unstamped:
             warn(warnings, f"{self._unstamped} row(s) have no time; put each one step after the row before")
         if self._steps_back:

@@ -2,14 +2,13 @@
 
 import re
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
-from functools import lru_cache
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from mixres_shared.errors import MixresError
 
 
-@lru_cache(maxsize=64)
 def find_zone(name: str) -> tzinfo:
+    """Return the time zone for a name like Europe/Berlin or UTC, or for an offset like +01:00."""
     if offset := re.fullmatch(r"(?:UTC|GMT)?([-+])([01]?\d)(?::?([0-5]\d))?", name):
         return timezone(int(f"{offset[1]}1") * timedelta(hours=int(offset[2]), minutes=int(offset[3] or 0)))
     try:
