@@ -1,1 +1,1 @@
-"""What two or more parts of mixres use. Internal: nothing here is public API."""
+"""The code that two or more parts of mixres use. It is internal: nothing here is public API."""

@@ -1,4 +1,4 @@
-"""What the three commands have in common: how they are declared, start, stop and fail."""
+"""The frame of the `device`, `ingest` and `trainer` programs: declaring commands, starting, stopping and failing."""
 
 import importlib
 import inspect
@@ -49,7 +49,11 @@ class App(typer.Typer):
         )
 
     def add(self, function: Callable[..., None], *, example: str, name: str | None = None) -> None:
-        """Make the function a command. Each of its parameters that is a FlagGroup becomes that group's flags."""
+        """Register the function as a command, whose `--help` ends with the example.
+
+        Each parameter that is annotated with a FlagGroup is replaced by that group's flags, and the function receives
+        the group built from them.
+        """
         parameters, groups, titles = list[inspect.Parameter](), {}, dict[str, str]()
         for each in inspect.signature(function).parameters.values():
             if isinstance(each.annotation, type) and issubclass(each.annotation, FlagGroup):
@@ -84,7 +88,7 @@ class App(typer.Typer):
 
 
 def run(command: str) -> None:
-    """Run `device`, `ingest` or `trainer`, turning whatever the user can mend into one line."""
+    """Run `device`, `ingest` or `trainer`. An error that the user can mend is printed without a traceback."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # windows are small, and idle BLAS threads spin
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # Arrow's own holds on to a quarter more
@@ -116,7 +120,7 @@ def run(command: str) -> None:
 
 
 def stop_on_signals() -> threading.Event:
-    """An event that Ctrl-C and SIGTERM set, so that a service can finish what it holds."""
+    """Return an event that Ctrl-C and SIGTERM set, so that a service can finish its work before it stops."""
     stop = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         # Setting it from another thread avoids a deadlock with a wait that the signal interrupted.
@@ -125,7 +129,7 @@ def stop_on_signals() -> threading.Event:
 
 
 def follow_parent(parent: int) -> None:
-    """End this process once that one is gone, however it went."""
+    """Send this process SIGTERM as soon as its parent, the process with that id, has ended for any reason."""
 
     def watch() -> None:
         while os.getppid() == parent:

@@ -1,4 +1,4 @@
-"""Writing files so that a crash or a power cut leaves either the old or the new; private folders; and locks."""
+"""Atomic writes, private folders and file locks."""
 
 import fcntl
 import os
@@ -12,6 +12,7 @@ from typing import IO
 from mixres_shared.errors import MixresError
 
 PARTIAL_SUFFIX = ".partial"
+"""A file has this suffix while it is being written, so one that is found later was left by a crash."""
 
 
 def sync(path: Path) -> None:
@@ -24,6 +25,10 @@ def sync(path: Path) -> None:
 
 
 def write_atomically(path: Path, content: bytes, *, secret: bool = False, durable: bool = True) -> None:
+    """Replace a file so that a crash leaves either all of its old content or all of the new.
+
+    Only its owner can read a `secret` file. A `durable` write is flushed to the disk, so it also survives a power cut.
+    """
     partial = path.with_name(f"{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
     try:
         descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600 if secret else 0o666)
@@ -40,7 +45,7 @@ def write_atomically(path: Path, content: bytes, *, secret: bool = False, durabl
 
 
 def close_to_others(path: Path) -> bool:
-    """Leave a file or folder to its owner alone, if it is open to all users. Returns whether it is now closed to them.
+    """Restrict a file or folder to its owner if all users have access, and return whether they now have none.
 
     One that is open only to its group was shared on purpose, and stays so. Another user's is never changed.
     """
@@ -58,9 +63,10 @@ def make_private_folder(path: Path) -> None:
 
 @contextmanager
 def locked(path: Path, *, if_taken: str | None = None) -> Iterator[None]:
-    """Hold a lock that ends with the process. Waits for it, unless `if_taken` gives a message to raise.
+    """Hold an exclusive lock on a file, which the system releases if the process dies.
 
-    If the lock's folder does not exist, it is made private to this user.
+    If another process holds it, wait, or raise MixresError with the message `if_taken` if there is one. A missing
+    folder is created, private to this user.
     """
     make_private_folder(path.parent)
     with path.open("ab") as file:
@@ -74,6 +80,7 @@ def locked(path: Path, *, if_taken: str | None = None) -> Iterator[None]:
 
 
 def is_locked(path: Path) -> bool:
+    """Return whether any process holds the lock that `locked` takes on this file."""
     try:
         with path.open("rb") as file:
             return not _try_lock(file, fcntl.LOCK_SH)

@@ -1,14 +1,14 @@
-"""The one exception that users are meant to read."""
+"""The exception whose message is meant for users, and two ways of wording it."""
 
 from pydantic import ValidationError
 
 
 class MixresError(ValueError):
-    """Bad input or a bad situation. The message names the cause and, where there is one, the fix."""
+    """A problem that the user can mend. The message names the cause and, where there is one, the fix."""
 
 
 def explain(error: ValidationError) -> str:
-    """Pydantic's complaints in one line, each led by the key at fault."""
+    """Put pydantic's first five complaints on one line, each led by the key at fault."""
     complaints = []
     for item in error.errors(include_url=False)[:5]:
         key = ".".join(str(part) for part in item["loc"])
@@ -23,7 +23,7 @@ def explain(error: ValidationError) -> str:
 
 
 def unreadable_files(problems: list[str], *, others_done: bool) -> MixresError:
-    """One message for the files that a run over a folder had to leave out."""
+    """Build one error for all the files of a folder that failed. `others_done` says whether the rest succeeded."""
     more = f" {len(problems) - 1:,} more files failed too." if len(problems) > 1 else ""
     rest = " The other files went through: mend or remove what failed, and run this again." if others_done else ""
     return MixresError(f"{problems[0]}{more}{rest}")

@@ -1,4 +1,4 @@
-"""A package's public names, imported on first use so that a command can name its missing extra."""
+"""Imports a package's public names on first use, so that a command starts quickly and can name a missing extra."""
 
 import importlib
 from collections.abc import Callable, Mapping
@@ -6,7 +6,7 @@ from typing import Any
 
 
 def lazy_names(package: str, modules: Mapping[str, str]) -> Callable[[str], Any]:
-    """A module-level `__getattr__`, given the submodule that defines each name."""
+    """Return a `__getattr__` for the package. `modules` maps each public name to the submodule that defines it."""
 
     def look_up(name: str) -> Any:
         if name not in modules:

@@ -1,7 +1,4 @@
-"""A model file: the card in its metadata, the check that it is self-contained, and running it with onnxruntime.
-
-Devices do without the onnx package, so this walks the protobuf encoding itself, by the field numbers of onnx.proto.
-"""
+"""An exported model: the card in its ONNX metadata, and running it with onnxruntime."""
 
 import json
 import os
@@ -22,7 +19,7 @@ from mixres_shared.stream import Origin, Text, Window
 
 _FORMAT = 1
 _TEXTS = TypeAdapter(tuple[Text, ...])
-_HOLDS = {
+_SUBMESSAGES = {
     "model": {7: "graph", 20: "training", 25: "function"},
     "training": {1: "graph", 2: "graph"},
     "function": {7: "node", 11: "attribute"},
@@ -32,19 +29,23 @@ _HOLDS = {
     "sparse": {1: "tensor", 2: "tensor"},
     "tensor": {},
 }
+"""For each kind of message in onnx.proto, the numbers and kinds of the fields that can lead to a tensor."""
 _EXTERNAL_DATA = 13
-_VARINT, _LENGTH = 0, 2
-_FIXED_BYTES = {1: 8, 5: 4}
+"""The number of the field in which a tensor names the file that holds its data."""
 
 
 @dataclass(frozen=True)
 class ModelCard:
+    """All that a device must know to use a model, which the ONNX file carries in its metadata."""
+
     labels: tuple[str, ...]
+    """The name of each class, in the order of the logits."""
     front_end: FrontEnd
     resolutions: tuple[Resolution, ...]
-    """Those that the model was validated on, the finest first."""
+    """The resolutions that the model was validated on, the finest first."""
 
     def to_metadata(self) -> dict[str, str]:
+        """Return the card as the keys and values of ONNX metadata."""
         spectrum = self.front_end.spectrum
         return {
             "format": str(_FORMAT),
@@ -57,15 +58,14 @@ class ModelCard:
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, str]) -> Self:
+        """Read a card from ONNX metadata. Raises MixresError if it is missing or has a newer format."""
         try:
             if (version := int(metadata["format"])) > _FORMAT:
                 raise MixresError(f"the model has format {version}, and this mixres reads {_FORMAT}; upgrade it")
-            front_end = {
-                "stream": json.loads(metadata["stream"]),
-                "spectrum": json.loads(metadata["front_end"]) or None,
-            }
+            spectrum = json.loads(metadata["front_end"]) or None
+            front_end = FrontEnd(stream=json.loads(metadata["stream"]), spectrum=spectrum)
             finest, *others = map(parse_resolution, _TEXTS.validate_json(metadata["resolutions"]))
-            return cls(_TEXTS.validate_json(metadata["labels"]), FrontEnd.model_validate(front_end), (finest, *others))
+            return cls(_TEXTS.validate_json(metadata["labels"]), front_end, (finest, *others))
         except MixresError:
             raise
         except (KeyError, ValueError):
@@ -73,7 +73,7 @@ class ModelCard:
 
 
 def open_session(model: bytes, threads: int = 1) -> Any:
-    """By default on one thread, which leaves a small device's other cores to capture."""
+    """Load a model into onnxruntime. The default of one thread leaves a small device's other cores to capture."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # official builds report home unless this precedes the import
     import onnxruntime
 
@@ -85,11 +85,14 @@ def open_session(model: bytes, threads: int = 1) -> Any:
 
 
 class Model:
-    """By default it classifies at the finest resolution that it was validated on, of those that it is allowed."""
+    """A classifier that is loaded from the bytes of an ONNX file, and has been run once to prove that it works.
+
+    `resolutions` holds those of its validated resolutions that `is_allowed` accepts, the finest first.
+    """
 
     def __init__(self, content: bytes, is_allowed: Callable[[Resolution], bool] = lambda _: True) -> None:
-        check_self_contained(content)
-        with _explained():
+        _check_self_contained(content)
+        with _runtime_errors():
             self._session = open_session(content)
             self._options = sys.modules["onnxruntime"].RunOptions()
             self.card = ModelCard.from_metadata(self._session.get_modelmeta().custom_metadata_map)
@@ -100,14 +103,15 @@ class Model:
             self.classify([Window(Origin(0, 0, 1), np.zeros((len(self.stream.channels), *self.stream.shape)))])
 
     def classify(self, windows: Sequence[Window], resolution: Resolution | None = None) -> list[tuple[str, float]]:
-        """Each window's label and the model's confidence in it."""
+        """Return each window's label and its probability. By default, classify at the finest allowed resolution."""
         resolution = resolution or self.resolutions[0]
         logits = self.logits(np.stack([self.card.front_end.at(resolution, window.samples) for window in windows]))
         confidences = 1 / np.exp(logits - logits.max(axis=1, keepdims=True)).sum(axis=1)
         return [(self.card.labels[best], float(p)) for best, p in zip(logits.argmax(axis=1), confidences, strict=True)]
 
     def logits(self, inputs: NDArray[np.float32]) -> NDArray[np.float32]:
-        with _explained():
+        """Run the model on inputs of shape [windows, channels, ...], and return logits of shape [windows, labels]."""
+        with _runtime_errors():
             self._options.terminate = False
             feed = {self._session.get_inputs()[0].name: inputs}
             logits: NDArray[np.float32] = self._session.run(None, feed, self._options)[0]
@@ -116,12 +120,13 @@ class Model:
         return logits
 
     def interrupt(self) -> None:
-        """From another thread: make the run that is under way fail."""
+        """Make the run that another thread has under way fail at once."""
         self._options.terminate = True
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _runtime_errors() -> Iterator[None]:
+    """Turn whatever onnxruntime raises into a MixresError of one line."""
     try:
         yield
     except MixresError:
@@ -130,41 +135,22 @@ def _explained() -> Iterator[None]:
         raise MixresError(f"onnxruntime cannot run the model: {' '.join(str(error).split())[:300]}") from None
 
 
-def check_self_contained(model: bytes) -> None:
-    waiting = [("model", memoryview(model))]
+def _check_self_contained(model: bytes) -> None:
+    """Raise MixresError if any tensor keeps its data in another file, which onnxruntime might then read.
+
+    Devices do not install the onnx package, so the model is parsed without its schema, by field numbers.
+    """
+    # This is imported here so that an agent without a model is spared its 3 MB.
+    from google.protobuf import empty_pb2, message, unknown_fields  # type: ignore[import-untyped]
+
+    waiting = [("model", model)]
     try:
         while waiting:
-            kind, message = waiting.pop()
-            for number, body in _nested(message):
-                if kind == "tensor" and number == _EXTERNAL_DATA:
+            kind, content = waiting.pop()
+            for field in unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(content)):
+                if kind == "tensor" and field.field_number == _EXTERNAL_DATA:
                     raise MixresError("it refers to outside files, and a model must be one file")
-                if number in _HOLDS[kind]:
-                    waiting.append((_HOLDS[kind][number], body))
-    except (IndexError, KeyError):
+                if field.field_number in _SUBMESSAGES[kind] and isinstance(field.data, bytes):
+                    waiting.append((_SUBMESSAGES[kind][field.field_number], field.data))
+    except message.DecodeError:
         raise MixresError("it is no ONNX file") from None
-
-
-def _nested(message: memoryview) -> Iterator[tuple[int, memoryview]]:
-    """The fields that have a length, by number."""
-    at = 0
-    while at < len(message):
-        tag, at = _varint(message, at)
-        if tag & 7 == _VARINT:
-            _, at = _varint(message, at)
-        elif tag & 7 == _LENGTH:
-            length, at = _varint(message, at)
-            yield tag >> 3, message[at : at + length]
-            at += length
-        else:
-            at += _FIXED_BYTES[tag & 7]
-    if at > len(message):
-        raise IndexError
-
-
-def _varint(message: memoryview, at: int) -> tuple[int, int]:
-    value = 0
-    for count in range(10):
-        value |= (message[at + count] & 127) << 7 * count
-        if message[at + count] < 128:
-            return value, at + count + 1
-    raise IndexError

@@ -1,4 +1,4 @@
-"""One MQTT connection that keeps itself up, with bounded queues in both directions.
+"""An MQTT connection that reconnects by itself, with bounded queues in both directions.
 
 Everything goes at QoS 0. Brokers acknowledge QoS 1 messages that they then drop, so delivery rests on
 ingest's receipts in any case, and a second layer of resends would only spend bytes that nobody counts.
@@ -35,19 +35,22 @@ _MAX_UNSENT_BYTES = 4_000_000
 _PUBLISH_WAIT_SECONDS = 2.0
 _KEEPALIVE_SECONDS = 60
 _PING_BYTES = 4
-_GREETING_BYTES = 50
-"""CONNECT, SUBSCRIBE and their answers, but for the credentials and the topics."""
+_HANDSHAKE_BYTES = 50
+"""The size of CONNECT, SUBSCRIBE and their answers, not counting the credentials and the topics."""
 _TLS_REFUSED = "it hung up; it may not speak TLS, or this client's certificate may be missing, unknown or revoked"
 
 
 @dataclass(frozen=True)
 class Broker:
+    """The address of an MQTT broker, and whether it speaks TLS."""
+
     host: str
     port: int
     is_tls: bool = False
 
     @classmethod
     def parse(cls, url: str) -> Self:
+        """Read a URL such as `mqtts://hub:8883`. Without a scheme it means `mqtt://`, and the port is optional."""
         try:
             parts = urlsplit(url if "://" in url else f"mqtt://{url}")
             if parts.scheme in ("mqtt", "mqtts") and parts.hostname and parts.port != 0 and "@" not in url:
@@ -79,10 +82,10 @@ class Broker:
 
 
 class Connection:
-    """Connects in the background on entry, and again after every cut, subscribing each time.
+    """A context manager that connects in the background, and connects and subscribes again after every cut.
 
-    Messages go to `deliver`, on the network's thread, or else wait for `receive`.
-    A broker without TLS is refused on construction, unless it is on loopback or `trusted_network` is true.
+    Each incoming topic and payload is passed to `deliver` on the network thread or, without it, queued for `receive`. A
+    broker without TLS is refused on construction, unless it is on loopback or `trusted_network` is true.
     """
 
     def __init__(
@@ -97,9 +100,9 @@ class Connection:
         broker.check_transport(trusted_network=trusted_network)
         self.broker = broker
         self.ready = threading.Event()
-        """Set while connected and subscribed."""
+        """This event is set while the client is connected and subscribed."""
         self.sessions = 0
-        """How often the connection has come up."""
+        """How many times the connection has come up."""
         self.problem: str | None = None
         """Why the connection is down, once an attempt has failed."""
         self._subscriptions = subscriptions
@@ -107,13 +110,13 @@ class Connection:
         self._deliver = deliver or (lambda *message: self._inbox.put_nowait(message))
         self._unsent: deque[tuple[MQTTMessageInfo, int]] = deque()
         self._unsent_bytes = 0
-        self._published_bytes = self._other_bytes = 0  # one for each thread that counts
-        self._made = time.monotonic()
+        self._published_bytes = self._other_bytes = 0  # two counters, so that each thread writes only its own
+        self._created_at = time.monotonic()
         client = self._client = Client(CallbackAPIVersion.VERSION2, client_id=f"mixres{secrets.token_hex(8)}")
-        _give_credentials(client, broker, credentials or Credentials())
+        _set_credentials(client, broker, credentials or Credentials())
         words = (*subscriptions, client.username or "", client.password or "")
-        self._greeting_bytes = _GREETING_BYTES + sum(len(each) + 3 for each in words if each)
-        self._jitter = random.uniform(0.5, 1.5)  # paho has none, and a fleet loses its broker all at once
+        self._handshake_bytes = _HANDSHAKE_BYTES + sum(len(each) + 3 for each in words if each)
+        self._jitter = random.uniform(0.5, 1.5)  # paho has no jitter, and a whole fleet may reconnect at once
         self.wait_after_a_cut(0)
         client.on_socket_open = self._on_socket_open
         client.on_connect = self._on_connect
@@ -136,26 +139,27 @@ class Connection:
 
     @property
     def traffic(self) -> int:
-        """The bytes of all MQTT packets so far, both ways. Pings are counted as if the link were always idle."""
-        pings = int((time.monotonic() - self._made) // _KEEPALIVE_SECONDS)
+        """The bytes of all MQTT packets so far, in both directions. Pings are counted as if the link were idle."""
+        pings = int((time.monotonic() - self._created_at) // _KEEPALIVE_SECONDS)
         return self._published_bytes + self._other_bytes + _PING_BYTES * pings
 
     def wait_after_a_cut(self, seconds: float) -> None:
-        """At least that long, before connecting again."""
+        """Wait at least this many seconds before each later attempt to reconnect."""
         self._client.reconnect_delay_set(max(seconds, self._jitter), max(seconds, 15 * self._jitter))  # type: ignore[arg-type]
 
     def wait_until_ready(self, timeout: float) -> bool:
-        """Gives up early if an attempt to connect fails."""
+        """Return whether the connection comes up within `timeout` seconds. A failed attempt ends the wait."""
         deadline = time.monotonic() + timeout
         while not self.ready.wait(0.02) and self.problem is None and time.monotonic() < deadline:
             pass
         return self.ready.is_set()
 
     def describe_problem(self) -> str:
+        """Say why the connection is down, in a sentence that has no full stop yet."""
         return f"Cannot use the broker at {self.broker}: {self.problem or 'it does not answer'}"
 
     def publish(self, topic: str, payload: bytes) -> bool:
-        """Hand a message to the network. False if the connection is down or stalled. Call from one thread."""
+        """Queue a message, and return False if the connection is down or stalled. Only one thread may publish."""
         deadline = time.monotonic() + _PUBLISH_WAIT_SECONDS
         while self.ready.is_set() and self._count_unsent() > _MAX_UNSENT_BYTES:
             if time.monotonic() > deadline:
@@ -170,29 +174,30 @@ class Connection:
         return info.rc == MQTTErrorCode.MQTT_ERR_SUCCESS
 
     def receive(self, timeout: float) -> tuple[str, bytes] | None:
-        """The next topic and payload, if one comes in time."""
+        """Return the next topic and payload, or None if none comes within `timeout` seconds."""
         try:
             return self._inbox.get(timeout=timeout)
         except queue.Empty:
             return None
 
     def _count_unsent(self) -> int:
+        """Forget the messages that have left, and return the bytes of those that paho still holds."""
         while self._unsent:
             info, size = self._unsent[0]
             try:
                 if not info.is_published():
                     break
-            except (RuntimeError, ValueError):  # how paho reports a message that a cut dropped
+            except (RuntimeError, ValueError):  # this is how paho reports a message that a cut dropped
                 pass
             self._unsent.popleft()
             self._unsent_bytes -= size
         return self._unsent_bytes
 
-    # paho calls what follows on its network thread, which an exception would end.
+    # paho calls the methods below on its network thread. They must not raise, since that would end the thread.
 
     def _on_socket_open(self, _client: Client, _data: Any, opened: Any) -> None:
         opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._other_bytes += self._greeting_bytes
+        self._other_bytes += self._handshake_bytes
 
     def _on_connect(self, client: Client, _data: Any, _flags: Any, reason: ReasonCode, _properties: Any) -> None:
         if reason.is_failure:
@@ -229,16 +234,19 @@ class Connection:
             if len(message.payload) <= MAX_PAYLOAD_BYTES:
                 self._deliver(message.topic, bytes(message.payload))
         except (queue.Full, UnicodeDecodeError):
-            pass  # whatever matters is sent again
+            pass  # the sender repeats any message that matters
 
 
 def packet_bytes(topic: str, payload_bytes: int) -> int:
-    """Of a PUBLISH at QoS 0: a type, a length in groups of 7 bits, the topic with its length, and the payload."""
+    """Return the size of a PUBLISH packet at QoS 0.
+
+    It has one byte for its type, its length in groups of 7 bits, the topic after two bytes of length, and the payload.
+    """
     rest = 2 + len(topic) + payload_bytes
     return 1 + -(-rest.bit_length() // 7) + rest
 
 
-def _give_credentials(client: Client, broker: Broker, credentials: Credentials) -> None:
+def _set_credentials(client: Client, broker: Broker, credentials: Credentials) -> None:
     if broker.is_tls:
         client.tls_set_context(credentials.tls())
     elif credentials.ca or credentials.certificate or credentials.key:

@@ -1,4 +1,4 @@
-"""Names that are safe in a topic and in a path: those of fleets, devices and streams."""
+"""The names of fleets, devices and streams, which must be safe in an MQTT topic and in a path."""
 
 import hashlib
 import re
@@ -12,13 +12,14 @@ NAME_PATTERN = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
 def check_name(name: str) -> str:
+    """Return the name, or raise MixresError if it is not valid."""
     if not NAME_PATTERN.fullmatch(name):
         raise MixresError(f"{name[:80]!r} is not a valid name: use 1 to 64 letters, digits, '_' and '-'.")
     return name
 
 
 def name_from(text: str) -> str:
-    """A valid name for any text. Different texts get different names."""
+    """Make a valid name from any text. If the text has to change, a digest is appended to keep names distinct."""
     if NAME_PATTERN.fullmatch(text):
         return text
     digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
@@ -26,3 +27,4 @@ def name_from(text: str) -> str:
 
 
 Name = Annotated[str, AfterValidator(check_name)]
+"""A string field that pydantic checks with `check_name`."""

@@ -1,4 +1,4 @@
-"""What protects a connection: credentials, an enrolment bundle, and the test for a host on loopback.
+"""The credentials of a connection, the bundle that enrols a device, and the test for a host on loopback.
 
 Secrets are read from files, and never printed.
 """
@@ -25,7 +25,7 @@ _MAX_BUNDLE_BYTES = 100_000
 
 
 def is_loopback(host: str) -> bool:
-    """Whether the host is `localhost` or a loopback address. No name is looked up, since the answer could change."""
+    """Return whether the host is `localhost` or a loopback address. Names are not looked up, as answers can change."""
     try:
         return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
     except ValueError:
@@ -33,13 +33,18 @@ def is_loopback(host: str) -> bool:
 
 
 class Credentials(BaseModel):
+    """The files and the user name with which a client and its broker prove who they are.
+
+    A relative path starts at the `folder` in pydantic's validation context, which is that of the config file.
+    """
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     ca: Path | None = None
-    """Who vouches for the broker. By default, the system's authorities."""
+    """The certificate of the authority that signed the broker's. By default, the system's authorities are used."""
     certificate: Path | None = None
     key: Path | None = None
-    """By default, it is in the certificate's file."""
+    """The client's private key. By default, it is read from the certificate's file."""
     username: str | None = Field(default=None, min_length=1, max_length=1000)
     password_file: Path | None = None
 
@@ -51,20 +56,22 @@ class Credentials(BaseModel):
 
     @property
     def is_given(self) -> bool:
+        """Whether the user has set any of the fields."""
         return any(self.model_dump().values())
 
     def password(self) -> str | None:
+        """Return the password from `password_file`, or else from the environment if there is a user name."""
         if self.password_file is None:
             return os.environ.get(PASSWORD_VARIABLE) if self.username else None
         if self.username is None:
             raise MixresError("A password needs a user name.")
         try:
-            return _secret(self.password_file).read_text("utf-8-sig").strip("\r\n")
+            return _protect(self.password_file).read_text("utf-8-sig").strip("\r\n")
         except UnicodeDecodeError:
             raise MixresError(f"{self.password_file} is not UTF-8 text. Save it as UTF-8.") from None
 
     def tls(self) -> ssl.SSLContext:
-        """It checks the broker's certificate, and its name."""
+        """Build a TLS context that checks the broker's certificate and name, and presents the client's if any."""
         if self.key and not self.certificate:
             raise MixresError("A client's key needs its certificate.")
         try:
@@ -73,7 +80,7 @@ class Credentials(BaseModel):
             raise MixresError(f"{self.ca} is missing, or holds no certificate in PEM form.") from None
         if self.certificate:
             try:
-                key = _secret(self.key or self.certificate)
+                key = _protect(self.key or self.certificate)
                 context.load_cert_chain(self.certificate, key, password=b"")  # else OpenSSL would prompt for one
             except OSError:
                 raise MixresError(
@@ -82,15 +89,15 @@ class Credentials(BaseModel):
         return context
 
 
-def _secret(path: Path) -> Path:
-    """Close a key or a password to other users. A container's mounted secret cannot be changed, and is still used."""
+def _protect(path: Path) -> Path:
+    """Close a secret's file to other users, and return its path. If that fails, as on a container's mount, warn."""
     if path.is_file() and not close_to_others(path):
         _log.warning("other users can read %s, and mixres may not change that; its owner can: chmod 600 %s", path, path)
     return path
 
 
 class Bundle(BaseModel):
-    """What `ingest enroll` writes and `device init` takes: all that one device needs to join its fleet."""
+    """All that one device needs to join its fleet. `ingest enroll` writes it, and `device init` reads it."""
 
     format: Literal[1] = 1
     name: Name
@@ -102,10 +109,12 @@ class Bundle(BaseModel):
     key: SecretStr
 
     def encode(self) -> bytes:
+        """Return the bundle as the content of a JSON file, with the private key in the clear."""
         return json.dumps(self.model_dump() | {"key": self.key.get_secret_value()}, indent=2).encode() + b"\n"
 
     @classmethod
     def read(cls, path: Path) -> "Bundle":
+        """Read a bundle's file. The error never quotes the content, which holds a private key."""
         with path.open("rb") as file:
             content = file.read(_MAX_BUNDLE_BYTES)
         try:

@@ -1,4 +1,4 @@
-"""Streams, and the windows that are cut from them."""
+"""The definition of a stream, and the windows that are cut from it."""
 
 import math
 from dataclasses import dataclass, field
@@ -11,15 +11,16 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from mixres_shared.names import Name
 
 Samples = NDArray[np.float64]
-"""[channels, samples], or [channels, height, width]."""
+"""An array of shape [channels, samples], or [channels, height, width] for an image."""
 
 Kind = Literal["sensor", "audio", "image"]
 View = Literal["waveform", "spectrum"]
+"""What a model reads: samples or pixels (`waveform`), or log band energies (`spectrum`)."""
 
 MAX_CHANNELS = 256
 MAX_WINDOW_VALUES = 2**22
 MAX_TEXT_LENGTH = 256
-"""Of a label, a subject, a channel's name, and a field's name or value."""
+"""The most characters in a label, a subject, a channel's name, or a field's name or value."""
 
 Text = Annotated[str, Field(max_length=MAX_TEXT_LENGTH)]
 
@@ -33,7 +34,7 @@ class Stream(BaseModel):
     kind: Kind
     channels: tuple[Text, ...] = Field(min_length=1, max_length=MAX_CHANNELS)
     units: tuple[Text, ...] = ()
-    """One a channel, or none at all."""
+    """Each channel's unit, or an empty tuple if none is known."""
     rate_hz: float | None = Field(default=None, gt=0, le=1e7)
     shape: tuple[Annotated[int, Field(ge=1)], ...]
     """A window's size along each axis: (samples,), or (height, width)."""
@@ -53,15 +54,16 @@ class Stream(BaseModel):
 
     @property
     def window_seconds(self) -> float:
-        """Zero for images."""
+        """The duration of a window, which is zero for images."""
         return self.shape[0] / self.rate_hz if self.rate_hz else 0.0
 
     @property
     def default_view(self) -> View:
+        """The view that models read unless told otherwise: the spectrum for audio, else the waveform."""
         return "spectrum" if self.kind == "audio" else "waveform"
 
     def matches(self, other: "Stream") -> bool:
-        """Whether windows of the two can be mixed. Units count only where both state them."""
+        """Return whether windows of the two streams can be mixed. Units count only where both state them."""
         same_units = all(a == b for a, b in zip(self.units, other.units, strict=False) if a and b)
         return same_units and self.model_dump(exclude={"units"}) == other.model_dump(exclude={"units"})
 
@@ -82,24 +84,26 @@ class Origin:
     start: int
     """The index of the window's first sample in its recording."""
     length: int
-    """Real samples a channel (pixels, for an image). The rest of the window is padding."""
+    """The number of real samples in each channel, or of pixels in an image. The rest of the window is padding."""
     time_us: int | None = None
     """The first sample's time in microseconds since 1970 UTC, when known."""
     subject: str | None = None
-    """None stands for the device."""
+    """The person or site that was recorded. None means that the device is the subject."""
     label: str | None = None
     fields: dict[str, str] = field(default_factory=dict)
-    """The other fields of the recording's path."""
+    """The fields of the recording's path, other than the subject and the label."""
     missing: int = 0
-    """Values that the source lacked, and that repeat the channel's last one."""
+    """How many values the source lacked. Each was filled with its channel's previous value."""
     clipped: int = 0
-    """Values at the limit of the sensor's range."""
+    """How many values lay at the limit of the sensor's range."""
 
 
 @dataclass(frozen=True, slots=True)
 class Window:
+    """A fixed duration of a recording, or one image, at full resolution."""
+
     origin: Origin
     samples: Samples
-    """Finite, and padded to the stream's shape."""
+    """The values, of shape [channels, *stream.shape]. All are finite, and a short window is padded."""
     source_rate_hz: float | None = None
-    """Set when the sensor was slower than the stream, so that `samples` hold less than they seem to."""
+    """The sensor's rate if it was below the stream's, in which case `samples` have been upsampled."""

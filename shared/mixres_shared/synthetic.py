@@ -11,7 +11,7 @@ UNITS = ("g", "g", "g")
 RATE_HZ = 50.0
 BOUT_SAMPLES = 1536
 
-# Steps a second, lean in radians, and the size in g of the first three harmonics on each axis.
+# Each has its steps a second, its lean in radians, and the amplitudes in g of three harmonics on each axis.
 _ACTIVITIES = {
     "resting": (0.3, 0.5, [[0.01, 0.0, 0.0], [0.01, 0.0, 0.0], [0.01, 0.0, 0.0]]),
     "walking": (1.8, 0.1, [[0.15, 0.08, 0.03], [0.10, 0.03, 0.02], [0.30, 0.12, 0.05]]),
@@ -23,10 +23,10 @@ ACTIVITIES = tuple(_ACTIVITIES)
 
 
 def bout(wearer: str, number: int, seed: int = 0) -> tuple[str, Samples]:
-    """A wearer's n-th bout: its activity, and samples of shape [3, BOUT_SAMPLES] in g, to four decimals.
+    """Return the activity of a wearer's n-th bout, and its samples, [3, BOUT_SAMPLES], in g to four decimals.
 
-    Each wearer has a pace, a vigour, a style and a way of wearing the sensor, so a model that has seen
-    few of them does badly on the next.
+    Each wearer has a pace, a vigour, a style and a way of wearing the sensor, so a model that has seen few of them does
+    badly on the next.
     """
     identity = int.from_bytes(hashlib.sha256(wearer.encode()).digest()[:8])
     activity = ACTIVITIES[number % len(ACTIVITIES)]
@@ -50,7 +50,7 @@ def bout(wearer: str, number: int, seed: int = 0) -> tuple[str, Samples]:
 
 
 def _rotation(vector: Samples) -> Samples:
-    """The rotation about a vector by its length."""
+    """Return the matrix that rotates about the vector by its length in radians (Rodrigues' formula)."""
     angle = np.linalg.norm(vector)
     cross = np.cross(np.eye(3), vector / angle)
     matrix: Samples = np.eye(3) + np.sin(angle) * cross + (1 - np.cos(angle)) * cross @ cross

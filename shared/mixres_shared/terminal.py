@@ -1,14 +1,12 @@
-"""What commands print: tables, JSON, and progress on standard error. Users' text stays text in all of them."""
+"""Prints tables, JSON and progress bars. Text from users is never read as markup or as control codes."""
 
 import json
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
-if TYPE_CHECKING:  # rich is imported when it is needed, as an agent that prints nothing for a month is 3 MB smaller
+if TYPE_CHECKING:  # rich is imported only where it is used, which saves 3 MB in an agent that prints nothing
     from rich.console import Console
 
 
@@ -16,7 +14,7 @@ _Item = TypeVar("_Item")
 
 
 def console(*, stderr: bool = False) -> "Console":
-    """A console on which users' text stays text."""
+    """Return a rich console that interprets no markup, and is 160 columns wide when it is not a terminal."""
     from rich.console import Console
 
     plain = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
@@ -26,15 +24,17 @@ def console(*, stderr: bool = False) -> "Console":
 
 
 def printable(text: str) -> str:
-    """The text with control characters spelled out, so that it cannot steer a terminal."""
+    """Return the text with its control characters spelled out, so that it cannot steer a terminal."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
 def print_json(document: Any) -> None:
+    """Print the document as one line of JSON on standard output."""
     print(json.dumps(document, allow_nan=False), flush=True)
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, title: str | None = None) -> None:
+    """Print a table on standard output. Integers get thousands separators, and their columns are aligned right."""
     from rich import box
     from rich.table import Table
 
@@ -53,7 +53,12 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, ti
 
 @contextmanager
 def progress_bar(title: str, total: int, *, hidden: bool = False) -> Iterator[Callable[[int, str], None]]:
-    """Gives a function that takes how much is done, and a note to show beside the bar."""
+    """Show a bar on standard error, and yield a function that takes the count done and a note to show beside it.
+
+    Where standard error is not a terminal, the bar is printed once at the end, if the work took over a second.
+    """
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -64,18 +69,14 @@ def progress_bar(title: str, total: int, *, hidden: bool = False) -> Iterator[Ca
     progress = Progress(*columns, console=console(stderr=True), refresh_per_second=4, redirect_stdout=False)
     task = progress.add_task(title, total=total, note="")
     began, on_terminal = time.monotonic(), progress.console.is_terminal and not hidden
-    if on_terminal:
-        progress.start()
-    try:
+    with progress if on_terminal else nullcontext():
         yield lambda done, note: progress.update(task, completed=done, note=note)
-    finally:
-        if on_terminal:
-            progress.stop()
     if not on_terminal and not hidden and time.monotonic() - began > 1:
         progress.console.print(progress)
 
 
 def track(items: Sequence[_Item], title: str) -> Iterator[_Item]:
+    """Yield the items while a progress bar counts them."""
     if items:
         with progress_bar(title, len(items)) as update:
             for done, item in enumerate(items, start=1):

@@ -1,4 +1,4 @@
-"""From a window or a summary to what a model reads. The device and the trainer both come through here."""
+"""Turns a window or a summary into a model's input. The device and the trainer both use it, so they cannot differ."""
 
 from typing import Literal, Self
 
@@ -7,14 +7,17 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field
 
 from mixres_shared.signal.interpolation import resample
-from mixres_shared.signal.methods import bands
+from mixres_shared.signal.methods.bands import FLOOR_DB, HOPS_PER_FFT, SILENCE_DB, Bands, fft_size
 from mixres_shared.signal.methods.method import Method
 from mixres_shared.signal.resolution import FULL, Resolution
 from mixres_shared.stream import Origin, Samples, Stream, View, Window
 
 
 class Spectrum(BaseModel):
-    """Every parameter of the spectrum view. Only the grid is a choice; the rest is for other clients to read."""
+    """The parameters of the spectrum view, as a model's card records them.
+
+    Only `bands` and `frames` can be chosen. The others are recorded so that other programs can compute the same view.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -22,13 +25,15 @@ class Spectrum(BaseModel):
     frames: int = Field(ge=1)
     fft_size: int
     hop: int
-    floor_db: float
-    silence_db: float
+    floor_db: float = FLOOR_DB
+    silence_db: float = SILENCE_DB
     taper: Literal["hann"] = "hann"
     scale: Literal["mel"] = "mel"
 
 
 class FrontEnd(BaseModel):
+    """The steps from a stream's values to a model's input. Without a `spectrum`, the model reads the waveform."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     stream: Stream
@@ -36,44 +41,39 @@ class FrontEnd(BaseModel):
 
     @classmethod
     def of(cls, stream: Stream, view: View) -> Self:
+        """Return the standard front end for this view of the stream."""
         if view == "waveform":
             return cls(stream=stream)
-        size, grid = bands.fft_size(stream), bands.Bands.of_view(stream)
-        spectrum = Spectrum(
-            bands=grid.bands,
-            frames=grid.frames,
-            fft_size=size,
-            hop=size // bands.HOPS_PER_FFT,
-            floor_db=bands.FLOOR_DB,
-            silence_db=bands.SILENCE_DB,
-        )
+        size, grid = fft_size(stream), Bands.of_view(stream)
+        spectrum = Spectrum(bands=grid.bands, frames=grid.frames, fft_size=size, hop=size // HOPS_PER_FFT)
         return cls(stream=stream, spectrum=spectrum)
 
     @property
     def view(self) -> View:
+        """The view that this front end produces."""
         return "spectrum" if self.spectrum else "waveform"
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """One channel's shape in this view, at full resolution."""
+        """The shape of one channel of the model's input at full resolution."""
         return (self.spectrum.bands, self.spectrum.frames) if self.spectrum else self.stream.shape
 
     def size(self, resolution: Resolution) -> tuple[int, ...]:
-        """One channel's shape in this view, at a resolution that can feed it."""
+        """Return the shape of one channel of the model's input at a resolution that can feed this view."""
         is_in_view = resolution.method.views(self.stream)[0] == self.view
         return resolution.shape(self.stream) if is_in_view else self.shape
 
     def at(self, resolution: Resolution, samples: Samples) -> NDArray[np.float32]:
-        """One model input from a whole window, with all that a summary at that resolution would lose."""
+        """Summarise a window's samples at the resolution, and return the model's input for that summary."""
         if resolution != FULL:
             (summary,) = resolution.summarise([Window(Origin(0, 0, 1), samples)], self.stream)
             samples = summary.values(self.stream)
         return self(samples, resolution.method)
 
     def __call__(self, values: Samples, method: Method) -> NDArray[np.float32]:
-        """One model input, [channels, ...], from values reduced by a method that can feed this view."""
+        """Return the model's input, [channels, ...], for one window's values as the method has reduced them."""
         values = method.spread(values, self.stream)
         if self.spectrum and method.views(self.stream)[0] == "waveform":
-            grid = bands.Bands(self.spectrum.bands, self.spectrum.frames)
+            grid = Bands(self.spectrum.bands, self.spectrum.frames)
             values = grid.reduce(resample(values, self.stream.shape), self.stream)
         return values.astype(np.float32)

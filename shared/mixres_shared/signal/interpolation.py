@@ -1,4 +1,4 @@
-"""Moving values between grids. A value stands at the centre of its cell, and the cells span the window."""
+"""Moves values from one grid to another. Each value stands at the centre of a cell, and the cells span the window."""
 
 import math
 from functools import lru_cache
@@ -10,23 +10,23 @@ from numpy.typing import NDArray
 from mixres_shared.stream import Samples
 
 _MARGIN_CELLS = 32
-"""Mirrored cells of the coarser grid at each end, so that the filter does not see the window as a step."""
+"""Each end is mirrored for this many cells of the coarser grid, so that the filter sees no step there."""
 
 
 def cell_counts(shape: tuple[int, ...], width: int) -> tuple[int, ...]:
-    """How many cells of `width` samples cover each axis. The last may reach past the end."""
+    """Return how many cells of `width` samples cover each axis. The last cell may reach past the end."""
     return tuple(-(-size // width) for size in shape)
 
 
 @lru_cache(maxsize=64)
 def mirrored(size: int, start: int, stop: int) -> NDArray[np.intp]:
-    """Indices `start` to `stop` into an axis of `size` that is mirrored at both ends, as often as needed."""
+    """Return the indices from `start` to `stop` into an axis of `size` that is mirrored endlessly at both ends."""
     position = np.arange(start, stop) % (2 * size)
     return np.minimum(position, 2 * size - 1 - position)
 
 
 def interpolate(values: Samples, positions: Samples, axis: int) -> Samples:
-    """Linear interpolation at fractional indices along one axis, holding the end values."""
+    """Interpolate linearly at fractional indices along one axis. Beyond the ends, the end values hold."""
     last = values.shape[axis] - 1
     positions = np.clip(positions, 0, last)
     below = positions.astype(np.intp)
@@ -37,7 +37,7 @@ def interpolate(values: Samples, positions: Samples, axis: int) -> Samples:
 
 
 def spread_cells(values: Samples, shape: tuple[int, ...], width: float) -> Samples:
-    """Values of cells `width` samples wide, moved onto as many equal cells that span `shape` exactly."""
+    """Interpolate the values of cells `width` samples wide onto as many equal cells that span `shape` exactly."""
     for axis, size in enumerate(shape, start=1):
         count = values.shape[axis]
         if count * width != size:
@@ -46,7 +46,7 @@ def spread_cells(values: Samples, shape: tuple[int, ...], width: float) -> Sampl
 
 
 def overlaps(fine_edges: Samples, coarse_edges: Samples) -> Samples:
-    """[fine, coarse]: the length that each pair of cells shares."""
+    """Return the length that each cell of one grid shares with each cell of another, as a matrix [fine, coarse]."""
     start = np.maximum(fine_edges[:-1, None], coarse_edges[None, :-1])
     stop = np.minimum(fine_edges[1:, None], coarse_edges[None, 1:])
     shared: Samples = np.maximum(stop - start, 0.0)
@@ -54,7 +54,7 @@ def overlaps(fine_edges: Samples, coarse_edges: Samples) -> Samples:
 
 
 def resample(values: Samples, shape: tuple[int, ...]) -> Samples:
-    """[channels, *any shape] to [channels, *shape], over the same span and with no delay."""
+    """Resample values of shape [channels, ...] to [channels, *shape], over the same span and with no delay."""
     for axis, count in enumerate(shape, start=1):
         if values.shape[axis] != count:
             lines = np.moveaxis(values, axis, 0)
@@ -64,6 +64,7 @@ def resample(values: Samples, shape: tuple[int, ...]) -> Samples:
 
 
 def _resample_columns(columns: Samples, count: int) -> Samples:
+    """Resample each column of [samples, columns] to `count` samples."""
     size = len(columns)
     ratio = size / count
     # soxr puts output k at input position k × ratio, while the centre of cell k is at (k + ½) × ratio − ½.
@@ -74,7 +75,7 @@ def _resample_columns(columns: Samples, count: int) -> Samples:
     best = np.abs(margins - np.rint(margins) + math.copysign(1e-6, ratio - 1)).argmin()
     skip, margin = int(skips[best]), round(margins[best])
     extended = columns[mirrored(size, -margin, size + margin + math.ceil(2 * ratio))]
-    # soxr filters in single precision, so an offset is kept out of its way.
+    # soxr filters in single precision, where a large mean would drown the signal.
     offset = columns.mean(axis=0)
     resampled: Samples = soxr.resample(extended - offset, size, count)[skip : skip + count] + offset
     return resampled

@@ -1,4 +1,7 @@
-"""A resolution, `method[:size][@quantiser]`, and the summaries that it makes."""
+"""Resolutions, which say how a window is reduced and quantised, and the summaries that they make.
+
+A resolution is written `method[:size][@quantiser]`, as in `wavelet:db2/2@step0.1`.
+"""
 
 import math
 from collections.abc import Sequence
@@ -23,16 +26,18 @@ from mixres_shared.signal.quantisers.uniform import Bits, Exact
 from mixres_shared.stream import MAX_WINDOW_VALUES, Origin, Samples, Stream, Window
 
 _GROUP_VALUES = 2**15
-"""Enough to spread the cost of a call, and few enough to stay in the processor's cache."""
+"""Windows are summarised in groups of this many values, which share a call's cost and still fit the cache."""
 
 
 @dataclass(frozen=True)
 class Resolution:
+    """A method that reduces a window to fewer values, and a quantiser that turns those into integers."""
+
     method: Method
     quantiser: Quantiser
 
     def __str__(self) -> str:
-        """The filled-in form, whose meaning never changes."""
+        """Return the text with every default filled in. Summaries store it, so its meaning may never change."""
         return self._text
 
     @cached_property
@@ -40,7 +45,7 @@ class Resolution:
         return "full" if self == FULL else f"{self.method}@{self.quantiser}"
 
     def shape(self, stream: Stream) -> tuple[int, ...]:
-        """One channel's shape in a summary. Raises MixresError if the resolution does not suit the stream."""
+        """Return one channel's shape in a summary. Raises MixresError if the resolution does not suit the stream."""
         try:
             shape = self.method.shape(stream)
             if len(stream.channels) * math.prod(shape) > MAX_WINDOW_VALUES:
@@ -50,11 +55,11 @@ class Resolution:
         return shape
 
     def fineness(self, stream: Stream) -> tuple[bool, int]:
-        """A key that sorts resolutions from the coarsest to the finest."""
+        """Return a key that sorts resolutions by their number of values, from the coarsest to `full`."""
         return (self == FULL, math.prod(self.shape(stream)))
 
     def summarise(self, windows: Sequence[Window], stream: Stream) -> list["Summary"]:
-        """Each window at this resolution, or at its sensor's own rate if that is lower."""
+        """Summarise each window at this resolution, or at its sensor's own rate if that keeps fewer values."""
         summaries = []
         channels = len(stream.channels)
         most = max(1, _GROUP_VALUES // (channels * math.prod(stream.shape)))
@@ -76,7 +81,7 @@ class Resolution:
         return self.quantiser.decode(quantised, tuple(shape), self.method.floor)
 
     def coarser(self, stream: Stream) -> "Resolution":
-        """One with half the values or fewer, or this one if there is none."""
+        """Return a resolution with about half the values or fewer, or this one if there is none."""
         if isinstance(self.method, Full):
             return default_resolution(stream)
         halved = Resolution(self.method.halved(), self.quantiser)
@@ -86,6 +91,7 @@ class Resolution:
             return self
 
     def _no_finer_than(self, rate_hz: float, stream: Stream) -> "Resolution":
+        """Return a lowpass at the sensor's rate if this resolution would keep more values than it measured."""
         slower = Lowpass(round(rate_hz, 6))
         if self.method.views(stream)[0] == "waveform" and slower.shape(stream) < self.method.shape(stream):
             return Resolution(slower, Bits(16) if self.quantiser == Exact() else self.quantiser)
@@ -94,12 +100,14 @@ class Resolution:
 
 @dataclass(frozen=True, slots=True)
 class Summary:
+    """A window that has been reduced and quantised at a resolution."""
+
     origin: Origin
     resolution: Resolution
     quantised: Quantised
 
     def values(self, stream: Stream) -> Samples:
-        """[channels, *resolution.shape(stream)]"""
+        """Decode the summary into values of shape [channels, *resolution.shape(stream)]."""
         return self.resolution.decode(self.quantised, self.resolution.shape(stream))
 
 
@@ -123,11 +131,11 @@ def parse_resolution(text: str) -> Resolution:
 
 
 ResolutionText = Annotated[str, AfterValidator(lambda text: str(parse_resolution(text)))]
-"""Any spelling, held in its filled-in form."""
+"""A string field that accepts any spelling of a resolution, and holds it with its defaults filled in."""
 
 
 def default_resolution(stream: Stream) -> Resolution:
-    """A resolution that suits the stream, for users who name none."""
+    """Return a resolution that suits the stream, for users who name none."""
     if stream.kind != "audio" and min(stream.shape) < 16:
         return FULL
     if stream.kind == "image":

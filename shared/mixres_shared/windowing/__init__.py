@@ -1,1 +1,4 @@
-"""Cutting a recording into a stream's windows. Devices and `ingest import` both come through here."""
+"""Cuts a recording into a stream's windows, for devices and for `ingest import` alike.
+
+Start at `capture.Windower`. It finds the stream's `channels` in the recording, and cuts them on a regular `grid`.
+"""

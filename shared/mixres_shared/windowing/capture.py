@@ -1,4 +1,4 @@
-"""A capture, which is a file or one unbroken run of a live source, and the cutting of it into windows."""
+"""Captures, which are files or unbroken runs of a live source, and the Windower that cuts them into windows."""
 
 import hashlib
 import logging
@@ -15,38 +15,45 @@ from mixres_shared.errors import MixresError
 from mixres_shared.recordings import ReadOptions, Recording, open_recording
 from mixres_shared.recordings.collection import Entry
 from mixres_shared.recordings.intervals import Intervals, intervals_for
+from mixres_shared.recordings.problems import blame
 from mixres_shared.signal.interpolation import resample
 from mixres_shared.stream import MAX_TEXT_LENGTH, MAX_WINDOW_VALUES, Origin, Stream, Window
 from mixres_shared.windowing.channels import Layout
-from mixres_shared.windowing.grid import CLIPPED, MISSING, Chunk, cut, gap_samples, mend, regrid
+from mixres_shared.windowing.grid import CLIPPED, MISSING, Chunk, cut, fill_missing, gap_samples, regrid
 from mixres_shared.windowing.settings import StreamSettings
+
+_log = logging.getLogger(__name__)
 
 SAME_RATE = 0.05
 """A timestamped sensor within this share of the stream's rate is put straight on the stream's grid."""
 _AUDIO_CLIPS_AT = 0.999
 _LATEST_TIME = 253_402_300_800
-"""The year 10000, which no reader of timestamps goes beyond."""
-_log = logging.getLogger(__name__)
+"""The start of the year 10000 in seconds since 1970. Programs that read timestamps go no further."""
 _SAMPLED_FILES = 9
 _MAX_WARNINGS = 20
 
 
 @dataclass(frozen=True)
 class Capture:
-    """A recording as mixres knows it: a file, or one unbroken run of a live source."""
+    """A recording together with its identity, its labels and its clock."""
 
     recording: Recording
     identity: int
+    """A signed 64-bit id: the start of a file's digest, or random for a live source."""
     fields: Mapping[str, str] = field(default_factory=dict)
+    """The fields of the recording's path, such as its subject and label."""
     intervals: Intervals | None = None
+    """The labelled intervals, if there is a file of them. They replace any other labels."""
     clock: Callable[[float], float] | None = None
-    """Of a live source: from seconds since its first sample, to seconds since 1970 by the device's clock now."""
+    """A live source's map from seconds since its first sample to seconds since 1970, by the device's clock now."""
 
     @property
     def is_live(self) -> bool:
+        """Whether the samples come from a live source rather than a file."""
         return self.clock is not None
 
     def time_at(self, seconds: float) -> float | None:
+        """Convert seconds since the first sample to seconds since 1970, or return None if the start is unknown."""
         if self.recording.start_time is not None:
             return self.recording.start_time + seconds
         return self.clock(seconds) if self.clock else None
@@ -54,11 +61,16 @@ class Capture:
 
 @dataclass(frozen=True)
 class Windower:
+    """Cuts captures into windows that have the stream's channels, units, rate and shape."""
+
     stream: Stream
     settings: StreamSettings
 
     def windows(self, capture: Capture, counts: Counter[str] | None = None) -> Iterator[list[Window]]:
-        """The windows, in groups as they become complete. A group may be empty. Gaps are added to `counts`."""
+        """Yield the windows in groups, possibly empty, as they become complete.
+
+        Gaps are counted in `counts["gaps"]`, and windows that lack too many samples in `counts["dropped_missing"]`.
+        """
         recording, fields = capture.recording, capture.fields
         try:
             if (recording.kind == "image") != (self.stream.kind == "image"):
@@ -76,6 +88,7 @@ class Windower:
             yield from self._cut(capture, layout, origin, Counter() if counts is None else counts)
 
     def _cut(self, capture: Capture, layout: Layout, origin: Origin, counts: Counter[str]) -> Iterator[list[Window]]:
+        """Cut a signal at its own rate, or at the stream's if it has timestamps and nearly that rate."""
         recording = capture.recording
         assert recording.rate_hz is not None
         assert self.stream.rate_hz is not None
@@ -94,7 +107,7 @@ class Windower:
             Chunk(layout.select(block.samples), block.times, block.labels, skipped=block.skipped)
             for block in chain([first], blocks)
         )
-        on_grid = regrid(mend(chunks, clip_at=clip_at, look_ahead=size), rate_hz)
+        on_grid = regrid(fill_missing(chunks, clip_at=clip_at, look_ahead=size), rate_hz)
         is_labelled = False
         for group in cut(on_grid, size=size, hop=hop, gap=gap_samples(rate_hz), pad=not capture.is_live, counts=counts):
             windows = [self._window(chunk, size, rate_hz, layout, origin, capture) for chunk in group]
@@ -106,6 +119,7 @@ class Windower:
     def _window(
         self, chunk: Chunk, size: int, rate_hz: float, layout: Layout, origin: Origin, capture: Capture
     ) -> Window:
+        """Scale, pad, label and resample a chunk. A whole window has `size` samples at `rate_hz`."""
         assert self.stream.rate_hz is not None
         samples = layout.scale(chunk.samples)
         if len(chunk) < size:  # sound ends in silence; a sensor stays where it was
@@ -136,19 +150,16 @@ class Windower:
 
 
 def open_capture(entry: Entry, options: ReadOptions) -> Capture:
-    """A file is known by the first 64 bits of its SHA-256."""
+    """Open a file as a capture, whose identity is the first 64 bits of the file's SHA-256."""
     recording = open_recording(entry.path, options)
-    try:
-        with entry.path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").digest()
-    except OSError as error:
-        raise MixresError(f"Cannot read {entry.path}: {error.strerror}.") from None
+    with blame(entry.path), entry.path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").digest()
     intervals = intervals_for(recording, options.labels) if options.labels else None
     return Capture(recording, int.from_bytes(digest[:8], "big", signed=True), entry.fields, intervals)
 
 
 def infer_stream(entries: Sequence[Entry], options: ReadOptions, settings: StreamSettings, name: str | None) -> Stream:
-    """The stream that most of a few files, spread over the collection, suggest."""
+    """Open a few files from all over the collection, and return the stream that most of them suggest."""
     streams, problems = [], []
     for entry in entries[:: -(-len(entries) // _SAMPLED_FILES)]:
         try:
@@ -168,6 +179,7 @@ class WarningLog:
         self._seen: set[str] = set()
 
     def log(self, recording: Recording) -> None:
+        """Log the recording's warnings, except those that differ only in their numbers from one already logged."""
         for warning in recording.warnings:
             kind = re.sub(r"[0-9.,]+", "", warning)
             if kind not in self._seen and len(self._seen) < _MAX_WARNINGS:

@@ -1,4 +1,4 @@
-"""How a sensor's channels map onto a stream's: by name, never by position."""
+"""Maps a sensor's channels onto a stream's, by name and never by position, and converts their units."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -17,26 +17,28 @@ _QUANTITIES: tuple[dict[str, float], ...] = (
     {"rad/s": 1.0, "deg/s": np.pi / 180, "°/s": np.pi / 180, "dps": np.pi / 180},
     {"ut": 1.0, "µt": 1.0, "μt": 1.0, "nt": 1e-3, "gauss": 100.0},
 )
-"""Units that convert into one another, each as a multiple of its quantity's first."""
+"""Groups of units that convert into one another. Each is given as a multiple of its group's first."""
 
 
 class ChannelSource(BaseModel):
-    """Where one of a stream's channels comes from."""
+    """The user's word on where one of a stream's channels comes from."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     column: str | None = None
-    """The sensor's name for it. By default, the stream's."""
+    """The sensor's name for the channel. By default it is the stream's name for it."""
     column_unit: str | None = None
-    """The sensor's unit, if it does not say."""
+    """The unit of the sensor's values, for a sensor that does not state it."""
     unit: str | None = None
-    """The stream's unit. By default, the sensor's."""
+    """The channel's unit in the stream. By default it is the sensor's unit."""
     scale: float = 1.0
-    """Applied first. −1 flips an axis; any other size sets aside the unit that the sensor states."""
+    """A factor for the sensor's values. −1 flips an axis; any size but 1 voids the sensor's stated unit."""
 
 
 @dataclass(frozen=True)
 class Layout:
+    """For each of a stream's channels, its row among a sensor's samples and the factor that converts its unit."""
+
     rows: tuple[int, ...]
     factors: tuple[float, ...]
 
@@ -54,9 +56,11 @@ class Layout:
         return cls(tuple(rows), tuple(factors))
 
     def select(self, samples: Samples) -> Samples:
+        """Return the stream's channels, in the stream's order, from a sensor's samples [channels, ...]."""
         return samples if self.rows == tuple(range(len(samples))) else samples[list(self.rows)]
 
     def scale(self, samples: Samples) -> Samples:
+        """Convert samples that `select` returned to the stream's units."""
         if all(factor == 1 for factor in self.factors):
             return samples
         scaled: Samples = (samples.T * np.array(self.factors)).T
@@ -64,7 +68,7 @@ class Layout:
 
 
 def stream_units(channels: Sequence[str], units: Sequence[str], sources: Mapping[str, ChannelSource]) -> list[str]:
-    """The unit of each channel of `sources`. Scaling leaves it unknown, unless the user says."""
+    """Return the unit of each channel in `sources`. A scaled channel has none, unless the user states it."""
     found = []
     for name, source in sources.items():
         row = _find(source.column or name, channels)
@@ -74,7 +78,7 @@ def stream_units(channels: Sequence[str], units: Sequence[str], sources: Mapping
 
 
 def _find(name: str, channels: Sequence[str]) -> int:
-    """By the exact name; failing that, ignoring case, spacing and a unit in brackets."""
+    """Return the row of the channel with this name or, failing that, with this name but for case, spacing and unit."""
     if name in channels:
         return channels.index(name)
     if tuple(channels) == ("grey",) and name in ("red", "green", "blue"):
@@ -86,10 +90,12 @@ def _find(name: str, channels: Sequence[str]) -> int:
 
 
 def _bare(name: str) -> str:
+    """Return a channel's name in lower case, without separators or a unit in brackets."""
     return re.sub(r"\s*[\[(].*[\])]\s*$|[\s_.-]", "", name.casefold())
 
 
 def _conversion(unit: str, wanted: str, channel: str) -> float:
+    """Return the factor from one unit to the wanted one, which is 1 if either is unknown."""
     ours, theirs = (re.sub(r"[\s^()*]", "", each.lower().replace("²", "2")) for each in (wanted, unit))
     if not ours or not theirs or ours == theirs:
         return 1.0

@@ -14,8 +14,8 @@ from mixres_shared.signal.interpolation import interpolate
 from mixres_shared.stream import Samples
 
 MISSING, CLIPPED = 0, 1
-LARGEST_VALUE = 1e30
-"""Anything beyond is no measurement, and would overflow a model's float32."""
+_LARGEST_SAMPLE = 1e30
+"""A value beyond this counts as missing, since it is no measurement and would overflow a model's float32."""
 _BURST_SPACING = 0.25
 """Samples stamped closer together than this many periods came in one packet, or share one coarse stamp."""
 _SNAP = 0.1
@@ -25,35 +25,37 @@ _LONGEST_BURST = 2**16
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """Consecutive samples, with what is known of each."""
+    """Consecutive samples, [channels, samples], with the time, label and flaws of each."""
 
     samples: Samples
     times: NDArray[np.float64] | None = None
-    """Seconds since the recording's first sample. None once on a grid."""
+    """Each sample's time in seconds since the recording's first, or None if it has none or is on a grid."""
     labels: NDArray[np.object_] | None = None
     flaws: NDArray[np.int16] | None = None
-    """[2, samples]: how many channels were MISSING, and how many CLIPPED. None if none was."""
+    """For each sample, how many channels were MISSING and how many CLIPPED: [2, samples], or None if none was."""
     start: int = 0
     """The first sample's index on the grid. If that is not where the last chunk stopped, there is a gap."""
     clock_shift: float = 0.0
-    """Seconds to add to start / rate for the source's own time, once its clock has been set back."""
+    """The seconds to add to start / rate to get the source's own time, after its clock was set back."""
     skipped: int = 0
-    """Samples that were lost just before these, if they have no times and are not on a grid yet."""
+    """How many samples were lost just before these, in a chunk that has no times and is not on a grid yet."""
 
     def __len__(self) -> int:
         return len(self.samples[0])
 
     @property
     def stop(self) -> int:
+        """The index on the grid just past the last sample."""
         return self.start + len(self)
 
     def part(self, start: int, stop: int | None = None) -> "Chunk":
+        """Return the samples from `start` to `stop`, counted from the chunk's first, without copying them."""
         notes: list[Any] = [self.times, self.labels, self.flaws]
         times, labels, flaws = (None if each is None else each[..., start:stop] for each in notes)
         return Chunk(self.samples[:, start:stop], times, labels, flaws, self.start + start, self.clock_shift)
 
 
-def join(chunks: Sequence[Chunk]) -> Chunk:
+def _concatenate(chunks: Sequence[Chunk]) -> Chunk:
     if len(chunks) == 1:
         return chunks[0]
 
@@ -74,11 +76,11 @@ def join(chunks: Sequence[Chunk]) -> Chunk:
     )
 
 
-def mend(chunks: Iterable[Chunk], *, clip_at: float | None, look_ahead: int) -> Iterator[Chunk]:
-    """Chunks with finite samples and with `flaws` set.
+def fill_missing(chunks: Iterable[Chunk], *, clip_at: float | None, look_ahead: int) -> Iterator[Chunk]:
+    """Yield the chunks with every missing value filled in, and with their `flaws` counted.
 
-    A missing value repeats its channel's last one. At the very start it takes the first one that comes
-    within `look_ahead` samples, else zero.
+    A missing value repeats its channel's last one. At the very start it takes the first one that comes within
+    `look_ahead` samples, or else zero. A value whose magnitude reaches `clip_at` counts as clipped.
     """
     rest = iter(chunks)
     head: list[Chunk] = []
@@ -88,11 +90,11 @@ def mend(chunks: Iterable[Chunk], *, clip_at: float | None, look_ahead: int) -> 
             break
     if not sum(map(len, head)):
         return
-    early = join(head).samples[:, :look_ahead]
+    early = _concatenate(head).samples[:, :look_ahead]
     present = _present(early)
     last = np.where(present.any(axis=1), early[np.arange(len(early)), present.argmax(axis=1)], 0.0)
 
-    threshold = min(clip_at or np.inf, LARGEST_VALUE)
+    threshold = min(clip_at or np.inf, _LARGEST_SAMPLE)
     for chunk in filter(len, chain(head, rest)):
         samples = chunk.samples
         if not (-threshold < samples.min() and samples.max() < threshold):  # also true of NaN
@@ -106,17 +108,17 @@ def mend(chunks: Iterable[Chunk], *, clip_at: float | None, look_ahead: int) -> 
         yield chunk
 
 
-def _present(samples: Samples) -> np.typing.NDArray[np.bool_]:
-    return np.abs(samples) < LARGEST_VALUE
+def _present(samples: Samples) -> NDArray[np.bool_]:
+    return np.abs(samples) < _LARGEST_SAMPLE
 
 
 def gap_samples(rate_hz: float) -> float:
-    """More missing samples in a row than this make a gap. Fewer are bridged."""
+    """Return the longest run of missing samples that is bridged. A longer one is a gap."""
     return max(4.0, 0.05 * rate_hz)
 
 
 def regrid(chunks: Iterable[Chunk], rate_hz: float) -> Iterator[Chunk]:
-    """Chunks on a grid of that rate. Those without times are only numbered."""
+    """Interpolate chunks that have times onto a grid of this rate. Chunks without times only get their `start`."""
     grid = _Grid(rate_hz)
     held: Chunk | None = None
     count = 0
@@ -126,7 +128,7 @@ def regrid(chunks: Iterable[Chunk], rate_hz: float) -> Iterator[Chunk]:
             count += chunk.skipped + len(chunk)
             continue
         # Where a burst's samples belong depends on the next stamp, so the last burst waits for it.
-        held = chunk if held is None else join([held, chunk])
+        held = chunk if held is None else _concatenate([held, chunk])
         assert held.times is not None
         last = int(_burst_starts(held.times * rate_hz)[-1])
         if last:
@@ -137,6 +139,7 @@ def regrid(chunks: Iterable[Chunk], rate_hz: float) -> Iterator[Chunk]:
 
 
 def _burst_starts(stamps: NDArray[np.float64]) -> NDArray[np.intp]:
+    """Return the index at which each burst begins, given the samples' stamps in periods of the grid."""
     steps = np.diff(stamps, prepend=-np.inf)
     starts = np.flatnonzero((steps >= _BURST_SPACING) | (steps < -1))
     ends = np.append(starts[1:], len(stamps))
@@ -145,18 +148,23 @@ def _burst_starts(stamps: NDArray[np.float64]) -> NDArray[np.intp]:
 
 
 class _Grid:
-    """Positions are in periods of the grid."""
+    """Interpolates successive chunks onto one grid. All positions are measured in periods of that grid."""
 
     def __init__(self, rate_hz: float) -> None:
         self._rate_hz = rate_hz
         self._tolerance = gap_samples(rate_hz)
         self._next = 0
+        """The index of the next point of the grid to fill."""
         self._added = 0.0
+        """The periods that are added to every position, to make up for a clock that was set back."""
         self._previous: tuple[float, Chunk] | None = None
         """The last sample placed and its position, unless a gap followed it."""
 
     def place(self, chunk: Chunk, next_time: float) -> Iterator[Chunk]:
-        """Place whole bursts, given the stamp that follows them."""
+        """Spread each burst's samples evenly up to the next burst, and yield the grid's points between the gaps.
+
+        The chunk holds whole bursts, and `next_time` is the stamp that follows them.
+        """
         assert chunk.times is not None
         stamps = chunk.times * self._rate_hz
         starts = _burst_starts(stamps)
@@ -177,6 +185,7 @@ class _Grid:
             yield from self._sample(chunk.part(begin), positions[begin:])
 
     def _sample(self, chunk: Chunk, positions: NDArray[np.float64]) -> Iterator[Chunk]:
+        """Yield the points of the grid that these samples reach, given their positions, which span no gap."""
         if self._previous is None and self._next and positions[0] + self._added < self._next + 1:
             self._added = self._next + 1 - positions[0]  # the clock went back, but indices must go on
         positions = positions + self._added
@@ -186,7 +195,7 @@ class _Grid:
             self._next = max(self._next, math.ceil(positions[0]))
         else:
             positions = np.append(self._previous[0], positions)
-            chunk = join([self._previous[1], chunk])
+            chunk = _concatenate([self._previous[1], chunk])
         positions = np.maximum.accumulate(positions)
         self._previous = (positions[-1], chunk.part(len(chunk) - 1))
 
@@ -204,10 +213,10 @@ class _Grid:
 def cut(
     chunks: Iterable[Chunk], *, size: int, hop: int, gap: float, pad: bool, counts: Counter[str]
 ) -> Iterator[list[Chunk]]:
-    """For each chunk, the windows that it completes. Adds the gaps that it meets to `counts`.
+    """For each chunk, yield the windows of `size` samples that it completes. No window spans a gap.
 
-    More than `gap` samples in a row that lack every channel drop their window. With `pad`, a recording too
-    short for any window gives its longest unbroken run instead.
+    A window is dropped if more than `gap` samples in a row lack every channel. Gaps and dropped windows are added to
+    `counts`. With `pad`, a recording that is too short for any window yields its longest unbroken run instead.
     """
     held: list[Chunk] = []
     longest: Chunk | None = None
@@ -217,7 +226,7 @@ def cut(
     def end_run() -> None:
         nonlocal longest
         if is_short and held and (longest is None or sum(map(len, held)) > len(longest)):
-            longest = join(held)
+            longest = _concatenate(held)
         held.clear()
 
     for chunk in chunks:
@@ -230,7 +239,7 @@ def cut(
             held.append(chunk)
         windows = []
         if stop >= start + size:
-            run = join(held)
+            run = _concatenate(held)
             starts = range(start, stop - size + 1, hop)
             windows = [run.part(each - run.start, each - run.start + size) for each in starts]
             start, is_short = starts[-1] + hop, False
@@ -244,6 +253,7 @@ def cut(
 
 
 def _has_hole(window: Chunk, gap: float) -> bool:
+    """Return whether more than `gap` samples in a row lack every channel."""
     if window.flaws is None:
         return False
     present = np.flatnonzero(window.flaws[MISSING] < len(window.samples))

@@ -1,4 +1,4 @@
-"""What a user can say of a stream, and the stream that follows from that and a recording."""
+"""The settings that a user can give for a stream, and the stream that follows from them and a recording."""
 
 import math
 from typing import Annotated, Any, Self
@@ -14,32 +14,36 @@ Positive = Annotated[float, Field(gt=0, le=1e9)]
 
 
 class StreamSettings(BaseModel):
+    """The user's choices of rate, window and channels. Whatever is left out is taken from a recording."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     rate_hz: Positive | None = None
     window_seconds: Positive | None = None
     hop_seconds: Positive | None = None
-    """From one window's start to the next. By default, a window."""
+    """The time from one window's start to the next. By default it is the length of a window."""
     channels: dict[str, ChannelSource] = {}
-    """By default, all that the sensor has."""
+    """The stream's channels by name, each with its source. By default they are all of the sensor's."""
     clip_at: Annotated[float, Field(gt=0)] | None = None
-    """The sensor's range, in its own units. For audio, full scale."""
+    """The magnitude at which the sensor clips, in its own units. For audio the default is full scale."""
 
     @field_validator("channels", mode="before")
     @classmethod
     def _names_alone(cls, value: Any) -> Any:
+        """Accept a plain list of names in place of a table of sources."""
         is_list_of_names = isinstance(value, list) and all(isinstance(name, str) for name in value)
         return {name: {} for name in value} if is_list_of_names else value
 
     @classmethod
     def from_flags(cls, *, window_seconds: float | None) -> Self:
+        """Build the settings from `--window`, with an error that names that flag."""
         try:
             return cls(window_seconds=window_seconds)
         except ValidationError:
             raise MixresError(f"--window takes a positive number of seconds, not {window_seconds}.") from None
 
     def stream_like(self, recording: Recording, name: str | None = None) -> Stream:
-        """The stream that a recording suggests, wherever these settings are silent."""
+        """Return the stream of these settings, taking from the recording whatever they leave open."""
         rate_hz = None
         if recording.rate_hz is None:
             shape = next(recording.blocks()).samples.shape[1:]
@@ -63,7 +67,7 @@ class StreamSettings(BaseModel):
 
 
 def _nominal_rate(rate_hz: float, *, is_audio: bool) -> float:
-    """A rate that was measured from timestamps differs from file to file, so it is rounded."""
+    """Round a rate, since one that was measured from timestamps differs a little from file to file."""
     if is_audio or math.isclose(rate_hz, round(rate_hz, 1), rel_tol=1e-6):
         return round(rate_hz, 1)
     rough = float(f"{rate_hz:.1g}")

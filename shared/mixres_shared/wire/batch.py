@@ -1,4 +1,4 @@
-"""A batch: rows of summaries or predictions as one lean Parquet file, with its header in the file's metadata."""
+"""Batches: rows of summaries or predictions as one small Parquet file, with a header in the file's metadata."""
 
 import io
 import json
@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from numpy.typing import NDArray
 from pydantic import Field
 
+from mixres_shared.signal.quantisers.quantiser import Quantised
 from mixres_shared.signal.resolution import Resolution, Summary, parse_resolution
 from mixres_shared.stream import Origin, Stream
 from mixres_shared.wire.message import Message, add_digest
@@ -26,9 +26,8 @@ BATCH_TARGET_BYTES = 110_000
 BATCH_DELAY_SECONDS = 300
 
 _PAGE_BYTES = 240_000
-"""zstd sizes its tables by its input: at level 19, 5 MB for a page under 256 KiB and 30 MB for one of 1 MiB."""
+"""Pages stay under 256 KiB, where zstd at level 19 needs 5 MB of memory. For 1 MiB it would need 30 MB."""
 _COUNTERS = ("start", "time")
-_LISTS = ("steps", "offsets", "codes")
 
 
 def _required(name: str, kind: pa.DataType) -> pa.Field:
@@ -73,6 +72,8 @@ SCHEMAS: dict[TableName, pa.Schema] = {
 
 @dataclass(frozen=True, slots=True)
 class Prediction:
+    """The label that a release's model gave one window at a resolution, with its confidence from 0 to 1."""
+
     origin: Origin
     resolution: Resolution
     release: int
@@ -81,16 +82,13 @@ class Prediction:
 
 
 def summary_rows(summaries: Sequence[Summary]) -> pa.RecordBatch:
-    quantised = [summary.quantised for summary in summaries]
-    lists = {
-        "steps": _list_column([each.steps for each in quantised]),
-        "offsets": _list_column([each.offsets for each in quantised]),
-        "codes": _list_column([each.codes for each in quantised]),
-    }
+    """Return the summaries as rows of the schema `summaries`."""
+    lists = {name: [getattr(each.quantised, name) for each in summaries] for name in Quantised._fields}
     return pa.RecordBatch.from_pydict(_window_columns(summaries) | lists, SCHEMAS["summaries"])
 
 
 def prediction_rows(predictions: Sequence[Prediction]) -> pa.RecordBatch:
+    """Return the predictions as rows of the schema `predictions`."""
     answers = {
         "release": [each.release for each in predictions],
         "prediction": [each.label for each in predictions],
@@ -100,6 +98,7 @@ def prediction_rows(predictions: Sequence[Prediction]) -> pa.RecordBatch:
 
 
 def _window_columns(items: Sequence[Summary] | Sequence[Prediction]) -> dict[str, Any]:
+    """Return the columns that both schemas have, which identify and describe each window."""
     origins = [item.origin for item in items]
     return {
         "recording": [each.recording for each in origins],
@@ -115,26 +114,24 @@ def _window_columns(items: Sequence[Summary] | Sequence[Prediction]) -> dict[str
     }
 
 
-def _list_column(arrays: Sequence[NDArray[Any]]) -> pa.ListArray:
-    ends = np.cumsum([0, *map(len, arrays)], dtype=np.int32)
-    values = pa.array(np.concatenate(arrays))
-    return pa.ListArray.from_arrays(ends, values, pa.list_(_required("element", values.type)))
-
-
 class BatchHeader(Message):
+    """Says which table and stream a batch's rows belong to, and which of its device's batches it is."""
+
     table: TableName
     epoch: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
+    """A random id that the agent draws each time it starts."""
     number: int = Field(ge=0, lt=2**63)
+    """The batch's position among those of its epoch."""
     stream: Stream
 
 
 def encode_batch(header: BatchHeader, rows: pa.Table) -> bytes:
-    """The same rows always give the same bytes. Columns that hold nothing are left out."""
+    """Write a batch's payload, leaving out columns that are all null. The same rows always give the same bytes."""
     rows = rows.select([name for name in rows.column_names if rows[name].null_count < len(rows)]).combine_chunks()
     encodings = {name: "DELTA_BINARY_PACKED" for name in _COUNTERS if name in rows.column_names}
     encodings["length"], level = "BYTE_STREAM_SPLIT", 19
     if header.table == "summaries":
-        encodings |= {f"{name}.list.element": "BYTE_STREAM_SPLIT" for name in _LISTS}
+        encodings |= {f"{name}.list.element": "BYTE_STREAM_SPLIT" for name in Quantised._fields}
         encodings["codes.list.element"], level = _entropy_coding(rows)
     file = io.BytesIO()
     with pq.ParquetWriter(

@@ -16,6 +16,7 @@ MAX_PIECES = 8
 MAX_REPLIES = 8
 HEARTBEAT_SECONDS = 300
 HEARTBEAT_BUDGET_SHARE = 0.1
+"""A device spaces its heartbeats so that they take no more than this share of its budget."""
 Reason = Annotated[str, Field(max_length=500)]
 _Count = Annotated[int, Field(ge=0, lt=2**63)]
 _Seconds = Annotated[float, Field(ge=0, le=1e11)]
@@ -23,95 +24,109 @@ _Short = Annotated[str, Field(max_length=100)]
 
 
 class Receipt(Message):
-    """Ingest's answer to a batch. It leaves out what it could not read of a bad one."""
+    """Ingest's answer to a batch. Fields that ingest could not read from a bad batch are None."""
 
     status: Literal["stored", "retry", "rejected"]
     batch: Digest | None = None
+    """The digest of the batch's payload."""
     epoch: str | None = None
     number: int | None = None
     reason: Reason | None = None
 
 
-class _Entry(BaseModel):
+class _Record(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 
-class Refusal(_Entry):
+class Refusal(_Record):
+    """A device's report that it refused a signed document, and why."""
+
     kind: Kind
     number: _Count = 0
-    """What the payload claimed, if that could be read."""
+    """The number that the document claimed to have, or 0 if that could not be read."""
     payload: _Short
-    """Its `fingerprint`. So the refusal of a forgery is never taken for that of the real one."""
+    """The payload's `fingerprint`, so that refusing a forgery is never taken for refusing the real document."""
     reason: Reason
 
 
 def fingerprint(payload: bytes) -> str:
+    """Return 16 hex digits that identify a payload, even one that cannot be parsed."""
     return hashlib.sha256(payload).hexdigest()[:16]
 
 
-class Reply(_Entry):
-    """To a request."""
+class Reply(_Record):
+    """A device's report of how many windows it has sent for the request with this number."""
 
     number: _Count
     sent: _Count = 0
     gone: _Count = 0
-    """Of the windows that it listed."""
+    """How many of the windows that the request listed the device no longer has."""
     reason: Reason | None = None
 
 
-class StreamState(_Entry):
+class StreamState(_Record):
+    """The health of one of a device's streams, and the model that runs on it, as a heartbeat reports them."""
+
     idle_seconds: _Seconds | None = None
-    """Since its last window."""
+    """The time since the stream's last window."""
     stalled: bool = False
     resolution: _Short | None = None
     has_ceiling: bool = False
+    """Whether the device's config forbids sending this stream at full resolution."""
     release: _Count = 0
+    """The number of the release that is running, or 0 if there is none."""
     release_seconds: _Seconds = 0
-    """How long this start of the agent has run it."""
+    """How long that release has been running since the agent last started."""
     highest: _Count = 0
-    """The highest release that it has ever run, if that is not the one that it runs. It takes no older one."""
+    """The highest release that the stream has ever run, if it now runs another. It accepts none older."""
     fetching: _Count = 0
-    """The release that it is fetching or trying."""
+    """The number of the release that the device is downloading or trying out, or 0."""
     fetched_bytes: _Count = 0
     classifies_at: _Short | None = None
     latency_ms: _Seconds | None = None
 
 
 class Heartbeat(Message):
+    """A device's periodic report of its health and of the documents that it has taken or refused."""
+
     LEAN = True
 
     probe: bool = False
-    """Asks for an Answer. A device sends batches only while it knows that ingest is listening."""
+    """Whether the device wants an Answer. It sends batches only while it knows that ingest is listening."""
     stopping: bool = False
     time: Annotated[float, Field(ge=-1e11, le=1e11)] | None = None
     """The device's clock, in seconds since 1970."""
     every: _Seconds = HEARTBEAT_SECONDS
-    """Seconds to the next, at most."""
+    """The most seconds until the next heartbeat."""
     has_key: bool = False
+    """Whether the device has the fleet's release key, without which it takes no document."""
     streams: dict[Name, StreamState] = Field(default={}, max_length=MAX_STREAMS)
     policy: _Count = 0
+    """The number of the policy that the device follows, or 0."""
     refusals: list[Refusal] = Field(default=[], max_length=3 * MAX_STREAMS + 3)
     replies: list[Reply] = Field(default=[], max_length=MAX_REPLIES)
-    """To its last requests, oldest first."""
+    """The device's replies to its latest requests, oldest first."""
     answering: bool = False
+    """Whether the device is still working on a request."""
     spooled: _Count = 0
-    """Rows that await a receipt."""
+    """How many rows in the spool await a receipt."""
     overdue_seconds: _Seconds = 0
-    """How long its oldest sealed batch has waited."""
+    """How long the oldest sealed batch has waited for its receipt."""
     counts: dict[Name, _Count] = Field(default={}, max_length=64)
     """What the device has lost or given up so far, by reason."""
 
     def refusal(self, payload_fingerprint: str) -> Refusal | None:
+        """Return the device's refusal of the payload with this fingerprint, if it reports one."""
         return next((each for each in self.refusals if each.payload == payload_fingerprint), None)
 
     def numbers(self, kind: Kind) -> list[int]:
-        """Those that it has taken."""
+        """Return the numbers of the latest documents of this kind that the device has taken."""
         if kind == "release":
             return [max(state.release, state.highest) for state in self.streams.values()]
         return [self.policy] if kind == "policy" else [reply.number for reply in self.replies]
 
     def lacks(self, document: Document, payload_fingerprint: str) -> bool:
-        """Whether a document that is for this device is worth sending to it."""
+        """Return whether a document that is meant for this device is new to it, and so worth sending."""
         if not self.has_key or self.refusal(payload_fingerprint):
             return False
         if document.kind == "policy":
@@ -123,18 +138,23 @@ class Heartbeat(Message):
 
 
 class Answer(Message):
+    """Ingest's response to a heartbeat, which shows the device that ingest is listening."""
+
     LEAN = True
 
     pending: bool = False
-    """Ingest has something for the device, or wants to hear more. The device probes until that is over."""
+    """Whether ingest has something for the device or wants to hear more. The device probes until it has not."""
     halted: list[int] = Field(default=[], max_length=MAX_STREAMS)
-    """Releases that it should stop fetching."""
+    """The numbers of releases that the device should stop fetching."""
     wait_seconds: float = Field(default=0, ge=0, le=MAX_WAIT_SECONDS)
-    """How long to hold its batches back, so that a fleet that returns at once does not send at once."""
+    """How long the device should hold its batches back, so that a returning fleet does not send all at once."""
 
 
 class Fetch(Message):
-    """Asks for some pieces of a release's model. The device sets the pace, so it can resume, and keep to a budget."""
+    """A device's request for some pieces of a release's model, from a byte offset on.
+
+    Because the device sets the pace, it can resume a download and keep to a budget.
+    """
 
     number: _Count
     offset: _Count
@@ -143,7 +163,7 @@ class Fetch(Message):
 
 
 class Piece(Message):
-    """Its body is the bytes of a release's model from `offset` on."""
+    """Ingest's response to a Fetch. Its body holds bytes of the release's model, starting at `offset`."""
 
     number: _Count
     offset: _Count

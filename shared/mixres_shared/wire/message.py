@@ -38,7 +38,7 @@ def add_digest(payload: bytes) -> bytes:
 
 
 def check_digest(payload: bytes) -> str:
-    """The payload's digest. Raises Damaged if it has none, or the wrong one."""
+    """Return the payload's digest. Raises Damaged if it has none, or the wrong one."""
     at = payload.rfind(_MARK) + len(_MARK)
     view = memoryview(payload)
     hasher = hashlib.sha256(view[:at])
@@ -51,7 +51,10 @@ def check_digest(payload: bytes) -> str:
 
 
 class Message(BaseModel):
-    """Unknown keys are ignored, so a later version can add some without a new format."""
+    """The base of every payload's header.
+
+    Unknown keys are ignored, so a later version can add some without a new format.
+    """
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
@@ -60,13 +63,14 @@ class Message(BaseModel):
     """Whether keys that have their default are left out."""
 
     def header(self) -> bytes:
-        """The fields as one line of JSON, with a blank digest."""
+        """Return the fields as one line of JSON, with the format version and a blank digest."""
         fields = self.model_dump(mode="json", exclude_none=True, exclude_defaults=self.LEAN)
         whole = {"format": self.FORMAT, **fields, "digest": _BLANK.decode()}
         return json.dumps(whole, separators=(",", ":")).encode()
 
     @classmethod
     def from_header(cls, header: bytes) -> Self:
+        """Parse a header. Raises NewerFormat or Invalid if this version cannot use it."""
         if len(header) > MAX_HEADER_BYTES:
             raise Invalid(f"its header is over {MAX_HEADER_BYTES:,} bytes")
         try:
@@ -78,19 +82,23 @@ class Message(BaseModel):
             raise Invalid(f"its header is wrong: {explain(error)}") from None
 
     def encode(self, body: bytes = b"") -> bytes:
-        """The header alone, or the body, a newline and the header."""
+        """Return the payload: the header alone, or the body, a newline and the header."""
         return add_digest(body + b"\n" + self.header() if body else self.header())
 
     @classmethod
     def decode(cls, payload: bytes) -> Self:
+        """Check a payload's digest, and return its header. Raises Damaged, NewerFormat or Invalid."""
         return cls.decode_with_body(payload)[0]
 
     @classmethod
     def decode_with_body(cls, payload: bytes) -> tuple[Self, bytes]:
+        """Do as `decode` does, and also return the payload's body."""
         check_digest(payload)
         body, _, header = payload.rpartition(b"\n")
         return cls.from_header(header), body
 
 
 class _Versioned(BaseModel):
+    """The one key that is read first, since the rest of a newer header may not parse."""
+
     format: int = Field(ge=1)

@@ -1,4 +1,4 @@
-"""The envelope in which the fleet's key vouches for what a device is told to run and to send."""
+"""Signs and verifies the documents that tell a device what to run and to send, with the fleet's Ed25519 key."""
 
 import base64
 import hashlib
@@ -27,11 +27,12 @@ def _check_key(text: str) -> str:
 
 
 PublicKey = Annotated[str, AfterValidator(_check_key)]
+"""A string field that holds an Ed25519 public key in base64."""
 DEFAULT_FLEET_NAME = "default"
 
 
 class FleetIdentity(BaseModel):
-    """The public half of a fleet, kept in its folder as fleet.json: all that a device must know of it."""
+    """A fleet's name and public key, which its folder keeps as fleet.json and every device must know."""
 
     format: Literal[1] = 1
     name: Name
@@ -39,6 +40,7 @@ class FleetIdentity(BaseModel):
 
     @classmethod
     def read(cls, fleet_folder: Path) -> Self | None:
+        """Read fleet.json in the fleet's folder, or return None if there is no such file."""
         path = fleet_folder / "fleet.json"
         try:
             return cls.model_validate_json(path.read_bytes())
@@ -49,15 +51,20 @@ class FleetIdentity(BaseModel):
 
 
 class Content(BaseModel):
-    """What is signed. A key that a device does not know might limit it, so unknown keys are refused."""
+    """The base of all that is signed.
+
+    Unknown keys are refused, because one might be a limit that a device must obey.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     def encode(self) -> bytes:
+        """Return the fields as JSON, leaving out those that have their default."""
         return self.model_dump_json(exclude_defaults=True).encode()
 
     @classmethod
     def decode(cls, content: bytes | str) -> Self:
+        """Parse what `encode` wrote. Raises Invalid if a key is unknown or a value is wrong."""
         try:
             return cls.model_validate_json(content)
         except ValidationError as error:
@@ -65,32 +72,38 @@ class Content(BaseModel):
 
 
 class Targets(Content):
+    """The devices that a document is meant for."""
+
     devices: tuple[Name, ...] | None = None
-    """None stands for every device, those enrolled later too."""
+    """The devices' names. None means every device, including those that are enrolled later."""
     below: float | None = None
-    """Of those, only the ones whose `rank` is lower."""
+    """If set, only those of the devices whose `rank` is below this are included."""
     salt: str = ""
 
     @property
     def is_everyone(self) -> bool:
+        """Whether every device is included."""
         return self.devices is None and self.below is None
 
     def rank(self, device: str) -> float:
-        """Between 0 and 1, as if by chance."""
+        """Return a number from 0 to 1 that looks random, and is fixed by the device's name and the salt."""
         return int.from_bytes(hashlib.sha256(f"{self.salt}/{device}".encode()).digest()[:6]) / 2**48
 
     def includes(self, device: str) -> bool:
+        """Return whether the document is meant for this device."""
         is_named = self.devices is None or device in self.devices
         return is_named and (self.below is None or self.rank(device) < self.below)
 
 
 class Document(Content):
+    """The statement that the fleet's key signs: what some content is, whom it is for, and its digest."""
+
     kind: Kind
     fleet: Name
     stream: Name | None = None
-    """None for a policy."""
+    """The stream that a release or a request concerns. A policy has none."""
     number: int = Field(ge=1, lt=2**63)
-    """Each kind is numbered apart."""
+    """The document's position among those of its kind, each of which is numbered separately."""
     targets: Targets = Targets()
     content_sha256: str
 
@@ -103,13 +116,14 @@ class Envelope(Message):
 
 
 def sign(document: Document, content: bytes, key: Ed25519PrivateKey) -> bytes:
+    """Return the payload that carries the document, its signature and its content."""
     text = document.encode().decode()
     signature = base64.b64encode(key.sign(_CONTEXT + text.encode())).decode()
     return Envelope(document=text, signature=signature).encode(content)
 
 
 def verify(payload: bytes, key: str) -> tuple[Document, bytes]:
-    """The document and its content, if that public key signed both."""
+    """Return a payload's document and content. Raises Invalid unless this public key vouches for both."""
     envelope, content = Envelope.decode_with_body(payload)
     try:
         public = Ed25519PublicKey.from_public_bytes(base64.b64decode(key))

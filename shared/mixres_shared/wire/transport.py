@@ -15,11 +15,13 @@ MAX_PAYLOAD_BYTES = 120_000
 MAX_WHOLE_BYTES = 64 * 2**20
 PART_BYTES = MAX_PAYLOAD_BYTES - 500
 _MAX_PARTS = MAX_WHOLE_BYTES // PART_BYTES + 1
-_LEAST_COUNTED_BYTES = 10_000
-"""So that the cap on bytes also bounds the number of parts."""
+_MIN_COUNTED_BYTES = 10_000
+"""A part counts as at least this large, so that the cap on bytes also bounds the number of parts."""
 
 
 class Topic(NamedTuple):
+    """An MQTT topic, `mixres/FLEET/DIRECTION/DEVICE/KIND`. Devices publish `up`, and ingest publishes `down`."""
+
     fleet: str
     direction: Direction
     device: str
@@ -30,6 +32,7 @@ class Topic(NamedTuple):
 
 
 def parse_topic(text: str) -> Topic | None:
+    """Read a topic, or return None if it is not a well-formed topic of mixres."""
     match text.split("/"):
         case ["mixres", fleet, "up" | "down" as direction, device, kind]:
             if all(NAME_PATTERN.fullmatch(name) for name in (fleet, device, kind)):
@@ -38,14 +41,17 @@ def parse_topic(text: str) -> Topic | None:
 
 
 class Part(Message):
+    """The header of one slice of a payload that is too large for one message. Its body is the slice."""
+
     kind: Name
     whole: Digest
+    """The digest of the whole payload."""
     index: int = Field(ge=0)
     count: int = Field(ge=1, le=_MAX_PARTS)
 
 
 def split(kind: str, payload: bytes, part_bytes: int = PART_BYTES) -> Iterator[tuple[str, bytes]]:
-    """The kinds and payloads to publish: the payload itself, or its parts."""
+    """Yield the kind and payload of each message to publish: the payload itself if it fits, or else its parts."""
     part_bytes = min(max(part_bytes, len(payload) // _MAX_PARTS + 1), PART_BYTES)
     if len(payload) <= part_bytes + MAX_PAYLOAD_BYTES - PART_BYTES:
         yield kind, payload
@@ -58,12 +64,17 @@ def split(kind: str, payload: bytes, part_bytes: int = PART_BYTES) -> Iterator[t
 
 @dataclass
 class _Unfinished:
+    """The parts of one payload that have arrived so far, by index, and the bytes that they count for."""
+
     bodies: dict[int, bytes] = field(default_factory=dict)
     size: int = 0
 
 
 class Assembler:
-    """Joins parts that come in any order, any number of times. Past its cap, whoever holds most loses their stalest."""
+    """Joins parts that arrive in any order and any number of times.
+
+    When it holds more than `max_bytes`, the sender that holds the most loses its stalest unfinished payload.
+    """
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
@@ -71,7 +82,7 @@ class Assembler:
         self._unfinished: dict[tuple[str, str, str, int], _Unfinished] = {}
 
     def add(self, sender: str, kind: str, payload: bytes) -> tuple[str, bytes] | None:
-        """The kind and payload that this message is or completes, if any."""
+        """Take one message, and return the kind and payload that it is or completes, or None if parts are missing."""
         if kind != "part":
             return kind, payload
         part, body = Part.decode_with_body(payload)
@@ -81,7 +92,7 @@ class Assembler:
         entry = self._unfinished[key] = self._unfinished.pop(key, _Unfinished())
         if part.index not in entry.bodies:
             entry.bodies[part.index] = body
-            size = max(len(payload), _LEAST_COUNTED_BYTES)
+            size = max(len(payload), _MIN_COUNTED_BYTES)
             entry.size += size
             self._size += size
         if len(entry.bodies) == part.count:

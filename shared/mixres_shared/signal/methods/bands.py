@@ -1,4 +1,4 @@
-"""`bands:16x8`: log energy on a grid of mel bands by frames. At a fine grid, also the spectrum view."""
+"""The method `bands:16x8`, which keeps log energy in mel bands by frames. The spectrum view is a fine grid of it."""
 
 import math
 import re
@@ -12,7 +12,6 @@ from numpy.lib.stride_tricks import sliding_window_view
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.interpolation import mirrored, overlaps
 from mixres_shared.signal.methods.method import Method
-from mixres_shared.signal.quantisers.quantiser import Floor, Quantiser
 from mixres_shared.signal.quantisers.uniform import Step
 from mixres_shared.stream import Samples, Stream, View
 
@@ -30,13 +29,17 @@ _MAX_FRAMES = 1024
 
 @dataclass(frozen=True)
 class Bands(Method):
-    """Values are decibels of the signal's own unit. As power, their mean is the window's mean square."""
+    """A mel spectrogram of `bands` by `frames` cells.
+
+    Its values are decibels of the signal's own unit. Taken as power, their mean is the window's mean square.
+    """
 
     bands: int
     frames: int
 
     name = "bands"
     example = "bands:16x8"
+    default_quantiser = Step(5.0)
 
     @classmethod
     def parse(cls, size: str) -> Self | None:
@@ -45,16 +48,12 @@ class Bands(Method):
 
     @classmethod
     def of_view(cls, stream: Stream) -> Self:
-        """The grid that models read."""
+        """Return the grid of the spectrum view: 32 by 32, or less if the window is too short for that."""
         size = fft_size(stream)
         return cls(min(_VIEW_SIDE, size // 2), max(1, min(_VIEW_SIDE, stream.shape[0] // (size // HOPS_PER_FFT))))
 
     def __str__(self) -> str:
         return f"bands:{self.bands}x{self.frames}"
-
-    @property
-    def default_quantiser(self) -> Quantiser:
-        return Step(5.0)
 
     def halved(self) -> Self:
         return replace(self, frames=self.frames // 2) if self.frames > 1 else replace(self, bands=-(-self.bands // 2))
@@ -71,7 +70,7 @@ class Bands(Method):
         return ("spectrum",)
 
     def reduce(self, samples: Samples, stream: Stream) -> Samples:
-        taper, to_bands, to_frames = _plan(self, stream)
+        taper, to_bands, to_frames = _filter_bank(self, stream)
         size, hop = len(taper), len(taper) // HOPS_PER_FFT
         first = (hop - size) // 2
         extended = samples.take(mirrored(stream.shape[0], first, first + (len(to_frames) - 1) * hop + size), 1)
@@ -81,26 +80,26 @@ class Bands(Method):
         decibels: Samples = 10 * np.log10(np.maximum(power, floor))
         return decibels
 
-    @property
-    def floor(self) -> Floor:
-        return _floor
-
-
-def _floor(values: Samples) -> Samples:
-    peak = values.max(axis=(1, 2), keepdims=True)
-    mean = peak + 10 * np.log10((10 ** ((values - peak) / 10)).mean(axis=(1, 2), keepdims=True))
-    return np.asarray(np.maximum(mean - FLOOR_DB, SILENCE_DB))
+    @staticmethod
+    def floor(values: Samples) -> Samples:
+        """Return each channel's floor in decibels, [channels, 1, 1], as `reduce` would set it for these values."""
+        peak = values.max(axis=(1, 2), keepdims=True)
+        mean = peak + 10 * np.log10((10 ** ((values - peak) / 10)).mean(axis=(1, 2), keepdims=True))
+        return np.asarray(np.maximum(mean - FLOOR_DB, SILENCE_DB))
 
 
 def fft_size(stream: Stream) -> int:
-    """The power of two nearest to 32 ms or 32 samples, whichever is more, but to a quarter window at most."""
+    """Return the length of the FFT: the power of two nearest to 32 ms or 32 samples, whichever is more.
+
+    In a short window it is the one nearest to a quarter of the window instead.
+    """
     wanted = min(max(0.032 * (stream.rate_hz or 0), 32), stream.shape[0] / 4)
     return max(HOPS_PER_FFT, 1 << max(0, round(math.log2(wanted))))
 
 
 @lru_cache(maxsize=32)
-def _plan(grid: Bands, stream: Stream) -> tuple[Samples, Samples, Samples]:
-    """The taper, then the matrices that pool bins into bands and hops into frames."""
+def _filter_bank(grid: Bands, stream: Stream) -> tuple[Samples, Samples, Samples]:
+    """Return the Hann taper, the matrix [bins, bands] and the matrix [hops, frames] that pool a spectrogram."""
     assert stream.rate_hz is not None
     size, nyquist = fft_size(stream), stream.rate_hz / 2
     taper = np.sin(np.pi * (np.arange(size) + 0.5) / size) ** 2

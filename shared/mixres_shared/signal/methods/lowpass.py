@@ -1,4 +1,4 @@
-"""`lowpass:240`: an anti-aliased resampling to that rate; for images, to that many pixels on the longer side."""
+"""The method `lowpass:240`, which resamples a window to a lower rate."""
 
 import re
 from dataclasses import dataclass, replace
@@ -9,17 +9,19 @@ import numpy as np
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.interpolation import resample
 from mixres_shared.signal.methods.method import Method
-from mixres_shared.signal.quantisers.quantiser import Quantiser
 from mixres_shared.signal.quantisers.uniform import Bits
 from mixres_shared.stream import Samples, Stream
 
 
 @dataclass(frozen=True)
 class Lowpass(Method):
+    """An anti-aliased resampling to `rate` Hz or, for an image, to `rate` pixels on its longer side."""
+
     rate: float
 
     name = "lowpass"
     example = "lowpass:240"
+    default_quantiser = Bits(8)
 
     @classmethod
     def parse(cls, size: str) -> Self | None:
@@ -28,10 +30,6 @@ class Lowpass(Method):
 
     def __str__(self) -> str:
         return f"lowpass:{np.format_float_positional(self.rate, trim='-')}"
-
-    @property
-    def default_quantiser(self) -> Quantiser:
-        return Bits(8)
 
     def halved(self) -> Self:
         return replace(self, rate=round(self.rate / 2, 6) or self.rate)

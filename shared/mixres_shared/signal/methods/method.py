@@ -10,57 +10,62 @@ from mixres_shared.stream import Samples, Stream, View
 
 
 class Method(ABC):
+    """A way to reduce a window to fewer values, which a resolution names before its `@`.
+
+    A method is a frozen dataclass whose fields are its size. It reduces each channel independently of the others.
+    """
+
     name: ClassVar[str]
+    """The word before the colon."""
     example: ClassVar[str]
+    """How users write it, for the message about a resolution that is unknown."""
+    default_quantiser: ClassVar[Quantiser]
+    """The quantiser of a resolution that has no `@`."""
+    floor: Floor | None = None
+    """A function that finds the value for silence among this method's values, if they have one."""
 
     @classmethod
     @abstractmethod
     def parse(cls, size: str) -> Self | None:
-        """The method of the size that follows the colon, or None if that is no size of this method."""
+        """Return the method for the text after the colon, which may be empty, or None if it is no valid size."""
 
     @abstractmethod
     def __str__(self) -> str:
-        """The name and the size, with defaults filled in."""
-
-    @property
-    @abstractmethod
-    def default_quantiser(self) -> Quantiser: ...
+        """Return the name and the size, with defaults filled in."""
 
     @abstractmethod
     def shape(self, stream: Stream) -> tuple[int, ...]:
-        """One channel's shape once reduced. Raises MixresError if the method does not suit the stream."""
+        """Return one channel's shape once reduced. Raises MixresError if the method does not suit the stream."""
 
     @abstractmethod
     def reduce(self, samples: Samples, stream: Stream) -> Samples:
-        """[channels, *stream.shape] to [channels, *self.shape(stream)]."""
+        """Reduce samples of shape [channels, *stream.shape] to values of shape [channels, *self.shape(stream)]."""
 
     def halved(self) -> Self:
-        """The same method with half the values, if it has a size."""
+        """Return the same method at a size that keeps half as many values, or itself if it has no size."""
         return self
 
     @property
     def family(self) -> str:
-        """Methods of one family differ only in how much they keep."""
+        """A name that is shared by methods that differ only in how much they keep."""
         return self.name
 
     def views(self, stream: Stream) -> tuple[View, ...]:
-        """The views that this method's values can feed, the one that they are already in first."""
+        """Return the views that this method's values can feed, starting with the one that they are already in."""
         return ("waveform",) if stream.kind == "image" else ("waveform", "spectrum")
 
-    @property
-    def floor(self) -> Floor | None:
-        """A function that finds the value for silence among this method's values, if they have one."""
-        return None
-
     def spread(self, values: Samples, stream: Stream) -> Samples:
-        """The values at the centres of equal cells that span the window exactly, as models expect them."""
+        """Move the reduced values to the centres of equal cells that span the window exactly, as models expect."""
         return values
 
 
 @dataclass(frozen=True)
 class Full(Method):
+    """The method that keeps every sample."""
+
     name = "full"
     example = "full"
+    default_quantiser = Exact()
 
     @classmethod
     def parse(cls, size: str) -> Self | None:
@@ -68,10 +73,6 @@ class Full(Method):
 
     def __str__(self) -> str:
         return self.name
-
-    @property
-    def default_quantiser(self) -> Quantiser:
-        return Exact()
 
     def shape(self, stream: Stream) -> tuple[int, ...]:
         return stream.shape

@@ -1,4 +1,4 @@
-"""`pool:mean/8`: one statistic for each run of samples, or each square of pixels."""
+"""The method `pool:mean/8`, which keeps one statistic of each run of samples, or of each square of pixels."""
 
 import re
 from dataclasses import dataclass, replace
@@ -9,20 +9,23 @@ import numpy as np
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.interpolation import cell_counts, mirrored, spread_cells
 from mixres_shared.signal.methods.method import Method
-from mixres_shared.signal.quantisers.quantiser import Quantiser
 from mixres_shared.signal.quantisers.uniform import Bits
 from mixres_shared.stream import Samples, Stream, View
 
 
 @dataclass(frozen=True)
 class Pool(Method):
-    """`minmax` keeps two values a cell, side by side in the order in which they came: a waveform again."""
+    """The mean, max, rms or minmax of each cell of `width` samples.
+
+    `minmax` keeps both extremes of a cell in the order in which they came, so that the result is still a waveform.
+    """
 
     statistic: str
     width: int
 
     name = "pool"
     example = "pool:mean/8 (also max, rms, minmax)"
+    default_quantiser = Bits(4)
 
     @classmethod
     def parse(cls, size: str) -> Self | None:
@@ -31,10 +34,6 @@ class Pool(Method):
 
     def __str__(self) -> str:
         return f"pool:{self.statistic}/{self.width}"
-
-    @property
-    def default_quantiser(self) -> Quantiser:
-        return Bits(4)
 
     def halved(self) -> Self:
         return replace(self, width=2 * self.width)
@@ -73,7 +72,7 @@ class Pool(Method):
         return spread_cells(values, stream.shape, self.width)
 
     def _cells(self, samples: Samples, shape: tuple[int, ...]) -> Samples:
-        """[channels, *cell counts, samples of a cell]. A last cell that is cut short is filled by mirroring."""
+        """Reshape samples to [channels, *cell counts, samples of a cell], mirroring them to fill the last cell."""
         counts = cell_counts(shape, self.width)
         for axis, (size, count) in enumerate(zip(shape, counts, strict=True), start=1):
             if size != count * self.width:

@@ -1,4 +1,4 @@
-"""`wavelet:db2/3`: the approximation after some levels of a discrete wavelet, in the signal's own units."""
+"""The method `wavelet:db2/3`, which keeps the approximation of a discrete wavelet transform and drops its details."""
 
 import re
 from dataclasses import dataclass, replace
@@ -11,36 +11,35 @@ import pywt
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.interpolation import cell_counts, mirrored, spread_cells
 from mixres_shared.signal.methods.method import Method
-from mixres_shared.signal.quantisers.quantiser import Quantiser
 from mixres_shared.signal.quantisers.uniform import Bits
 from mixres_shared.stream import Samples, Stream
 
-_FAMILY = frozenset(pywt.wavelist(kind="discrete"))
+_WAVELETS = frozenset(pywt.wavelist(kind="discrete"))
 
 
 @dataclass(frozen=True)
 class Wavelet(Method):
-    """Ends are mirrored, and the filter's delay is taken out: value k describes the k-th run of 2**levels."""
+    """The approximation after `levels` levels of a PyWavelets wavelet, scaled to the signal's own units.
+
+    The ends are mirrored and the filter's delay is taken out, so value k describes the k-th run of 2**levels samples.
+    """
 
     wavelet: str
     levels: int
 
     name = "wavelet"
     example = "wavelet:db2/3"
+    default_quantiser = Bits(3)
 
     @classmethod
     def parse(cls, size: str) -> Self | None:
         match = re.fullmatch(r"([a-z0-9.]+)(?:/([1-9][0-9]?))?", size or "db2")
-        if not match or match[1] not in _FAMILY:
+        if not match or match[1] not in _WAVELETS:
             return None
         return cls(match[1], int(match[2] or 2))
 
     def __str__(self) -> str:
         return f"wavelet:{self.wavelet}/{self.levels}"
-
-    @property
-    def default_quantiser(self) -> Quantiser:
-        return Bits(3)
 
     def halved(self) -> Self:
         return replace(self, levels=self.levels + 1)
@@ -62,28 +61,23 @@ class Wavelet(Method):
         return samples
 
     def separate(self, samples: Samples, stream: Stream) -> tuple[Samples, Samples]:
-        """What the approximation holds of a window and what the details hold, both at the window's size."""
+        """Split a window into what the approximation holds and what the details hold, both of the window's shape."""
         wavelet = self._filter[0]
         approximation, residual = samples, np.zeros_like(samples)
         for axis, size in enumerate(stream.shape, start=1):
-            coarse, margin = self._extend(approximation, axis)
-            details = []
-            for _ in range(self.levels):
-                coarse, detail = pywt.dwt(coarse, wavelet, "periodization", axis)
-                details.append(detail)
-            fine = None
-            for detail in reversed(details):
-                coarse = pywt.idwt(coarse, None, wavelet, "periodization", axis)
-                fine = pywt.idwt(fine, detail, wavelet, "periodization", axis)
-            assert fine is not None
-            approximation, residual = _part(coarse, axis, margin, size), residual + _part(fine, axis, margin, size)
+            extended, margin = self._extend(approximation, axis)
+            lowest, *details = pywt.wavedec(extended, wavelet, "periodization", self.levels, axis)
+            coarse = pywt.waverec([lowest, *[None] * self.levels], wavelet, "periodization", axis)
+            fine = pywt.waverec([None, *details], wavelet, "periodization", axis)
+            inside = np.arange(margin, margin + size)
+            approximation, residual = coarse.take(inside, axis), residual + fine.take(inside, axis)
         return approximation, residual
 
     def spread(self, values: Samples, stream: Stream) -> Samples:
         return spread_cells(values, stream.shape, 2**self.levels)
 
     def _extend(self, samples: Samples, axis: int) -> tuple[Samples, int]:
-        """Mirror both ends, far enough to keep the transform's wrap-around out. Also gives the first margin."""
+        """Mirror both ends far enough to keep the transform's wrap-around out. Also return the first margin."""
         wavelet, _, lag = self._filter
         size, width = samples.shape[axis], 2**self.levels
         margin, length = wavelet.dec_len * width + lag, (-(-size // width) + 2 * wavelet.dec_len) * width
@@ -96,7 +90,3 @@ class Wavelet(Method):
         taps = np.array(wavelet.dec_lo)
         lag = (len(taps) - 1) / 2 - np.arange(len(taps)) @ taps / taps.sum()
         return wavelet, taps.sum() ** self.levels, round(lag * (2**self.levels - 1))
-
-
-def _part(values: Samples, axis: int, start: int, count: int) -> Samples:
-    return values[(slice(None),) * axis + (slice(start, start + count),)]

@@ -1,6 +1,8 @@
 """Quantisers turn a window's reduced values into integer codes.
 
-To add one, subclass `Quantiser` in a new file here and list the class in QUANTISERS.
+To add one, write a subclass in a new file here and list it in QUANTISERS. If it only chooses a step and rounds,
+subclass `Uniform`, as `Step` does in a dozen lines; otherwise subclass `Quantiser`. Every resolution can then name it,
+and tests/shared/signal/quantisers/test_quantiser.py checks that it keeps the interface's promises.
 """
 
 from mixres_shared.errors import MixresError

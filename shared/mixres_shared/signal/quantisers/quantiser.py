@@ -12,29 +12,33 @@ from mixres_shared.stream import Samples
 LARGEST_VALUE = float(np.finfo(np.float32).max)
 """No decoded value may lie beyond this, because models read float32."""
 Floor = Callable[[Samples], Samples]
-"""Takes values [channels, *shape] and gives each channel's value for silence, below which none lies."""
+"""A function that takes values [channels, *shape] and returns each channel's value for silence.
+
+No value lies below it. Only the method `bands` has one, and a quantiser is free to ignore it.
+"""
 
 
 class Quantised(NamedTuple):
-    """One window as a summary stores it. Each quantiser says what the three arrays mean."""
+    """One window as a summary stores it. The sizes and dtypes are fixed, and the quantiser says what they mean."""
 
     steps: NDArray[np.float64]
-    """One positive number for each channel."""
+    """One positive number below LARGEST_VALUE for each channel. A quantiser that needs no step stores ones."""
     offsets: NDArray[np.int64]
-    """One integer for each channel."""
+    """One integer for each channel. A quantiser that needs no offset stores zeros."""
     codes: NDArray[np.int32]
-    """Any number of integers: all of the first channel's, then all of the next's."""
+    """A flat array of any length, with all of the first channel's codes, then all of the next's."""
 
 
 class Quantiser(ABC):
     """A way to turn values into codes, which a resolution names after its `@`.
 
-    A quantiser is a frozen dataclass that holds all it needs: a step, a number of bits, or a codebook. It codes each
-    window alone. Entropy coding comes later, over a whole batch, in `wire.batch`.
+    A quantiser is a frozen dataclass that holds all it needs: a step, a number of bits, or a codebook. Devices call
+    `encode`, ingest calls `find_fault` on what arrives, and whoever reads the store calls `decode`. A window's codes
+    must not depend on any other window. Entropy coding comes later, over a whole batch, in `wire.batch`.
     """
 
     syntax: ClassVar[str]
-    """How users write it, for the message about one that is unknown."""
+    """How users write it, for the message about an unknown quantiser. It includes a spelling that `parse` reads."""
     has_smooth_codes: ClassVar[bool] = False
     """Whether neighbouring codes are alike when the signal is smooth, so that a batch may store their differences."""
 
@@ -51,12 +55,13 @@ class Quantiser(ABC):
     def encode(self, values: Samples, channels: int, floor: Floor | None) -> list[Quantised]:
         """Quantise the finite values of several windows, [windows × channels, *shape], into one result each.
 
-        `floor` is the method's, if it has one. A quantiser may use it to leave silence out.
+        The first `channels` rows are the first window, and so on; windows come together only because that is faster.
+        `floor` is the method's, if it has one, and may be used to leave silence out.
         """
 
     @abstractmethod
     def decode(self, window: Quantised, shape: tuple[int, ...], floor: Floor | None) -> Samples:
-        """Return one window's values, [channels, *shape]."""
+        """Return one window's values, [channels, *shape], given the `floor` that `encode` was given."""
 
     @abstractmethod
     def find_fault(
@@ -64,6 +69,7 @@ class Quantiser(ABC):
     ) -> str | None:
         """Say why some windows that came over the network cannot be decoded, or return None if they can.
 
-        Each array of `windows` holds all of them end to end, and `code_counts` has each one's number of codes.
-        Ingest has checked already that each channel has one offset and one positive step.
+        Anything that passes is stored, so `decode` must turn it into values within LARGEST_VALUE without raising. Each
+        array of `windows` holds all of them end to end, and `code_counts` has each one's number of codes. Ingest has
+        checked already that each channel has one offset and one positive step.
         """

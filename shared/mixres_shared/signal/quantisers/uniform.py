@@ -15,17 +15,23 @@ from mixres_shared.stream import Samples
 _CODE_RANGE = 2.0**32 - 1
 _SMALLEST_STEP = 2.0**-120
 _DECIMAL_SCALES = np.sort([*10.0 ** np.arange(1, 10), 255, 65_535])
-"""What a source's values may have been divided by: a power of ten, or the range of a pixel."""
+"""The numbers that a source may have divided its integers by: powers of ten, and the ranges of pixels."""
 
 
 class Uniform(Quantiser):
-    """Rounds each value to a multiple of its channel's step: value = (offset + code) × step."""
+    """A quantiser that rounds each value to a multiple of its channel's step: value = (offset + code) × step.
+
+    A subclass supplies `syntax`, `parse`, `__str__` and `steps`.
+    """
 
     has_smooth_codes = True
 
     @abstractmethod
     def steps(self, values: Samples, span: Samples, peak: Samples) -> Samples:
-        """Choose a step for each row of `values`, given each row's range and its largest magnitude."""
+        """Choose a positive step for each row of `values`, [rows, values], given its range and largest magnitude.
+
+        A row's range must come to fewer than 2**32 steps, so that its codes fit 32 bits.
+        """
 
     def encode(self, values: Samples, channels: int, floor: Floor | None) -> list[Quantised]:
         values = values.reshape(len(values), -1)
@@ -59,7 +65,7 @@ class Uniform(Quantiser):
 
 @dataclass(frozen=True)
 class Step(Uniform):
-    """One fixed step in the signal's units, widened only where the codes would overflow 32 bits."""
+    """Rounds to one fixed step in the signal's units, which is widened only where codes would overflow 32 bits."""
 
     size: float
 
@@ -79,7 +85,7 @@ class Step(Uniform):
 
 @dataclass(frozen=True)
 class Bits(Uniform):
-    """The smallest power of two that covers the channel's range in this window in 2**count − 1 steps.
+    """Rounds to the smallest power of two that covers the channel's range in this window in 2**count − 1 steps.
 
     That needs no knowledge of units or levels, and an offset such as gravity costs no precision.
     """
@@ -104,7 +110,10 @@ class Bits(Uniform):
 
 @dataclass(frozen=True)
 class Exact(Uniform):
-    """The step that the source itself used, if that was a power of two or of ten, or a pixel's; otherwise 24 bits."""
+    """Rounds to the step that the source itself used, so that nothing is lost.
+
+    It finds steps that are powers of two or of ten, and those of pixels. Any other values are kept to 24 bits.
+    """
 
     syntax = "exact"
 
@@ -123,6 +132,8 @@ class Exact(Uniform):
 
     @staticmethod
     def _decimal_steps(values: Samples, span: Samples, peak: Samples) -> Samples:
+        """Return each row's coarsest decimal step that loses nothing, or that of 24 bits if there is none."""
+
         def fit(tried: Samples, scales: Samples) -> Any:
             levels = np.rint(tried * scales)  # text is read as the quotient, and a summary decodes as the product
             return ((levels / scales == tried) | (levels * (1 / scales) == tried)).all(axis=-1)
