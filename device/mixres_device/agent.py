@@ -192,7 +192,10 @@ class _Agent:
         return thread
 
     def _start_readers(self) -> None:
-        """Start the feeds that are due. A source that can wait starts once it is clear which model should classify it."""
+        """Start the feeds that are due.
+
+        A source that can wait starts once it is clear which model should classify it.
+        """
         now = time.monotonic()
         if self._uplink.is_heard:
             is_settled = self._is_up_to_date()
@@ -207,9 +210,7 @@ class _Agent:
                 self._readers[feed] = self._start(feed.run)
 
     def _is_up_to_date(self) -> bool:
-        """Return whether ingest has nothing more for this device, or waiting is futile since the link is stuck or
-        rationed.
-        """
+        """Return whether ingest has nothing more for this device, or the link is too stuck or rationed to wait for."""
         if self._control.releases.is_trying:  # a trial has its own time limit
             return False
         is_stuck = time.monotonic() - self._uplink.last_progress > _PATIENCE_SECONDS
@@ -219,7 +220,10 @@ class _Agent:
         return any(thread.is_alive() for thread in list(self._readers.values()))
 
     def _is_finished(self) -> bool:
-        """Return whether all was read and delivered. Raises MixresError if only delivery is left, and ingest is away."""
+        """Return whether all was read and delivered.
+
+        Raises MixresError if only delivery is left, and ingest is away.
+        """
         if len(self._readers) < len(self._feeds):
             return False
         alive = [feed for feed, thread in self._readers.items() if thread.is_alive()]

@@ -51,7 +51,10 @@ class StreamConfig(StreamSettings):
     latency_budget_ms: Positive | None = None
 
     def latency_budget(self, stream: Stream) -> float:
-        """Return the milliseconds that a model may take for one window. By default that is half a hop, or 1 s an image."""
+        """Return the milliseconds that a model may take for one window.
+
+        By default that is half a hop, or 1 s an image.
+        """
         return self.latency_budget_ms or 500 * (self.hop_seconds or stream.window_seconds or 2)
 
 

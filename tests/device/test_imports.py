@@ -1,11 +1,17 @@
+"""Libraries that would cost a small device memory, and that it has no use for."""
+
 import subprocess
 import sys
 
 import pytest
 
 
-@pytest.mark.parametrize("module", ["mixres_device.cli", "mixres_device.control.sandbox"])
-def test_the_agent_and_a_models_trial_load_no_library_that_only_draws_or_prints(module):
-    script = f"import sys, {module}; print(*sys.modules)"
+@pytest.mark.parametrize(
+    ("module", "unwanted"),
+    [("cli", {"matplotlib", "rich"}), ("control.sandbox", {"matplotlib", "pyarrow", "rich"})],
+    ids=["agent", "trial"],
+)
+def test_the_agent_and_a_models_trial_load_only_what_they_need(module, unwanted):
+    script = f"import sys, mixres_device.{module}; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"matplotlib", "rich"} & set(loaded)
+    assert not unwanted & set(loaded)

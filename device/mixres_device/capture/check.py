@@ -73,4 +73,6 @@ def _check_stream(config: DeviceConfig, name: str) -> dict[str, str | None]:
         warnings.log(capture.recording)
         if capture.is_live and has_worked:
             break
-    return {"description": stream and str(stream), "resolution": stream and str(Ceiling(config, stream).choose())}
+    if stream is None:
+        return {"description": None, "resolution": None}
+    return {"description": str(stream), "resolution": str(Ceiling(config, stream).choose())}

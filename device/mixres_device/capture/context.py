@@ -51,7 +51,7 @@ class AgentContext(SourceContext):
         self._gap_seconds = 0.0
         self._memory_path = config.state / "streams" / f"{stream_name}.json"
         self._memory_key = config.streams[stream_name].model_dump_json(include=_DEFINING_KEYS)
-        with suppress(OSError, MixresError):  # without it, the stream is inferred afresh
+        with suppress(OSError, MixresError):  # if the file cannot be read, the stream is inferred afresh
             saved = _Memory.decode(self._memory_path.read_bytes())
             self._memory = dict(saved.values) if saved.config == self._memory_key else {}
 
@@ -117,7 +117,7 @@ class StreamResolver:
         self._context = context
         self._known: list[Stream] = []
         self.first = config.source.stream(context)
-        """The stream, if that is known before any capture."""
+        """The stream's form, if it is known before any capture."""
         if not config.source.is_backlog:
             with suppress(ValueError):
                 self._known = [Stream.model_validate(each) for each in context.recall("forms") or ()]

@@ -96,8 +96,9 @@ class Feed:
         return next(reversed(self.problems), unmet and f"a key of the policy is not followed: {unmet}")
 
     def run(self) -> None:
-        """Read the source's captures until it ends or the agent stops. A capture that fails is reported and passed
-        over.
+        """Read the source's captures until it ends or the agent stops.
+
+        A capture that fails is reported and passed over.
         """
         self._play_at = time.monotonic()
         for capture in self.source.captures(self._context):
@@ -107,7 +108,7 @@ class Feed:
                 if (stream := self._resolver.resolve(capture)) != self.stream:
                     self._begin(stream)
                     while self.source.can_wait and self._control.releases.is_trying and not self._stop.wait(0.05):
-                        pass  # a model could not be tried until its stream was known
+                        pass  # a model's trial can only begin now that its stream is known
                 self._read_capture(capture, stream)
             except MixresError as error:
                 self._context.report(error)
@@ -153,14 +154,14 @@ class Feed:
                     self._context.recovered()
                 overdue = time.monotonic() + patience
             if capture.is_live:
-                self._warnings.log(capture.recording)  # what was assumed of it should not wait a month to be said
+                self._warnings.log(capture.recording)  # now, since a live capture may not end for a month
                 if overdue is not None and time.monotonic() > overdue:
                     self._context.report(no_windows(capture))
                     overdue = None
             for windows in self._when_due(group, stream):
                 self.last_window = time.monotonic()
                 self._route(windows, stream)
-            if self._stop.is_set() and not capture.is_live:  # a live source ends itself, after what it holds
+            if self._stop.is_set() and not capture.is_live:  # a live source first gives what it has buffered
                 return
 
     def _when_due(self, windows: list[Window], stream: Stream) -> Iterator[Sequence[Window]]:
@@ -176,7 +177,10 @@ class Feed:
             yield windows[start : start + _GROUP_WINDOWS]
 
     def _play(self, windows: list[Window], stream: Stream, pace: float) -> Iterator[Window]:
-        """Yield the windows at a pace. Such a replay stands in for a live source, so `device label` applies to it too."""
+        """Yield the windows at a pace.
+
+        Such a replay stands in for a live source, so `device label` applies to it too.
+        """
         hop, labels = self._config.hop_seconds or stream.window_seconds or 1.0, self._labels_played
         for window in windows:
             labels.append(self._label())
@@ -218,12 +222,15 @@ class Feed:
     def _mark_speech(self, windows: Sequence[Window], plan: SendPlan) -> None:
         """Publish only that these windows held speech, as predictions that no release has made."""
         lane = prediction_lane(plan.stream, self._lane_key, release=0)
-        marks = [Prediction(each.origin, plan.resolution, 0, SPEECH, 1) for each in self._not_yet_in(lane, windows)]
+        marks = [Prediction(each.origin, plan.resolution, 0, SPEECH, 1.0) for each in self._not_yet_in(lane, windows)]
         taken = self._runner.publish(lane, marks, can_wait=self.source.can_wait) if marks else 0
         self._spool.counters.add({"withheld_speech": len(marks), "dropped_disk_full_predictions": len(marks) - taken})
 
     def _send_share(self, windows: Sequence[Window], plan: SendPlan) -> None:
-        """Spool windows at full resolution. Their summaries go too: they cost little, and go first if bytes are short."""
+        """Spool windows at full resolution.
+
+        Their summaries go too: they cost little, and go first if bytes are short.
+        """
         if windows:
             lane, taken = Lane("summaries", plan.stream, f"{self._lane_key}/full", is_detail=True), 0
             if self.source.can_wait or plan.has_room_for_share(self._spool):

@@ -1,4 +1,7 @@
-"""The pace picks the resolution that a model reads: the finest within its latency budget, or a quicker one if it lags."""
+"""The pace picks the resolution that a model reads.
+
+That is the finest within the latency budget, or a quicker one while the model is behind.
+"""
 
 import math
 

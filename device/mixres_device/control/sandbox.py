@@ -65,7 +65,10 @@ class Crashes:
 
     @contextmanager
     def blaming(self, stream: str, number: int) -> Iterator[None]:
-        """Name the release that runs within this block. Models take turns, so that a crash is blamed on the right one."""
+        """Name the release that runs within this block.
+
+        Models take turns, so that a crash is blamed on the right one.
+        """
         with self._lock:
             if self._named != (stream, number):
                 self._named = (stream, number)

@@ -136,7 +136,10 @@ class ModelRunner:
         return [Prediction(each.origin, resolution, release.number, *answer) for each, answer in pairs]
 
     def _fall_back(self, release: Release, job: _Job, error: MixresError) -> list[Prediction]:
-        """Try a failed job on the previous release. If that fails too, the windows are at fault and the release stays."""
+        """Try a failed job on the previous release.
+
+        If that fails too, the windows are at fault and the release stays.
+        """
         name = job.stream.name
         number, count, previous = self._failures.get(name, (0, 0, None))
         if number != release.number:

@@ -195,7 +195,7 @@ def _file_state(path: Path) -> str | None:
 
 
 def _open_for_writing() -> set[str]:
-    """Return the files that are open for writing, as far as Linux shows: in this user's processes, or for root, in all."""
+    """Return the files that are open for writing. Linux shows only this user's processes, unless that is root."""
     paths = set()
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):

@@ -140,7 +140,7 @@ class ArrivalClock:
         """When the last block came, by the monotonic clock."""
         self._reader = reader
         self._context = context
-        # What runs this far ahead of the clock is a file and no sensor, and loses nothing by pausing.
+        # Input that runs this many times faster than real time is a file, so a pause in it is not a gap.
         self._ahead = 1.1 if is_piped else _FAR_AHEAD
         self._opened = self._began = time.monotonic()
         self._utc_of_start = time.time()
@@ -229,8 +229,9 @@ class LiveSource(Source):
 
     @abstractmethod
     def _read(self, context: SourceContext, closed: threading.Event) -> Generator[Any, None, None]:
-        """Open the source and yield pieces until `closed` is set. It runs on the reader's thread, and raises if
-        unplugged.
+        """Open the source and yield pieces until `closed` is set.
+
+        It runs on the reader's thread, and raises if unplugged.
         """
 
     @abstractmethod

@@ -35,7 +35,10 @@ class _Piece:
 
 
 class Python(LiveSource):
-    """Calls a generator with `arguments`. It yields samples, arrays of shape [samples, channels], or dicts by channel."""
+    """Calls a generator with `arguments`.
+
+    It yields samples, arrays of shape [samples, channels], or dicts by channel.
+    """
 
     type: Literal["python"] = "python"
     function: str

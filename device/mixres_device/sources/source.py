@@ -4,7 +4,7 @@ import secrets
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
@@ -131,7 +131,7 @@ class TableSource(Source):
     def read_options(self, settings: StreamSettings) -> ReadOptions:
         """Return this source's keys in the form that the file readers take."""
         keys = self.model_dump(include={each.name for each in fields(ReadOptions)})
-        return ReadOptions(**keys | {"rate_hz": self.rate_hz or settings.rate_hz})
+        return replace(ReadOptions(**keys), rate_hz=self.rate_hz or settings.rate_hz)
 
 
 def random_identity() -> int:

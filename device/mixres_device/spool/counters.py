@@ -57,7 +57,7 @@ class Counters:
         self._counts, self._generation, self._turn = Counter(saved.counts), saved.generation, 1 - newest
         self.left_behind = saved.removing
         """The names of files that the last run had counted, and may not have deleted."""
-        for _ in self._paths:  # takes the room while there is some
+        for _ in self._paths:  # claim both files' blocks now, before the disk can fill
             self._write(self.left_behind)
         sync(folder)
 

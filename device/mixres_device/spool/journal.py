@@ -1,4 +1,7 @@
-"""A journal is a batch in the making: a header, then groups of rows, each framed so that damage costs only that group."""
+"""A journal is a batch in the making.
+
+It holds a header and then groups of rows, each in a frame of its own, so that damage costs only that group.
+"""
 
 import os
 import struct
@@ -121,7 +124,7 @@ def read_journal(path: Path) -> JournalContent | None:
         joined.append(pa.concat_batches(groups))
         written = some[-1][0] + len(groups[-1])
     rows = pa.Table.from_batches(joined, schema)
-    # A whole last frame that fails its check held at least one row; how many is lost with it.
+    # A whole last frame that fails its check counts as one lost row, since its true count is unknown.
     return JournalContent(header, rows, written - len(rows) + _is_whole_frame(data, good_until))
 
 

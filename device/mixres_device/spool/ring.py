@@ -61,7 +61,7 @@ class Ring:
         """Yield each file's stream and windows. The oldest come first, since they are the next to be deleted."""
         for path in sorted(self._folder.glob("[0-9]*.journal")):
             content = None
-            with suppress(OSError, MixresError, pa.ArrowException):  # then its windows are gone
+            with suppress(OSError, MixresError, pa.ArrowException):  # a file that was deleted or damaged is skipped
                 content = read_journal(path)
             if content:
                 yield content.header.batch.stream, _summaries(content.rows)

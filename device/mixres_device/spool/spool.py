@@ -144,8 +144,9 @@ class Spool:
             self._progress.advance(f"done/{stream}", {key: 0})
 
     def append(self, lane: Lane, items: Sequence[Summary] | Sequence[Prediction]) -> int:
-        """Journal some rows, evicting old batches past the cap. Returns how many were taken, which is fewer on a full
-        disk.
+        """Journal some rows, evicting old batches past the cap.
+
+        Returns how many were taken, which is fewer on a full disk.
         """
         summaries = [each for each in items if isinstance(each, Summary)]
         predictions = [each for each in items if isinstance(each, Prediction)]
@@ -168,7 +169,7 @@ class Spool:
         return done
 
     def tend(self, *, seal_all: bool = False, seal_details: bool = False) -> None:
-        """Seal the journals that have waited for the batch delay, or with the flags, all of them or those of details."""
+        """Seal the journals that have waited for the batch delay, and any others that the flags name."""
         with self._lock:
             for lane, journal in list(self._journals.items()):
                 is_due = time.monotonic() - journal.opened >= self.batch_delay_seconds
@@ -183,7 +184,10 @@ class Spool:
         self.counters.save()
 
     def payload(self, batch: Batch) -> bytes | None:
-        """Return a batch's bytes. Returns None if it was evicted meanwhile, or is corrupt and has now been set aside."""
+        """Return a batch's bytes.
+
+        Returns None if it was evicted meanwhile, or is corrupt and has now been set aside.
+        """
         with self._lock:
             if batch not in self._batches:
                 return None

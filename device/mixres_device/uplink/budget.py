@@ -38,7 +38,7 @@ class BudgetMeter:
         """The digest of the batch that is going out in parts, and its next part, so that a cut wastes no earlier part.
         """
         if budget:
-            with suppress(OSError, MixresError):  # without it, nothing has been saved up
+            with suppress(OSError, MixresError):  # if the file cannot be read, nothing has been saved up
                 saved = _Saved.decode(path.read_bytes())
                 self._credit, self.bookmark = saved.credit, saved.bookmark
                 self._earn(max(0.0, time.time() - saved.time))
@@ -49,8 +49,8 @@ class BudgetMeter:
         return max(_LEAST_PIECE_BYTES, int(_PIECE_SHARE * self._budget.bytes)) if self._budget else 8 * PART_BYTES
 
     def heartbeat_seconds(self, usual: float, size: int) -> float:
-        """Return the time between heartbeats of `size` bytes: the usual, or longer if they would take over a tenth of
-        the budget.
+        """Return the time between heartbeats of `size` bytes, stretched so that they take a tenth of the budget at
+        most.
         """
         budget = self._budget
         return max(usual, size * budget.seconds / (HEARTBEAT_BUDGET_SHARE * budget.bytes)) if budget else usual
@@ -71,7 +71,10 @@ class BudgetMeter:
                 write_atomically(self._path, saved.encode(), durable=False)
 
     def affords(self, size: int) -> bool:
-        """Return whether `size` bytes may go now. More than can ever be saved goes on a full bucket, and leaves a debt."""
+        """Return whether `size` bytes may go now.
+
+        More than can ever be saved goes on a full bucket, and leaves a debt.
+        """
         return self._budget is None or self._credit >= min(size, _SAVED_SHARE * self._budget.bytes)
 
     @property

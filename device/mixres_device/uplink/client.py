@@ -5,7 +5,6 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import cast
 
 from mixres_device.config import DeviceConfig
 from mixres_device.control.controller import Controller
@@ -16,7 +15,6 @@ from mixres_shared.errors import MixresError
 from mixres_shared.mqtt import Connection, packet_bytes
 from mixres_shared.wire.control import Answer, Heartbeat, Piece, Receipt
 from mixres_shared.wire.message import check_digest
-from mixres_shared.wire.signed import Kind
 from mixres_shared.wire.transport import Assembler, Topic, parse_topic, split
 
 _log = logging.getLogger(__name__)
@@ -193,7 +191,7 @@ class Uplink:
                 self._control.releases.add_piece(piece.number, piece.offset, body)
                 self.last_progress = max(self.last_progress, time.monotonic())
             case (("release" | "policy" | "request") as document, signed):
-                self._control.offer(cast(Kind, document), signed)
+                self._control.offer(document, signed)
 
     def _on_receipt(self, receipt: Receipt) -> None:
         if receipt.status == "retry":

@@ -24,7 +24,10 @@ class _Attempt:
 
 
 class Delivery:
-    """Tracks the batches in flight, and retries them after pauses that grow. `now` is in seconds, by any steady clock."""
+    """Tracks the batches in flight, and retries them after pauses that grow.
+
+    `now` is in seconds, by any steady clock.
+    """
 
     def __init__(self, jitter: random.Random | None = None) -> None:
         self.is_heard = False
@@ -43,7 +46,10 @@ class Delivery:
             attempt.deadline = None
 
     def should_probe(self, now: float, *, is_pending: bool = False) -> bool:
-        """Return whether to send a probe now, which is a heartbeat that ingest answers. The caller must then send it."""
+        """Return whether to send a probe now, which is a heartbeat that ingest answers.
+
+        The caller must then send it.
+        """
         if self.is_heard and not is_pending:
             self._probes = 0
             return False
@@ -72,8 +78,9 @@ class Delivery:
         return [batch for batch in batches if batch not in held][: max(0, MAX_IN_FLIGHT - len(self._in_flight()))]
 
     def on_begun(self, batch: Batch, digest: str) -> None:
-        """Note that a batch has begun to go. If ingest kept parts of an earlier try, its receipt may precede its last
-        part.
+        """Note that a batch has begun to go.
+
+        If ingest kept parts of an earlier try, its receipt may precede its last part.
         """
         self._attempts.setdefault(batch, _Attempt(digest))
 

@@ -116,7 +116,8 @@ def test_a_serial_sensor_is_reopened_when_it_is_plugged_in_again(tmp_path, confi
 
 
 def test_device_label_applies_from_then_on_and_a_window_that_straddles_it_is_unlabelled(configure, fleet):
-    config = configure({"type": "stdin", "stall_seconds": 100} | XYZ, window_seconds=0.2)
+    # Each write holds minutes of signal, so however slowly `device label` runs, it cannot have filled in real time.
+    config = configure({"type": "stdin", "stall_seconds": 100} | XYZ | {"rate_hz": 1}, window_seconds=10)
     with started("device", "run", "--config", config, stdin=subprocess.PIPE) as device:
         for label, windows in (([], 20), (["walking"], 41), (["=1+1 é"], 61), (["--clear"], 82)):
             assert not label or run("device", "label", *label, "--config", config).returncode == 0
