@@ -1,4 +1,4 @@
-"""Flags that mean the same in several commands."""
+"""The flags that mean the same in several commands: single flags as annotations, and related ones as groups."""
 
 import csv
 from dataclasses import asdict, dataclass
@@ -24,30 +24,9 @@ RunFolder = Annotated[
     Path | None, Argument(help="A run's folder, or a model in it. [default: the fleet's latest]", show_default=False)
 ]
 
-Pattern = Annotated[
-    str | None,
-    Option("--pattern", metavar="PATTERN", help="The fields in a path, as in '{label}_{subject}_{take}.wav'."),
-]
 StreamName = Annotated[str | None, Option("--stream", metavar="NAME", help="The stream's name.")]
-Rate = Annotated[float | None, Option("--rate", metavar="HZ", help="The sample rate of files that state none.")]
-TimeColumn = Annotated[
-    str | None, Option("--time-column", metavar="COLUMN", help="A table's time column, by name or position; or none.")
-]
-TimeUnit = Annotated[
-    str | None, Option("--time-unit", metavar="UNIT", help="The time column's unit: s, ms, us, ns, min, h or d.")
-]
-LabelColumn = Annotated[
-    str | None, Option("--label-column", metavar="COLUMN", help="A table's label column, by name or position.")
-]
-Decimal = Annotated[
-    str | None, Option("--decimal", metavar="point|comma", help="The decimal mark, where numbers read both ways.")
-]
 Timezone = Annotated[
     str | None, Option("--timezone", metavar="ZONE", help="The zone of dates that have none, like Europe/Berlin.")
-]
-Labels = Annotated[
-    str | None,
-    Option("--labels", metavar="FILE", help="Labelled intervals. '{stem}.txt' names a file beside each recording."),
 ]
 WindowSeconds = Annotated[
     float | None,
@@ -62,31 +41,26 @@ ResolutionText = Annotated[
         "[default: one that suits the stream, such as bands:32x32@dct2.4 for sound]",
     ),
 ]
-FullPick = Annotated[str | None, Option("--full", metavar="FIELD=A,B", help="The recordings held at full resolution.")]
 TestPick = Annotated[str | None, Option("--test", metavar="FIELD=A,B", help="The recordings held out.")]
 ModelName = Annotated[str | None, Option("--model", metavar="cnn|vit|arrn", help="The kind of model. [default: cnn]")]
 Seed = Annotated[int, Option("--seed", min=0, max=2**32 - 1, metavar="N", help="Makes the result repeatable.")]
 
-Version = Annotated[str | None, Option("--version", metavar="V", help="The store's version. [default: the latest]")]
 Devices = Annotated[list[str] | None, Option("--device", metavar="A,B", help="Take only these devices.")]
 Subjects = Annotated[list[str] | None, Option("--subject", metavar="A,B", help="Take only these subjects.")]
 SelectedLabels = Annotated[list[str] | None, Option("--label", metavar="A,B", help="Take only these labels.")]
-Resolutions = Annotated[list[str] | None, Option("--resolution", metavar="R,R", help="Take only these resolutions.")]
 Since = Annotated[str | None, Option("--since", metavar="TIME", help="Like 2024-01-31, or 2024-01-31T10:00+01:00.")]
 Until = Annotated[str | None, Option("--until", metavar="TIME", help="Take only windows that start before this.")]
 
 
 def names(given: list[str] | None) -> list[str]:
-    """The values of a flag like --device A,B. One that holds a comma goes in quotes."""
+    """Split the values of a flag like `--device A,B`, which may be repeated.
+
+    A value that holds a comma goes in quotes.
+    """
     values = [value.strip() for row in csv.reader(given or (), skipinitialspace=True) for value in row or [""]]
     if "" in values:  # an unset shell variable must not come to mean all
         raise MixresError("A flag that names devices, subjects, labels or resolutions has an empty value.")
     return values
-
-
-def selection(*given: list[str] | None) -> dict[str, list[str]]:
-    """The values of --device, --subject, --label and --resolution."""
-    return dict(zip(("devices", "subjects", "labels", "resolutions"), map(names, given), strict=True))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,10 +69,19 @@ class TableFlags(FlagGroup):
 
     title = "Reading files"
 
-    rate_hz: Rate = None
-    time_column: TimeColumn = None
-    time_unit: TimeUnit = None
-    decimal: Decimal = None
+    rate_hz: Annotated[
+        float | None, Option("--rate", metavar="HZ", help="The sample rate of files that state none.")
+    ] = None
+    time_column: Annotated[
+        str | None,
+        Option("--time-column", metavar="COLUMN", help="A table's time column, by name or position; or none."),
+    ] = None
+    time_unit: Annotated[
+        str | None, Option("--time-unit", metavar="UNIT", help="The time column's unit: s, ms, us, ns, min, h or d.")
+    ] = None
+    decimal: Annotated[
+        str | None, Option("--decimal", metavar="point|comma", help="The decimal mark, where numbers read both ways.")
+    ] = None
 
     def read_options(self) -> ReadOptions:
         """Return these flags in the form that the file readers take."""
@@ -107,9 +90,11 @@ class TableFlags(FlagGroup):
 
 @dataclass(frozen=True, kw_only=True)
 class LabelledTableFlags(TableFlags):
-    """Those flags, for a command that also reads a table's own labels."""
+    """The flags of TableFlags, and the column that holds a table's own labels."""
 
-    label_column: LabelColumn = None
+    label_column: Annotated[
+        str | None, Option("--label-column", metavar="COLUMN", help="A table's label column, by name or position.")
+    ] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,7 +102,10 @@ class ReadingFlags(LabelledTableFlags):
     """Every flag that says how recordings are read."""
 
     timezone: Timezone = None
-    labels: Labels = None
+    labels: Annotated[
+        str | None,
+        Option("--labels", metavar="FILE", help="Labelled intervals. '{stem}.txt' names a file beside each recording."),
+    ] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,16 +114,21 @@ class CollectionFlags(FlagGroup):
 
     title = "Recordings"
 
-    pattern: Pattern = None
+    pattern: Annotated[
+        str | None,
+        Option("--pattern", metavar="PATTERN", help="The fields in a path, as in '{label}_{subject}_{take}.wav'."),
+    ] = None
     window_seconds: WindowSeconds = None
     test: TestPick = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class MixedCollectionFlags(CollectionFlags):
-    """Those flags, for a command that holds some recordings at full resolution and reduces the others."""
+    """The flags of CollectionFlags, and the pick of recordings that are held at full resolution."""
 
-    full: FullPick = None
+    full: Annotated[
+        str | None, Option("--full", metavar="FIELD=A,B", help="The recordings held at full resolution.")
+    ] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,7 +138,9 @@ class SelectionFlags(FlagGroup):
     title = "Choosing windows"
 
     stream: StreamName = None
-    version: Version = None
+    version: Annotated[
+        str | None, Option("--version", metavar="V", help="The store's version. [default: the latest]")
+    ] = None
     devices: Devices = None
     subjects: Subjects = None
     labels: SelectedLabels = None
@@ -160,6 +155,8 @@ class SelectionFlags(FlagGroup):
 
 @dataclass(frozen=True, kw_only=True)
 class DatasetFlags(SelectionFlags):
-    """Those flags, and the choice among the store's resolutions."""
+    """The flags of SelectionFlags, and the choice among the store's resolutions."""
 
-    resolutions: Resolutions = None
+    resolutions: Annotated[
+        list[str] | None, Option("--resolution", metavar="R,R", help="Take only these resolutions.")
+    ] = None

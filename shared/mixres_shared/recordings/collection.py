@@ -115,11 +115,8 @@ def find_recordings(root: Path, pattern: str | None, labels: str | None = None) 
         wanted = f"file that fits the pattern '{pattern}'" if pattern else "recordings"
         raise MixresError(f"{root} has no {wanted}.{example}")
     suffixes = {path.suffix.lower() for path in found}
-    if (
-        parsed
-        and not labels
-        and (passed := [path for path in files if path not in found and path.suffix.lower() in suffixes])
-    ):
+    passed = [path for path in files if path not in found and path.suffix.lower() in suffixes]
+    if parsed and not labels and passed:
         _log.warning("%d files do not fit the pattern and are left out, such as %s", len(passed), passed[0])
     return entries
 
