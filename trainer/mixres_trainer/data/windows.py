@@ -62,7 +62,7 @@ class Column:
 
     def __getitem__(self, row: int) -> str:
         """Return the text of a window that has one."""
-        return self.names[self.codes[row]]
+        return self.names[int(self.codes[row])]
 
     def among(self, mask: Mask) -> list[str]:
         """Return the distinct texts of the windows in a mask."""
