@@ -215,8 +215,6 @@ def seconds_to_kill(times, windows, kills):
 class Mixres(Pipeline):
     """`device run` and `ingest serve`, on a broker that keeps nothing."""
 
-    title = "mixres"
-
     def receiver_command(self):
         url = f"mqtt://127.0.0.1:{self.link.port}"
         return words("ingest", "serve", "--broker", url, "--http", 0, "--fleet", self.folder / "fleet")
@@ -238,15 +236,16 @@ class Mixres(Pipeline):
 
 
 class Rival(Pipeline):
-    """paho at QoS 1 with an outbox and manual acknowledgements, on a broker that saves its queues at each change."""
+    """paho at QoS 1 with an outbox and manual acknowledgements, on a broker that saves its queues every second.
 
-    title = "QoS 1, broker saves each change"
-    autosave = "autosave_on_changes true\nautosave_interval 1"
+    Mosquitto can save at every change instead, but it rewrites its whole database each time, and so never works off
+    a long queue on a busy machine.
+    """
 
     @property
     def broker_settings(self):
         # Started as root, Mosquitto would otherwise become a user who cannot write to the folder.
-        persistence = f"user root\npersistence true\npersistence_location {self.folder}/\n{self.autosave}"
+        persistence = f"user root\npersistence true\npersistence_location {self.folder}/\nautosave_interval 1"
         return f"{persistence}\nmax_queued_messages 1000000"
 
     def receiver_command(self):
@@ -268,13 +267,6 @@ class Rival(Pipeline):
         before = None
         while before != (before := len(self.stored())):
             time.sleep(3)
-
-
-class TimedRival(Rival):
-    """The same rival, on a broker that saves its queues once a second."""
-
-    title = "QoS 1, broker saves each second"
-    autosave = "autosave_interval 1"
 
 
 def run_faults(pipelines, faults, rounds, *, seed=0, pause_seconds=1.0):
@@ -310,21 +302,15 @@ def run_faults(pipelines, faults, rounds, *, seed=0, pause_seconds=1.0):
 
 def main(folder, rounds, seed):
     """Print the comparison, and return whether mixres kept its promise of storing each spooled window once."""
-    pipelines = {
-        "": Mixres(folder / "mixres"),
-        "baseline_": Rival(folder / "rival"),
-        "baseline_timed_": TimedRival(folder / "timed-rival"),
-    }
-    results = run_faults(pipelines.values(), REAL_FAULTS, rounds, seed=seed)
-    ours, faults = results[0], rounds * len(REAL_FAULTS)
+    ours, theirs = run_faults([Mixres(folder / "mixres"), Rival(folder / "rival")], REAL_FAULTS, rounds, seed=seed)
+    faults = rounds * len(REAL_FAULTS)
     print_table(
-        ("windows", *(pipeline.title for pipeline in pipelines.values())),
-        [(key, *(each[key] for each in results)) for key in ours],
-        title=f"Under {faults} faults, {rounds} of each kind:",
+        ("", "mixres", "paho at QoS 1"),
+        [(key, ours[key], theirs[key]) for key in ours],
+        title=f"Windows under {faults} faults, {rounds} of each kind:",
     )
-    figures = {"faults": faults, "baseline_sent": results[1]["made"]}
-    for prefix, result in zip(pipelines, results, strict=True):
-        figures |= {prefix + key: value for key, value in result.items()}
+    figures = {"faults": faults, **ours, "baseline_sent": theirs.pop("made")}
+    figures |= {f"baseline_{key}": value for key, value in theirs.items()}
     print(json.dumps(figures))
     return not (ours["lost"] or ours["duplicated"] or ours["altered"])
 
