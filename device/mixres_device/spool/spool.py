@@ -22,7 +22,6 @@ from mixres_shared.errors import MixresError
 from mixres_shared.signal.resolution import Summary
 from mixres_shared.stream import Stream
 from mixres_shared.wire.batch import (
-    BATCH_TARGET_BYTES,
     BatchHeader,
     Prediction,
     TableName,
@@ -31,6 +30,7 @@ from mixres_shared.wire.batch import (
     summary_rows,
 )
 from mixres_shared.wire.message import Damaged, Invalid, NewerFormat, check_digest
+from mixres_shared.wire.transport import BATCH_TARGET_BYTES
 
 _log = logging.getLogger(__name__)
 

@@ -21,8 +21,6 @@ HEADER_KEY = "mixres"
 MAX_BATCH_ROWS = 20_000
 MAX_BATCH_VALUES = 2**23
 MAX_BATCH_BYTES = 32 * 2**20
-BATCH_TARGET_BYTES = 110_000
-"""A device seals a batch at about this size, so that it nearly always fits one message."""
 BATCH_DELAY_SECONDS = 300
 
 _PAGE_BYTES = 240_000

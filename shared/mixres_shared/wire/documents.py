@@ -13,9 +13,9 @@ from mixres_shared.model import Model
 from mixres_shared.names import Name
 from mixres_shared.signal.resolution import Resolution, ResolutionText
 from mixres_shared.stream import Origin, Text
-from mixres_shared.wire.batch import BATCH_TARGET_BYTES
 from mixres_shared.wire.control import MAX_STREAMS
 from mixres_shared.wire.signed import Content
+from mixres_shared.wire.transport import BATCH_TARGET_BYTES
 
 _MIN_BUDGET_BYTES = 10_000
 _MIN_DAILY_BYTES = 20_000

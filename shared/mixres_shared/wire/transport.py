@@ -12,6 +12,8 @@ from mixres_shared.wire.message import Digest, Invalid, Message, check_digest
 
 Direction = Literal["up", "down"]
 MAX_PAYLOAD_BYTES = 120_000
+BATCH_TARGET_BYTES = 110_000
+"""A device seals a batch at about this size, so that it nearly always fits one message."""
 MAX_WHOLE_BYTES = 64 * 2**20
 PART_BYTES = MAX_PAYLOAD_BYTES - 500
 _MAX_PARTS = MAX_WHOLE_BYTES // PART_BYTES + 1

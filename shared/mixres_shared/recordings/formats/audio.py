@@ -49,6 +49,6 @@ def _open_sound(path: Path) -> soundfile.SoundFile:
         return soundfile.SoundFile(os.open(path, os.O_RDONLY))
     except soundfile.LibsndfileError as error:
         raise MixresError(
-            "damaged, or not audio, delimited text, Parquet, Edge Impulse JSON or an image "
+            "damaged, or not audio, delimited text, Parquet, Edge Impulse JSON or an image; save text as UTF-8 "
             f"(libsndfile says: {error.error_string.rstrip('.')})"
         ) from error
