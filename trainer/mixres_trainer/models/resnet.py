@@ -8,6 +8,16 @@ from mixres_trainer.models.base import Count, ModelSettings, Size, batch_norm, c
 
 
 class ResNet18(nn.Module):
+    """ResNet-18 for small inputs, from [batch, channels, *any size] to [batch, classes].
+
+    Its four stages have `width` channels and twice, four and eight times that. `size` is (samples,) or (height, width),
+    and only its number of axes matters.
+
+    >>> import torch
+    >>> ResNet18(channels=3, size=(32, 32), classes=10, width=8)(torch.randn(2, 3, 8, 8)).shape
+    torch.Size([2, 10])
+    """
+
     def __init__(self, channels: int, size: Size, classes: int, *, width: int = 64) -> None:
         super().__init__()
         layers = [_normalised(size, channels, width, 3, 1), nn.ReLU()]
@@ -20,11 +30,14 @@ class ResNet18(nn.Module):
         self.head = nn.Linear(channels, classes)
 
     def forward(self, batch: Tensor) -> Tensor:
+        """Return the logits, [batch, classes]."""
         logits: Tensor = self.head(self.layers(batch).flatten(2).mean(2))
         return logits
 
 
 class _Block(nn.Module):
+    """Two convolutions with a shortcut around them."""
+
     def __init__(self, size: Size, channels: int, width: int, stride: int) -> None:
         super().__init__()
         self.layers = nn.Sequential(
@@ -37,12 +50,15 @@ class _Block(nn.Module):
 
 
 def _normalised(size: Size, channels: int, width: int, kernel: int, stride: int) -> nn.Module:
+    """Return a convolution that is followed by batch normalisation."""
     layer = convolution(size)(channels, width, kernel, stride, kernel // 2, bias=False)
     nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
     return nn.Sequential(layer, batch_norm(size)(width))
 
 
 class ResNetSettings(ModelSettings):
+    """A recipe's keys for ResNet-18."""
+
     family = "cnn"
 
     name: Literal["resnet18"]

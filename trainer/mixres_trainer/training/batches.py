@@ -22,15 +22,21 @@ _MOST_GROUP_STEPS = 16
 
 
 class Batch(NamedTuple):
+    """The inputs and targets of one optimiser step. `inputs` is [batch, channels, *size]."""
+
     inputs: Tensor
     targets: Tensor
     """[batch, classes]. A row sums to its sample's weight in the loss."""
     pools: Integers
-    """Where each sample is from, in rising order."""
+    """The number of the pool that each sample was drawn from, in rising order."""
 
 
 class Batches:
-    """Prepares a group of steps at once, as on small windows each call into torch costs more than its work."""
+    """Turns the sampler's draws into augmented batches on the training device.
+
+    It prepares `group_steps` steps at once, because on small windows each call into torch costs more than its work.
+    `targets` holds each window's class number, and `steps` is the length of the whole fit.
+    """
 
     def __init__(
         self, source: Mix, targets: Integers, classifier: Classifier, front_end: FrontEnd, recipe: Recipe, device: str
@@ -54,6 +60,7 @@ class Batches:
         self._is_low = np.array([pool.is_low for pool in source.pools], int)
 
     def prepare(self, first_step: int, draws: Sequence[Draw]) -> list[Batch]:
+        """Return one batch for each draw. They are for consecutive steps, which start at `first_step`."""
         inputs: list[list[Tensor]] = [[] for _ in draws]
         labels: list[list[Integers]] = [[] for _ in draws]
         for number, pool in enumerate(self._mix.pools):
@@ -75,12 +82,14 @@ class Batches:
         return list(map(self._batch, map(torch.cat, inputs), by_step, pools))
 
     def _batch(self, inputs: Tensor, targets: Tensor, pools: Integers) -> Batch:
+        """Make one step's batch, with Mixup or CutMix if the recipe asks for it."""
         if self._recipe.mix_probability:
             eligible = torch.from_numpy(np.flatnonzero(self._may_mix[pools])).to(self._device)
             inputs, targets = mix(inputs, targets, eligible, self._recipe.mix_probability)
         return Batch(inputs, targets, pools)
 
     def _weights(self, step: int) -> tuple[float, float]:
+        """Return the loss weights at this step, of the finest resolution and of all others."""
         recipe, source = self._recipe, self._mix
         progress = step // source.steps_per_epoch / recipe.epochs if recipe.epochs else step / self.steps
         return loss_weights(

@@ -1,4 +1,4 @@
-"""The training loop."""
+"""The training loop: optimiser steps, mixed precision, checkpoints and the learning curve."""
 
 import logging
 import math
@@ -30,14 +30,16 @@ _POINTS = 60
 _PROBES = 12
 _SETTLING_BATCHES = 24
 _DIVERGED = 30
-"""Times the loss of guessing."""
+"""A fit has diverged when its loss is this many times that of guessing."""
 
 
 class Diverged(MixresError):
-    """Going on from a checkpoint would only do it again."""
+    """The loss or the weights have blown up. Resuming from a checkpoint would only repeat that."""
 
 
 class Loop:
+    """Trains a classifier on prepared batches, with checkpoints, on one process or on several."""
+
     def __init__(
         self,
         classifier: Classifier,
@@ -61,7 +63,11 @@ class Loop:
     def train(
         self, *, seed: int, checkpoint: Path | None, fingerprint: str, probe: Callable[[], dict[str, float]], title: str
     ) -> list[Point]:
-        """Goes on from the checkpoint, if there is one. `probe` is for the learning curves, and chooses nothing."""
+        """Take all of the fit's steps that the checkpoint, if there is one, has not taken. Return the learning curve.
+
+        `fingerprint` identifies the training data, so that a checkpoint of other data is refused. `probe` measures test
+        accuracy for the curve alone, and no choice rests on it. An empty `title` hides the progress bar.
+        """
         team, steps, group = self._team, self._batches.steps, self._batches.group_steps
         done, curve = self._resume(checkpoint, fingerprint) if checkpoint else (0, [])
         if team.size > 1:
@@ -91,7 +97,7 @@ class Loop:
 
     @torch.no_grad()
     def settle_statistics(self, seed: int) -> None:
-        """Measure batch normalisation's statistics anew, as those of a size that had few batches lag the weights."""
+        """Measure batch normalisation's statistics anew, since those of a size with few batches lag the weights."""
         if running_statistics(self._classifier.network):
             torch.manual_seed(seed)
             self._classifier.train()
@@ -102,6 +108,7 @@ class Loop:
         self._classifier.eval()
 
     def _step(self, batch: Batch, step: int) -> Tensor:
+        """Take one optimiser step, and return each sample's weighted loss."""
         settings, optimiser = self._recipe.optimiser, self._optimiser
         optimiser.param_groups[0]["lr"] = self._rate_factor * settings.rate(step, self._batches.steps)
         with torch.autocast(self._kind, self._half, enabled=self._is_mixed):
@@ -116,7 +123,10 @@ class Loop:
         return losses  # type: ignore[no-any-return]
 
     def _checked_losses(self, batches: Sequence[Batch], losses: list[Tensor], step: int) -> dict[str, float]:
-        """Each resolution's mean loss, without its weight. All processes get the same, and so stop together."""
+        """Return each resolution's mean loss without its weight, or raise Diverged.
+
+        All processes get the same figures, and so they stop together.
+        """
         targets = torch.cat([batch.targets for batch in batches])
         pools = np.concatenate([batch.pools for batch in batches])
         sums = [
@@ -160,5 +170,5 @@ class Loop:
 
 
 def _passes(first: int, last: int, steps: int, marks: int) -> bool:
-    """Whether one of some evenly spaced marks lies within these steps."""
+    """Return whether steps `first` to `last` pass one of `marks` evenly spaced marks in a fit of `steps`."""
     return first * marks // steps < last * marks // steps

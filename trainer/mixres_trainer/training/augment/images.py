@@ -19,7 +19,7 @@ SMALLEST_SHARE = 0.1
 
 
 def crop(batch: Tensor, context: Context) -> Tensor:
-    """Pad with black, by 4 pixels for each 32, and crop back."""
+    """Pad each image with black, by 4 pixels for each 32, and crop it back to its size at a random place."""
     (count, _, height, width), device = batch.shape, batch.device
     rows, columns = round(_CROP_SHARE * height), round(_CROP_SHARE * width)
     padded = nn.functional.pad(batch, (columns, columns, rows, rows), value=context.black)
@@ -28,11 +28,12 @@ def crop(batch: Tensor, context: Context) -> Tensor:
 
 
 def flip(batch: Tensor, _: Context) -> Tensor:
+    """Mirror half of the images left to right."""
     return torch.where(uniform(batch, 0, 1) < 0.5, batch.flip(3), batch)
 
 
 def colour_jitter(batch: Tensor, context: Context) -> Tensor:
-    """Brightness, contrast and saturation. torchvision's would draw once for the whole batch."""
+    """Change each image's brightness, contrast and saturation. torchvision's would draw once for the whole batch."""
     brightness, contrast, saturation = (uniform(batch, 1 - _JITTER, 1 + _JITTER) for _ in range(3))
     batch = (batch - context.black) * brightness + context.black
     grey = (batch * batch.new_tensor(_LUMA)[:, None, None]).sum(1, keepdim=True) if batch.shape[1] == 3 else batch
@@ -41,6 +42,7 @@ def colour_jitter(batch: Tensor, context: Context) -> Tensor:
 
 
 def trivial_augment_wide(batch: Tensor, context: Context) -> Tensor:
+    """Apply torchvision's TrivialAugmentWide to each image, by way of 8-bit pixels on the CPU."""
     if batch.shape[1] not in (1, 3):
         raise MixresError(f"trivial_augment_wide takes grey or RGB images, not {batch.shape[1]} channels.")
     change, step = library("torchvision.transforms.v2").TrivialAugmentWide(), (context.white - context.black) / 255
@@ -49,7 +51,7 @@ def trivial_augment_wide(batch: Tensor, context: Context) -> Tensor:
 
 
 def erase(batch: Tensor, _: Context) -> Tensor:
-    """A box, or for a waveform a span, takes its channel's mean."""
+    """In a quarter of the windows, replace a box of an image, or a span of a waveform, by its channel's mean."""
     area = uniform(batch, *_ERASE_AREA) * (uniform(batch, 0, 1) < _ERASE_PROBABILITY)
     aspect = uniform(batch, -math.log(_ERASE_ASPECT), math.log(_ERASE_ASPECT)).exp()
     shares = [area] if batch.dim() == 3 else [(area * aspect).sqrt(), (area / aspect).sqrt()]
@@ -57,7 +59,10 @@ def erase(batch: Tensor, _: Context) -> Tensor:
 
 
 def mix(inputs: Tensor, targets: Tensor, eligible: Tensor, probability: float) -> tuple[Tensor, Tensor]:
-    """With that probability, one of the two for the batch. `eligible` are the places of those that take part."""
+    """With that probability, blend pairs of the batch's inputs and their targets, by Mixup or by CutMix.
+
+    `inputs` is [batch, channels, *size], `targets` is [batch, classes], and `eligible` indexes those that take part.
+    """
     chance, which, kept = torch.rand(3).tolist()
     if chance >= probability or len(eligible) < 2:
         return inputs, targets
