@@ -19,7 +19,7 @@ THREE_SIZES = ((64, 60), (32, 180), (4, 360))
 def batches_of(data, recipe, count, first=0):
     own = job(data, recipe)
     with own.loaded(None):
-        return own.batches().prepare(first, list(islice(own.mix.draws(0), count)))
+        return own.batches().prepare(first, list(islice(own.sampler.draws(0), count)))
 
 
 def same_weights(*jobs):
@@ -41,7 +41,7 @@ def test_on_the_common_grid_every_batch_holds_the_mix():
 def test_an_epoch_takes_each_window_once_and_processes_share_them_out():
     taken = []
     for rank in range(2):
-        source = job(tones(((64, 240),)), {"batch_size": 20}, team=ProcessGroup(rank, 2)).mix
+        source = job(tones(((64, 240),)), {"batch_size": 20}, processes=ProcessGroup(rank, 2)).sampler
         taken += [source.pools[0].examples.rows[draw[0]] for draw in islice(source.draws(0), 12)]
     assert sorted(np.concatenate(taken)) == list(range(90, 330))
 
@@ -113,7 +113,7 @@ def test_a_seed_repeats_a_fit_whether_it_streams_from_disk_or_not(tmp_path):
     assert same_weights(first, streamed)
     assert not same_weights(first, trained(tones(), recipe, tmp_path / "other", seed=1))
     with pytest.raises(ValueError, match="closed file"):
-        streamed[0].mix.pools[0].examples.take(np.arange(1))
+        streamed[0].sampler.pools[0].examples.take(np.arange(1))
 
 
 def test_mixed_precision_learns(tmp_path):

@@ -16,7 +16,7 @@ from mixres_device.state import write_state
 from mixres_shared.errors import MixresError
 from mixres_shared.stream import Stream
 from mixres_shared.windowing.capture import SAME_RATE, Capture
-from mixres_shared.windowing.channels import Layout
+from mixres_shared.windowing.channels import ChannelMap
 from mixres_shared.wire.message import Message
 
 _log = logging.getLogger(__name__)
@@ -145,7 +145,7 @@ class StreamResolver:
     def _fits(self, capture: Capture, stream: Stream) -> bool:
         recording = capture.recording
         try:
-            layout = Layout.match(recording.channels, recording.units, stream, self._config.channels)
+            layout = ChannelMap.match(recording.channels, recording.units, stream, self._config.channels)
         except MixresError:
             return False
         if not capture.is_live:

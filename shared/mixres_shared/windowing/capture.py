@@ -18,7 +18,7 @@ from mixres_shared.recordings.intervals import Intervals, intervals_for
 from mixres_shared.recordings.problems import blame
 from mixres_shared.signal.interpolation import resample
 from mixres_shared.stream import MAX_TEXT_LENGTH, MAX_WINDOW_VALUES, Origin, Stream, Window
-from mixres_shared.windowing.channels import Layout
+from mixres_shared.windowing.channels import ChannelMap
 from mixres_shared.windowing.grid import CLIPPED, MISSING, Chunk, cut, fill_missing, gap_samples, regrid
 from mixres_shared.windowing.settings import StreamSettings
 
@@ -75,19 +75,21 @@ class Windower:
         try:
             if (recording.kind == "image") != (self.stream.kind == "image"):
                 raise MixresError(f"it is {recording.kind} data")
-            layout = Layout.match(recording.channels, recording.units, self.stream, self.settings.channels)
+            channels = ChannelMap.match(recording.channels, recording.units, self.stream, self.settings.channels)
         except MixresError as error:
             raise MixresError(f"{recording.path} does not fit the stream '{self.stream.name}': {error}.") from None
         others = {key: value for key, value in fields.items() if key not in ("subject", "label")}
         origin = Origin(capture.identity, 0, 0, None, fields.get("subject"), fields.get("label"), others)
         if recording.kind == "image":
-            samples = layout.scale(layout.select(next(recording.blocks()).samples))
+            samples = channels.scale(channels.select(next(recording.blocks()).samples))
             origin = replace(origin, length=math.prod(self.stream.shape))
             yield [Window(origin, resample(samples, self.stream.shape))]
         else:
-            yield from self._cut(capture, layout, origin, Counter() if counts is None else counts)
+            yield from self._cut(capture, channels, origin, Counter() if counts is None else counts)
 
-    def _cut(self, capture: Capture, layout: Layout, origin: Origin, counts: Counter[str]) -> Iterator[list[Window]]:
+    def _cut(
+        self, capture: Capture, channels: ChannelMap, origin: Origin, counts: Counter[str]
+    ) -> Iterator[list[Window]]:
         """Cut a signal at its own rate, or at the stream's if it has timestamps and nearly that rate."""
         recording = capture.recording
         assert recording.rate_hz is not None
@@ -104,24 +106,24 @@ class Windower:
         clip_at = self.settings.clip_at or (_AUDIO_CLIPS_AT if recording.kind == "audio" else None)
 
         chunks = (
-            Chunk(layout.select(block.samples), block.times, block.labels, skipped=block.skipped)
+            Chunk(channels.select(block.samples), block.times, block.labels, skipped=block.skipped)
             for block in chain([first], blocks)
         )
         on_grid = regrid(fill_missing(chunks, clip_at=clip_at, look_ahead=size), rate_hz)
         is_labelled = False
         for group in cut(on_grid, size=size, hop=hop, gap=gap_samples(rate_hz), pad=not capture.is_live, counts=counts):
-            windows = [self._window(chunk, size, rate_hz, layout, origin, capture) for chunk in group]
+            windows = [self._window(chunk, size, rate_hz, channels, origin, capture) for chunk in group]
             is_labelled = is_labelled or any(window.origin.label for window in windows)
             yield windows
         if capture.intervals is not None and not is_labelled:
             recording.warnings.append("no labelled interval covers a whole window of it")
 
     def _window(
-        self, chunk: Chunk, size: int, rate_hz: float, layout: Layout, origin: Origin, capture: Capture
+        self, chunk: Chunk, size: int, rate_hz: float, channels: ChannelMap, origin: Origin, capture: Capture
     ) -> Window:
         """Scale, pad, label and resample a chunk. A whole window has `size` samples at `rate_hz`."""
         assert self.stream.rate_hz is not None
-        samples = layout.scale(chunk.samples)
+        samples = channels.scale(chunk.samples)
         if len(chunk) < size:  # sound ends in silence; a sensor stays where it was
             padding = ((0, 0), (0, size - len(chunk)))
             samples = np.pad(samples, padding, "constant" if self.stream.kind == "audio" else "edge")

@@ -36,7 +36,7 @@ class ChannelSource(BaseModel):
 
 
 @dataclass(frozen=True)
-class Layout:
+class ChannelMap:
     """For each of a stream's channels, its row among a sensor's samples and the factor that converts its unit."""
 
     rows: tuple[int, ...]

@@ -238,7 +238,7 @@ from tones import tones
 rank, train = int(os.environ["RANK"]), Job.train
 def train_and_tell(job, *given):
     curve = train(job, *given)
-    own = [len(pool.examples) for pool in job.mix.pools], sum(p.sum().item() for p in job.classifier.parameters())
+    own = [len(pool.examples) for pool in job.sampler.pools], sum(p.sum().item() for p in job.classifier.parameters())
     open(f"{{rank}}.txt", "w").write(repr(own))
     return curve
 Job.train = train_and_tell

@@ -130,11 +130,6 @@ def check_values(windows: Windows, row: int, values: Samples) -> None:
         raise MixresError(f"A window of '{windows.subject[row]}' holds values too large for a model.")
 
 
-def feeding(windows: Windows, view: View) -> Mask:
-    """Return the mask of the windows whose resolution can feed a view."""
-    return windows.feeding(view)
-
-
 def choose_view(windows: Windows, train: Mask, wanted: View | None) -> View:
     """Return the view that the model will read, and warn of the training windows that cannot feed it.
 

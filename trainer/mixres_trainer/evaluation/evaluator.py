@@ -31,7 +31,7 @@ _LEAST_TO_VALIDATE = 20
 _TIMINGS = 100
 
 
-class Test:
+class Evaluator:
     """The test windows of a split, ready to score a model whose classes are `labels`.
 
     `stored` lists the resolutions at which the windows are stored. `groups` has their examples at each of those and, if

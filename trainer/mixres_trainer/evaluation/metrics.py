@@ -87,7 +87,7 @@ class Fold(Score):
     test_split: str
 
 
-class Point(Figures):
+class CurvePoint(Figures):
     """One point of the learning curves: the training loss and the test accuracy at a step, by resolution."""
 
     step: int

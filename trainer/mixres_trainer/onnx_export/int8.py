@@ -14,7 +14,7 @@ import onnx
 from torch import Tensor
 
 from mixres_trainer.data.examples import Examples
-from mixres_trainer.evaluation.evaluator import Stopwatch, Test, predictor
+from mixres_trainer.evaluation.evaluator import Evaluator, Stopwatch, predictor
 from mixres_trainer.onnx_export.graph import branch_points
 
 _MOST_POINTS_LOST = 1.0
@@ -84,7 +84,7 @@ def quantise(traced: onnx.ModelProto, batches: Iterable[Tensor]) -> onnx.ModelPr
         logging.disable(level)
 
 
-def compare(plain: bytes, small: bytes, test: Test, groups: Sequence[Examples]) -> Int8Trial:
+def compare(plain: bytes, small: bytes, test: Evaluator, groups: Sequence[Examples]) -> Int8Trial:
     """Judge the int8 file `small` against the float file `plain`, on groups of test windows with the finest first."""
     predictors = predictor(plain), predictor(small)
     accuracies = [[test.score(group, predict).accuracy for predict in predictors] for group in groups]

@@ -9,7 +9,7 @@ from mixres_shared.signal.resolution import FULL
 from mixres_trainer.data.arrays import Arrays
 from mixres_trainer.data.examples import loaded
 from mixres_trainer.data.split import Split, held_out, labelled, unseen
-from mixres_trainer.evaluation.evaluator import Test, resolutions_to_test
+from mixres_trainer.evaluation.evaluator import Evaluator, resolutions_to_test
 from mixres_trainer.evaluation.metrics import Evaluation
 from mixres_trainer.runs.origin import Data, parse_resolutions, recorded_split, reopen_windows
 from mixres_trainer.runs.run import RunLike, model_file, open_run
@@ -63,7 +63,7 @@ def evaluate(
         if isinstance(data, Arrays) and not chosen.test.any():
             chosen = Split(chosen.train, labelled(windows), "all that the run has not trained on")
         split = Split(split.train, unseen(windows, chosen.test, split.train), chosen.how)
-    tester = Test(windows, split, front_end, run.labels, asked or resolutions_to_test(trained, front_end))
+    tester = Evaluator(windows, split, front_end, run.labels, asked or resolutions_to_test(trained, front_end))
     if FULL not in tester.stored and (missing := [str(each) for each in asked if each not in tester.stored]):
         raise MixresError(f"No test window is at full resolution, so none can be reduced to {', '.join(missing)}.")
     enlarge = saved.load().enlarge if recipe.model and recipe.model.family == "arrn" else None

@@ -13,7 +13,7 @@ from mixres_shared.errors import MixresError
 from mixres_shared.model import ModelCard
 from mixres_shared.signal.resolution import FULL, parse_resolution
 from mixres_trainer.data.examples import Examples, loaded
-from mixres_trainer.evaluation.evaluator import Test
+from mixres_trainer.evaluation.evaluator import Evaluator
 from mixres_trainer.onnx_export.graph import check_runs, finish, largest_error, trace, trial_batches
 from mixres_trainer.onnx_export.int8 import Int8Trial, compare, quantise
 from mixres_trainer.runs.origin import Data, recorded_split, reopen_windows
@@ -95,7 +95,7 @@ def _try_int8(run: Run, data: Data, card: ModelCard, traced: onnx.ModelProto, pl
     if not split.test.any() or not all(map(len, rows.values())):
         raise MixresError(f"The data lacks windows that {run.folder} was fitted on, so int8 cannot be measured.")
     seen = [Examples(run.front_end, each, own[:: 1 + len(own) // _CALIBRATION_WINDOWS]) for each, own in rows.items()]
-    test = Test(windows, split, run.front_end, run.labels, card.resolutions)
+    test = Evaluator(windows, split, run.front_end, run.labels, card.resolutions)
     groups = [group for group in test.groups if group.resolution in card.resolutions] or test.groups
     with loaded(windows, [*seen, *groups], cache_mb=run.pretrained().recipe.cache_mb, scratch=None):
         small = finish(traced, card, quantise(traced, (batch for group in seen for batch in group.batches())))

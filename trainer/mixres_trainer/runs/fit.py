@@ -14,7 +14,7 @@ from mixres_shared.errors import MixresError
 from mixres_shared.model import ModelCard
 from mixres_trainer.data.arrays import Arrays
 from mixres_trainer.data.split import Split, fold_windows, held_out, split_windows
-from mixres_trainer.evaluation.metrics import Fold, Point
+from mixres_trainer.evaluation.metrics import CurvePoint, Fold
 from mixres_trainer.models.arrn import ARRN
 from mixres_trainer.onnx_export.graph import finish, largest_error, trace, trial_batches
 from mixres_trainer.runs.origin import Data, check_data, check_seed, open_windows, pack_split, recorded_split
@@ -79,7 +79,7 @@ def fit(
     check_seed(seed)
     stream = stream or (earlier.config.stream or earlier.stream if earlier else None)
 
-    with joined() as team, torch.random.fork_rng(devices=[] if team.device == "cpu" else [team.device]):
+    with joined() as processes, torch.random.fork_rng(devices=[] if processes.device == "cpu" else [processes.device]):
         config = RunConfig(
             model=settings.model.name if settings.model else type(network).__name__,
             recipe=settings.model_dump(mode="json", exclude_none=True),
@@ -92,12 +92,12 @@ def fit(
             folds=folds,
             full_only=full_only,
             seed=seed,
-            processes=team.size,
+            processes=processes.size,
         )
-        folder, begun_at = team.follow(lambda: find_folder(None if out is None else Path(out), runs, config))
+        folder, begun_at = processes.follow(lambda: find_folder(None if out is None else Path(out), runs, config))
         windows = open_windows(data, stream, begun_at or version, selection)
         # The store may have grown between two processes' reads, and all must train on the same version.
-        if (agreed := team.follow(lambda: windows.source.version)) != windows.source.version:
+        if (agreed := processes.follow(lambda: windows.source.version)) != windows.source.version:
             windows = open_windows(data, stream, agreed, selection)
         before = recorded_split(earlier, windows) if earlier else None
         split = split_windows(windows, test=test, seed=seed, earlier=before)
@@ -109,17 +109,17 @@ def fit(
             full_only=full_only,
             network=network,
             start_from=earlier.pretrained() if earlier else None,
-            team=team,
+            processes=processes,
         )
         job, workspace = Job(spec, split), folder / UNFINISHED
-        with working_in(folder, config, windows.source.version) if team.leads else nullcontext():
+        with working_in(folder, config, windows.source.version) if processes.leads else nullcontext():
             if network is not None:  # find out now whether it exports, and not after hours of training
-                team.follow(lambda: _export(job)[1])
+                processes.follow(lambda: _export(job)[1])
             scores = [_run_fold(spec, each, workspace, number) for number, each in enumerate(splits, start=1)]
             with job.loaded(workspace if workspace.is_dir() else None):
                 curve = job.train(workspace / "checkpoint.npz")
-                run = team.follow(lambda: _finish(job, earlier, folder, config, curve, scores))
-        if team.leads and isinstance(data, Fleet):
+                run = processes.follow(lambda: _finish(job, earlier, folder, config, curve, scores))
+        if processes.leads and isinstance(data, Fleet):
             note_if_elsewhere(run, data.folder)
         return run
 
@@ -148,7 +148,7 @@ def _run_fold(spec: JobSpec, split: Split, folder: Path, number: int) -> Fold:
     job = Job(spec, split, tests_reduced=False)
     with job.loaded(folder if folder.is_dir() else None):
         job.train(folder / f"fold-{number}.npz", f"Fold {number}")
-        return spec.team.follow(lambda: Fold(**dict(job.test.overall(job.predict)), test_split=split.how))
+        return spec.processes.follow(lambda: Fold(**dict(job.test.overall(job.predict)), test_split=split.how))
 
 
 def _export(job: Job) -> tuple[bytes, float, ModelCard]:
@@ -160,7 +160,7 @@ def _export(job: Job) -> tuple[bytes, float, ModelCard]:
 
 
 def _finish(
-    job: Job, earlier: Run | None, folder: Path, config: RunConfig, curve: list[Point], folds: list[Fold]
+    job: Job, earlier: Run | None, folder: Path, config: RunConfig, curve: list[CurvePoint], folds: list[Fold]
 ) -> Run:
     """Export and test a trained job's classifier, and write the run's files into `folder`."""
     classifier, windows = job.classifier, job.spec.windows
@@ -175,7 +175,7 @@ def _finish(
         config=config,
         front_end=job.front_end,
         labels=job.labels,
-        train_windows={str(each): count for each, count in job.mix.counts.items()},
+        train_windows={str(each): count for each, count in job.sampler.counts.items()},
         train_subjects=job.subjects,
         validated=list(map(str, card.resolutions)),
         steps=job.steps,

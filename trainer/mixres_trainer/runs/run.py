@@ -14,7 +14,7 @@ from mixres_shared.disk import write_atomically
 from mixres_shared.errors import MixresError, explain
 from mixres_shared.signal.front_end import FrontEnd
 from mixres_shared.signal.resolution import parse_resolution
-from mixres_trainer.evaluation.metrics import Evaluation, Fold, Point
+from mixres_trainer.evaluation.metrics import CurvePoint, Evaluation, Fold
 
 if TYPE_CHECKING:  # deploying a run needs no torch
     from torch import nn
@@ -87,7 +87,7 @@ class Run(Evaluation):
     validated: list[str] = Field(min_length=1)
     """The resolutions at which devices may use the model, the finest first."""
     steps: int
-    curve: list[Point]
+    curve: list[CurvePoint]
     folds: list[Fold]
     onnx_max_error: float
     """The largest difference between the ONNX file's logits and torch's, at the sizes that were tried."""

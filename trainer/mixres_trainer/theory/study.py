@@ -13,7 +13,6 @@ from mixres_ingest import Selection
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.resolution import FULL, Resolution, default_resolution
 from mixres_shared.stream import Stream, View
-from mixres_trainer.data.examples import feeding
 from mixres_trainer.data.windows import NO_SUBJECT, Column, Mask, Windows
 from mixres_trainer.runs.origin import Data, check_seed, parse_resolutions
 from mixres_trainer.theory import DRAWS
@@ -79,7 +78,7 @@ def influence(
     compared = parse_resolutions(resolutions, stored.stream) or _default_resolutions(stored, train)
     recipe = recipe.model_copy(update={"view": (view := _common_view(compared, stored.stream))})
     full = available.thinned(available.full, _MOST_WINDOWS, seed)
-    summaries = train & ~stored.at(FULL) & feeding(stored, view) & stored.label.is_in(stored.label.among(full))
+    summaries = train & ~stored.at(FULL) & stored.feeding(view) & stored.label.is_in(stored.label.among(full))
     trials = Trials(Sample.of(stored, full | available.thinned(summaries, _MOST_WINDOWS, seed)))
     windows = trials.windows
     folds = cross_folds(windows, windows.at(FULL), seed).splits

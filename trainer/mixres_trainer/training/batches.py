@@ -15,7 +15,7 @@ from mixres_trainer.training.augment import choose_augmentations
 from mixres_trainer.training.augment.draws import Context, find_triads
 from mixres_trainer.training.augment.images import SMALLEST_SHARE, mix
 from mixres_trainer.training.recipe import Recipe, loss_weights
-from mixres_trainer.training.sampler import Draw, Mix
+from mixres_trainer.training.sampler import Draw, Sampler
 
 _GROUP_VALUES = 2**20
 _MOST_GROUP_STEPS = 16
@@ -39,31 +39,37 @@ class Batches:
     """
 
     def __init__(
-        self, source: Mix, targets: Integers, classifier: Classifier, front_end: FrontEnd, recipe: Recipe, device: str
+        self,
+        sampler: Sampler,
+        targets: Integers,
+        classifier: Classifier,
+        front_end: FrontEnd,
+        recipe: Recipe,
+        device: str,
     ) -> None:
-        self._mix, self._targets, self._recipe, self._device = source, targets, recipe, device
+        self._sampler, self._targets, self._recipe, self._device = sampler, targets, recipe, device
         self._enlarge = classifier.enlarge if recipe.feed == "grid" else lambda batch: batch
         self._changes = choose_augmentations(front_end, recipe.augment)
-        self.steps = recipe.total_steps(source.steps_per_epoch)
+        self.steps = recipe.total_steps(sampler.steps_per_epoch)
         values = len(front_end.stream.channels) * math.prod(front_end.shape)
         self.group_steps = max(1, min(_MOST_GROUP_STEPS, _GROUP_VALUES // (recipe.batch_size * values)))
 
         most = max(2, min(512, 4 * _GROUP_VALUES // values))
-        parts = [pool.examples.take(pool.examples.spaced(math.ceil(most * pool.share))) for pool in source.pools]
+        parts = [pool.examples.take(pool.examples.spaced(math.ceil(most * pool.share))) for pool in sampler.pools]
         self.sample = torch.cat([classifier.enlarge(part.to(device)) for part in parts])
         """Some inputs on the common grid, as they are before augmentation."""
         black, white = min(0.0, float(parts[0].min())), float(parts[0].max())
         self._context = Context(find_triads(front_end.stream.channels), black, white if white > black else black + 1)
         self._classes = int(targets[targets >= 0].max()) + 1
-        sizes = np.array([math.prod(pool.examples.size) for pool in source.pools])
+        sizes = np.array([math.prod(pool.examples.size) for pool in sampler.pools])
         self._may_mix = sizes >= SMALLEST_SHARE * sizes[0]
-        self._is_low = np.array([pool.is_low for pool in source.pools], int)
+        self._is_low = np.array([pool.is_low for pool in sampler.pools], int)
 
     def prepare(self, first_step: int, draws: Sequence[Draw]) -> list[Batch]:
         """Return one batch for each draw. They are for consecutive steps, which start at `first_step`."""
         inputs: list[list[Tensor]] = [[] for _ in draws]
         labels: list[list[Integers]] = [[] for _ in draws]
-        for number, pool in enumerate(self._mix.pools):
+        for number, pool in enumerate(self._sampler.pools):
             if places := {step: draw[number] for step, draw in enumerate(draws) if number in draw}:
                 batch = self._enlarge(pool.examples.take(np.concatenate(list(places.values()))).to(self._device))
                 for change in self._changes:
@@ -90,12 +96,12 @@ class Batches:
 
     def _weights(self, step: int) -> tuple[float, float]:
         """Return the loss weights at this step, of the finest resolution and of all others."""
-        recipe, source = self._recipe, self._mix
-        progress = step // source.steps_per_epoch / recipe.epochs if recipe.epochs else step / self.steps
+        recipe, sampler = self._recipe, self._sampler
+        progress = step // sampler.steps_per_epoch / recipe.epochs if recipe.epochs else step / self.steps
         return loss_weights(
             recipe.weighting,
             progress,
-            low_ratio=source.low_ratio,
-            low_batch_share=source.low_batch_share,
+            low_ratio=sampler.low_ratio,
+            low_batch_share=sampler.low_batch_share,
             rescale=recipe.rescale,
         )

@@ -17,15 +17,15 @@ from mixres_shared.signal.resolution import FULL
 from mixres_trainer.data.examples import choose_view, loaded
 from mixres_trainer.data.split import Split
 from mixres_trainer.data.windows import Windows
-from mixres_trainer.evaluation.evaluator import Test, resolutions_to_test
-from mixres_trainer.evaluation.metrics import Point
+from mixres_trainer.evaluation.evaluator import Evaluator, resolutions_to_test
+from mixres_trainer.evaluation.metrics import CurvePoint
 from mixres_trainer.training.augment import choose_augmentations
 from mixres_trainer.training.batches import Batches
 from mixres_trainer.training.initialisation import Pretrained, new_classifier
 from mixres_trainer.training.loop import Loop
 from mixres_trainer.training.process_group import ProcessGroup
 from mixres_trainer.training.recipe import Recipe
-from mixres_trainer.training.sampler import Mix
+from mixres_trainer.training.sampler import Sampler
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +41,7 @@ class JobSpec:
     """The user's own network, if the recipe names no model."""
     start_from: Pretrained | None = None
     """The weights to fine-tune, if any."""
-    team: ProcessGroup = field(default_factory=ProcessGroup)
+    processes: ProcessGroup = field(default_factory=ProcessGroup)
 
 
 class Job:
@@ -75,12 +75,12 @@ class Job:
         self.targets = places[windows.label.codes]
         """Each window's class as an index into `labels`, or -1 for a label that no training window has."""
 
-        self.mix = Mix(windows, self.train_mask, self.front_end, recipe, spec.team)
-        self.resolutions = list(self.mix.counts)
-        self.steps = recipe.total_steps(self.mix.steps_per_epoch)
+        self.sampler = Sampler(windows, self.train_mask, self.front_end, recipe, spec.processes)
+        self.resolutions = list(self.sampler.counts)
+        self.steps = recipe.total_steps(self.sampler.steps_per_epoch)
         reduced = resolutions_to_test(self.resolutions, self.front_end) if tests_reduced else []
         self.subjects = sorted({*windows.subject.among(self.train_mask), *(earlier.subjects if earlier else ())})
-        self.test = Test(windows, split, self.front_end, self.labels, reduced)
+        self.test = Evaluator(windows, split, self.front_end, self.labels, reduced)
 
         torch.manual_seed(spec.seed)
         self.classifier = new_classifier(self.front_end, recipe, self.resolutions, len(self.labels), spec.network)
@@ -90,15 +90,19 @@ class Job:
     @contextmanager
     def loaded(self, scratch: Path | None) -> Iterator[None]:
         """Load the job's windows for the length of a `with` block. What exceeds the cache goes to `scratch`."""
-        groups = [pool.examples for pool in self.mix.pools] + (self.test.groups if self.spec.team.leads else [])
+        groups = [pool.examples for pool in self.sampler.pools] + (
+            self.test.groups if self.spec.processes.leads else []
+        )
         with loaded(self.spec.windows, groups, cache_mb=self.spec.recipe.cache_mb, scratch=scratch):
             yield
 
     def batches(self) -> Batches:
         """Return what turns the loaded training windows into batches."""
-        return Batches(self.mix, self.targets, self.classifier, self.front_end, self.spec.recipe, self.spec.team.device)
+        return Batches(
+            self.sampler, self.targets, self.classifier, self.front_end, self.spec.recipe, self.spec.processes.device
+        )
 
-    def train(self, checkpoint: Path | None, title: str = "Training") -> list[Point]:
+    def train(self, checkpoint: Path | None, title: str = "Training") -> list[CurvePoint]:
         """Train the classifier, and return its learning curve.
 
         Progress is saved to `checkpoint`, and resumed from it if it exists. Without a checkpoint the job is a trial,
@@ -107,9 +111,9 @@ class Job:
         spec, classifier, batches = self.spec, self.classifier, self.batches()
         if not spec.start_from:
             classifier.input.calibrate(batches.sample.cpu())
-            classifier.input.load_state_dict(spec.team.follow(classifier.input.state_dict))
-        classifier.to(spec.team.device)
-        loop = Loop(classifier, self.mix, batches, spec.recipe, spec.team, fine_tunes=bool(spec.start_from))
+            classifier.input.load_state_dict(spec.processes.follow(classifier.input.state_dict))
+        classifier.to(spec.processes.device)
+        loop = Loop(classifier, self.sampler, batches, spec.recipe, spec.processes, fine_tunes=bool(spec.start_from))
         curve = loop.train(
             seed=spec.seed,
             checkpoint=checkpoint,
@@ -123,7 +127,7 @@ class Job:
     @torch.no_grad()
     def predict(self, batch: torch.Tensor) -> Any:
         """Return the logits [batch, labels] on the CPU, for inputs of the shape [batch, channels, *size]."""
-        return self.classifier.eval()(batch.to(self.spec.team.device)).cpu()
+        return self.classifier.eval()(batch.to(self.spec.processes.device)).cpu()
 
     def _fingerprint(self) -> str:
         """Hash the training windows and their labels, so that a checkpoint is never resumed on other data."""

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from mixres_shared.errors import MixresError
 from mixres_shared.terminal import progress_bar
-from mixres_trainer.evaluation.metrics import Point
+from mixres_trainer.evaluation.metrics import CurvePoint
 from mixres_trainer.models.classifier import Classifier
 from mixres_trainer.models.statistics import running_statistics, with_momentum
 from mixres_trainer.training.batches import Batch, Batches
@@ -22,7 +22,7 @@ from mixres_trainer.training.checkpoint import Checkpoint
 from mixres_trainer.training.objective import Objective
 from mixres_trainer.training.process_group import ProcessGroup
 from mixres_trainer.training.recipe import Recipe
-from mixres_trainer.training.sampler import Mix
+from mixres_trainer.training.sampler import Sampler
 
 _log = logging.getLogger(__name__)
 
@@ -43,18 +43,24 @@ class Loop:
     def __init__(
         self,
         classifier: Classifier,
-        source: Mix,
+        sampler: Sampler,
         batches: Batches,
         recipe: Recipe,
-        team: ProcessGroup,
+        processes: ProcessGroup,
         *,
         fine_tunes: bool,
     ) -> None:
-        self._classifier, self._mix, self._batches, self._recipe, self._team = classifier, source, batches, recipe, team
+        self._classifier, self._sampler, self._batches, self._recipe, self._processes = (
+            classifier,
+            sampler,
+            batches,
+            recipe,
+            processes,
+        )
         self._rate_factor = recipe.optimiser.fine_tune_factor if fine_tunes else 1.0
         self._optimiser = recipe.optimiser.build(classifier)
-        self._objective: nn.Module = Objective(classifier, recipe, source.sizes)
-        self._kind = torch.device(team.device).type
+        self._objective: nn.Module = Objective(classifier, recipe, sampler.sizes)
+        self._kind = torch.device(processes.device).type
         self._is_mixed = recipe.precision == "mixed" or (recipe.precision == "auto" and self._kind == "cuda")
         is_older_gpu = self._kind == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
         self._half = torch.float16 if is_older_gpu else torch.bfloat16
@@ -62,34 +68,34 @@ class Loop:
 
     def train(
         self, *, seed: int, checkpoint: Path | None, fingerprint: str, probe: Callable[[], dict[str, float]], title: str
-    ) -> list[Point]:
+    ) -> list[CurvePoint]:
         """Take all of the fit's steps that the checkpoint, if there is one, has not taken. Return the learning curve.
 
         `fingerprint` identifies the training data, so that a checkpoint of other data is refused. `probe` measures test
         accuracy for the curve alone, and no choice rests on it. An empty `title` hides the progress bar.
         """
-        team, steps, group = self._team, self._batches.steps, self._batches.group_steps
+        processes, steps, group = self._processes, self._batches.steps, self._batches.group_steps
         done, curve = self._resume(checkpoint, fingerprint) if checkpoint else (0, [])
-        if team.size > 1:
+        if processes.size > 1:
             may_skip = self._recipe.model is None or (self._classifier.skips and self._recipe.feed == "own")
             with catch_warnings(action="ignore", category=FutureWarning):  # older torch lacks the argument's new name
                 self._objective = nn.parallel.DistributedDataParallel(
                     self._objective, broadcast_buffers=False, find_unused_parameters=may_skip
                 )
-        draws, saved = islice(self._mix.draws(seed), done, steps), time.monotonic()
-        with progress_bar(title, steps, hidden=not (team.leads and title)) as update:
+        draws, saved = islice(self._sampler.draws(seed), done, steps), time.monotonic()
+        with progress_bar(title, steps, hidden=not (processes.leads and title)) as update:
             for first in range(done, steps, group):
-                torch.manual_seed(int(np.random.SeedSequence([seed, team.rank, first]).generate_state(1)[0]))
+                torch.manual_seed(int(np.random.SeedSequence([seed, processes.rank, first]).generate_state(1)[0]))
                 self._classifier.train()
                 batches = self._batches.prepare(first, list(islice(draws, group)))
                 losses = [self._step(batch, first + offset) for offset, batch in enumerate(batches)]
                 done = first + len(batches)
                 by_resolution = self._checked_losses(batches, losses, done)
                 if _passes(first, done, steps, _POINTS):
-                    is_probed = team.leads and _passes(first, done, steps, _PROBES)
-                    curve.append(Point(step=done, loss=by_resolution, test_accuracy=probe() if is_probed else {}))
+                    is_probed = processes.leads and _passes(first, done, steps, _PROBES)
+                    curve.append(CurvePoint(step=done, loss=by_resolution, test_accuracy=probe() if is_probed else {}))
                 is_due = done == steps or time.monotonic() - saved >= self._recipe.checkpoint_seconds
-                if checkpoint and team.leads and is_due:
+                if checkpoint and processes.leads and is_due:
                     self._save(checkpoint, fingerprint, done, curve)
                     saved = time.monotonic()
                 update(done, f"loss {np.mean(list(by_resolution.values())):.3f}")
@@ -101,8 +107,8 @@ class Loop:
         if running_statistics(self._classifier.network):
             torch.manual_seed(seed)
             self._classifier.train()
-            for size in self._mix.sizes if self._recipe.feed == "own" else [None]:
-                for count, draw in enumerate(islice(self._mix.draws(seed, size), _SETTLING_BATCHES), start=1):
+            for size in self._sampler.sizes if self._recipe.feed == "own" else [None]:
+                for count, draw in enumerate(islice(self._sampler.draws(seed, size), _SETTLING_BATCHES), start=1):
                     with with_momentum(self._classifier, 1 / count):
                         self._classifier(self._batches.prepare(0, [draw])[0].inputs)
         self._classifier.eval()
@@ -130,12 +136,13 @@ class Loop:
         targets = torch.cat([batch.targets for batch in batches])
         pools = np.concatenate([batch.pools for batch in batches])
         sums = [
-            np.bincount(pools, each.cpu().numpy(), len(self._mix.pools)) for each in (torch.cat(losses), targets.sum(1))
+            np.bincount(pools, each.cpu().numpy(), len(self._sampler.pools))
+            for each in (torch.cat(losses), targets.sum(1))
         ]
-        totals = self._team.total(torch.from_numpy(np.stack(sums))).numpy()
+        totals = self._processes.total(torch.from_numpy(np.stack(sums))).numpy()
         if not (mean := totals[0].sum() / totals[1].sum()) < _DIVERGED * math.log(targets.shape[1] + 1):
             raise self._diverged(f"reached {mean:.3g}", step)
-        names = np.array([str(pool.examples.resolution) for pool in self._mix.pools])
+        names = np.array([str(pool.examples.resolution) for pool in self._sampler.pools])
         own = {str(name): totals[:, names == name].sum(1) for name in dict.fromkeys(names)}
         return {name: round(float(loss / weight), 4) for name, (loss, weight) in own.items() if weight}
 
@@ -145,7 +152,7 @@ class Loop:
             f"now {self._recipe.optimiser.learning_rate:g}, or look for extreme values in the recordings."
         )
 
-    def _save(self, path: Path, fingerprint: str, step: int, curve: list[Point]) -> None:
+    def _save(self, path: Path, fingerprint: str, step: int, curve: list[CurvePoint]) -> None:
         facts = {"fingerprint": fingerprint, "step": step, "scaler": self._scaler.state_dict()}
         points = [point.model_dump() for point in curve]
         checkpoint = Checkpoint.of(path, self._classifier, self._optimiser, facts | {"curve": points})
@@ -153,8 +160,8 @@ class Loop:
             raise self._diverged("made weights infinite", step)
         checkpoint.write()
 
-    def _resume(self, path: Path, fingerprint: str) -> tuple[int, list[Point]]:
-        if (checkpoint := self._team.follow(lambda: Checkpoint.read(path))) is None:
+    def _resume(self, path: Path, fingerprint: str) -> tuple[int, list[CurvePoint]]:
+        if (checkpoint := self._processes.follow(lambda: Checkpoint.read(path))) is None:
             return 0, []
         facts = checkpoint.facts
         if facts["fingerprint"] != fingerprint:
@@ -164,9 +171,9 @@ class Loop:
         checkpoint.restore(self._classifier, self._optimiser)
         if facts["scaler"]:
             self._scaler.load_state_dict(facts["scaler"])
-        if self._team.leads:
+        if self._processes.leads:
             _log.info("resuming from step %s of %s", f"{facts['step']:,}", f"{self._batches.steps:,}")
-        return facts["step"], [Point(**point) for point in facts["curve"]]
+        return facts["step"], [CurvePoint(**point) for point in facts["curve"]]
 
 
 def _passes(first: int, last: int, steps: int, marks: int) -> bool:

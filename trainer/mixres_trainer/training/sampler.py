@@ -33,7 +33,7 @@ class Pool:
     """Whether its resolution is below the finest of the mix."""
 
 
-class Mix:
+class Sampler:
     """The training windows, divided into pools that are drawn in proportion. The first pool has the finest resolution.
 
     `train` marks the windows to use. Every process finds the same shares, whatever its own part of the pools holds.

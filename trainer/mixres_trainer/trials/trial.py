@@ -106,9 +106,9 @@ class Trials:
 def _train(trial: Trial, windows: Windows, train: Mask, inputs: Mapping[Resolution, Inputs]) -> Trained:
     """Train as a fit does, but on inputs that are already in memory."""
     group = ProcessGroup(device="cuda:0" if torch.cuda.is_available() else "cpu")
-    spec = JobSpec(windows=windows, recipe=trial.recipe, seed=trial.seed, team=group)
+    spec = JobSpec(windows=windows, recipe=trial.recipe, seed=trial.seed, processes=group)
     job = Job(spec, Split(train, trial.test, "a trial's"), tests_reduced=False)
-    for pool in job.mix.pools:
+    for pool in job.sampler.pools:
         pool.examples.hold(inputs[pool.examples.resolution].take(pool.examples.rows))
     job.train(None)
     rows = np.flatnonzero(trial.test)
