@@ -178,8 +178,8 @@ class Pipeline:
         stored = Counter(self.stored())
         made, accepted, refused = map(self.reported, ("made", "accepted", "refused"))
         missing = made - stored.keys()
-        lost, dropped = missing & accepted, missing & refused
-        in_memory = missing - accepted - refused
+        lost = missing & (accepted | self.reported("acknowledged"))
+        dropped, in_memory = (missing - lost) & refused, missing - lost - refused
         return {
             "made": len(made),
             "spooled": len(accepted),

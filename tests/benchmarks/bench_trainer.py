@@ -74,9 +74,9 @@ def loop_overhead(fleet, model, cache_mb, folder):
         batches, classifier = own.batches(), own.classifier
         classifier.input.calibrate(batches.sample)
         ready = [
-            (each.inputs, each.targets.argmax(1)) for each in batches.prepare(0, list(islice(own.mix.draws(0), 16)))
+            (each.inputs, each.targets.argmax(1)) for each in batches.prepare(0, list(islice(own.sampler.draws(0), 16)))
         ]
-        loop = Loop(classifier, own.mix, batches, recipe, ProcessGroup(), fine_tunes=False)
+        loop = Loop(classifier, own.sampler, batches, recipe, ProcessGroup(), fine_tunes=False)
         optimiser = recipe.optimiser.build(classifier)
 
         def real():
