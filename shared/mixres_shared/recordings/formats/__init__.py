@@ -12,7 +12,6 @@ from mixres_shared.recordings.decoding import GZIP_MAGIC, NotText, open_decoded
 from mixres_shared.recordings.formats.audio import open_audio
 from mixres_shared.recordings.formats.edge_impulse import open_edge_impulse
 from mixres_shared.recordings.formats.image import open_image
-from mixres_shared.recordings.formats.parquet import open_parquet
 from mixres_shared.recordings.formats.text import open_text
 from mixres_shared.recordings.problems import blame
 from mixres_shared.recordings.recording import Block, ReadOptions, Recording
@@ -88,6 +87,9 @@ def _open(path: Path, options: ReadOptions) -> Recording:
     except NotText:
         if start.startswith(GZIP_MAGIC):
             raise
-        # libsndfile knows more formats than are worth listing above.
-        return open_parquet(path, options) if start.startswith(b"PAR1") else open_audio(path, options)
+        if start.startswith(b"PAR1"):
+            from mixres_shared.recordings.formats.parquet import open_parquet  # pyarrow takes 37 MB to load.
+
+            return open_parquet(path, options)
+        return open_audio(path, options)  # libsndfile knows more formats than are worth listing above.
     return open_edge_impulse(path, options) if is_json else open_text(path, options)
