@@ -16,8 +16,8 @@ from mixres_device.sources.source import Source
 from mixres_shared.errors import MixresError
 from mixres_shared.names import name_from
 from mixres_shared.recordings.collection import Entry, find_recordings, split_recordings
-from mixres_shared.windowing.capture import infer_stream
 from mixres_shared.windowing.settings import StreamSettings
+from mixres_shared.windowing.windower import infer_stream
 from mixres_shared.wire.signed import FleetIdentity
 
 MAX_AT_ONCE = 100

@@ -11,8 +11,8 @@ from mixres_device.control.ceiling import Ceiling
 from mixres_device.sources.source import SourceContext
 from mixres_shared.errors import MixresError
 from mixres_shared.stream import Stream
-from mixres_shared.windowing.capture import Capture, WarningLog, Windower
 from mixres_shared.windowing.settings import StreamSettings
+from mixres_shared.windowing.windower import Capture, WarningLog, Windower
 
 _LONGEST_AWAITED_SECONDS = 30
 """A check waits for a live source's first whole window only if windows are no longer than this."""

@@ -15,8 +15,8 @@ from mixres_device.spool.spool import Spool
 from mixres_device.state import write_state
 from mixres_shared.errors import MixresError
 from mixres_shared.stream import Stream
-from mixres_shared.windowing.capture import SAME_RATE, Capture
 from mixres_shared.windowing.channels import ChannelMap
+from mixres_shared.windowing.windower import SAME_RATE, Capture
 from mixres_shared.wire.message import Message
 
 _log = logging.getLogger(__name__)

@@ -19,7 +19,7 @@ from mixres_device.spool.spool import Lane, Spool
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.resolution import FULL, Resolution
 from mixres_shared.stream import Stream, Window
-from mixres_shared.windowing.capture import Capture, WarningLog, Windower
+from mixres_shared.windowing.windower import Capture, WarningLog, Windower
 from mixres_shared.wire.batch import Prediction
 from mixres_shared.wire.control import StreamState
 

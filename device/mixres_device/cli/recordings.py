@@ -18,8 +18,8 @@ from mixres_shared.recordings.describe import Description, describe
 from mixres_shared.signal.resolution import Resolution, default_resolution, parse_resolution
 from mixres_shared.stream import Stream, Window
 from mixres_shared.terminal import print_json, print_table, printable
-from mixres_shared.windowing.capture import Capture, Windower
 from mixres_shared.windowing.settings import StreamSettings
+from mixres_shared.windowing.windower import Capture, Windower
 from mixres_shared.wire.batch import BATCH_DELAY_SECONDS, BatchHeader, encode_batch, summary_rows
 
 _MAX_VALUES = 5_000_000

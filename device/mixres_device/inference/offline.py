@@ -10,8 +10,8 @@ from mixres_shared.model import Model
 from mixres_shared.recordings import ReadOptions
 from mixres_shared.recordings.collection import Entry, find_recordings
 from mixres_shared.recordings.table.rate import NoRate
-from mixres_shared.windowing.capture import Capture, WarningLog, Windower, open_capture
 from mixres_shared.windowing.settings import StreamSettings
+from mixres_shared.windowing.windower import Capture, WarningLog, Windower, open_capture
 
 _GROUP_WINDOWS = 32
 

@@ -23,8 +23,8 @@ from mixres_shared.recordings.collection import (
 )
 from mixres_shared.recordings.intervals import is_per_recording, labels_path
 from mixres_shared.stream import Stream
-from mixres_shared.windowing.capture import Capture, infer_stream, open_capture
 from mixres_shared.windowing.settings import Positive
+from mixres_shared.windowing.windower import Capture, infer_stream, open_capture
 
 _TRIED_FILES = 200
 _UNFINISHED = (".part", ".partial", ".tmp", ".crdownload", ".filepart", "~")

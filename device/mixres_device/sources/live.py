@@ -14,8 +14,8 @@ import numpy as np
 from mixres_device.sources.source import Source, SourceContext, Stalled, random_identity
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings import Block, Recording
-from mixres_shared.windowing.capture import Capture
 from mixres_shared.windowing.settings import Positive
+from mixres_shared.windowing.windower import Capture
 
 Piece = TypeVar("Piece", bound=Sized)
 """What a source reads at one go. Its length is its size in bytes."""

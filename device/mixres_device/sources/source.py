@@ -13,8 +13,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings import ReadOptions
 from mixres_shared.stream import Stream
-from mixres_shared.windowing.capture import Capture
 from mixres_shared.windowing.settings import Positive, StreamSettings
+from mixres_shared.windowing.windower import Capture
 
 
 def from_config_folder(path: Path, info: ValidationInfo) -> Path:

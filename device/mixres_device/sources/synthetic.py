@@ -13,8 +13,8 @@ from mixres_device.sources.source import Source, SourceContext, random_identity
 from mixres_shared import synthetic
 from mixres_shared.recordings import Block, Recording
 from mixres_shared.stream import Stream
-from mixres_shared.windowing.capture import Capture
 from mixres_shared.windowing.settings import Positive
+from mixres_shared.windowing.windower import Capture
 
 
 class Synthetic(Source):

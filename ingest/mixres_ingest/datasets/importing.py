@@ -17,8 +17,8 @@ from mixres_shared.recordings.collection import Entry, find_recordings, split_re
 from mixres_shared.signal.resolution import Resolution, Summary, parse_resolution
 from mixres_shared.stream import Stream
 from mixres_shared.terminal import track
-from mixres_shared.windowing.capture import WarningLog, Windower, infer_stream, open_capture
 from mixres_shared.windowing.settings import StreamSettings
+from mixres_shared.windowing.windower import WarningLog, Windower, infer_stream, open_capture
 from mixres_shared.wire.batch import summary_rows
 
 _COMMIT_VALUES = 8_000_000

@@ -24,8 +24,8 @@ from mixres_shared.flags import MixedCollectionFlags, ReadingFlags
 from mixres_shared.picks import natural_order
 from mixres_shared.recordings.collection import TENTH, Entry, find_recordings, split_recordings
 from mixres_shared.signal.resolution import default_resolution, parse_resolution
-from mixres_shared.windowing.capture import infer_stream
 from mixres_shared.windowing.settings import StreamSettings
+from mixres_shared.windowing.windower import infer_stream
 
 AUTO = "auto"
 """Given in place of a resolution, this asks for the one that `trainer plan` recommends."""

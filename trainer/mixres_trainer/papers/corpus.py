@@ -15,8 +15,8 @@ from mixres_shared.picks import natural_order
 from mixres_shared.recordings import ReadOptions
 from mixres_shared.recordings.collection import TENTH, Entry, find_recordings, split_recordings
 from mixres_shared.terminal import track
-from mixres_shared.windowing.capture import WarningLog, Windower, infer_stream, open_capture
 from mixres_shared.windowing.settings import StreamSettings
+from mixres_shared.windowing.windower import WarningLog, Windower, infer_stream, open_capture
 from mixres_trainer.data.arrays import Arrays
 from mixres_trainer.papers.published import Picture, Published, find_published
 from mixres_trainer.trials.sample import Sample

@@ -18,8 +18,8 @@ from mixres_shared.recordings import ReadOptions
 from mixres_shared.recordings.collection import find_recordings, split_recordings
 from mixres_shared.signal.methods.wavelet import Wavelet
 from mixres_shared.stream import Stream
-from mixres_shared.windowing.capture import Windower, infer_stream, open_capture
 from mixres_shared.windowing.settings import StreamSettings
+from mixres_shared.windowing.windower import Windower, infer_stream, open_capture
 from mixres_trainer.theory.influence import Influence, concatenate, expand
 
 LEVELS = 3

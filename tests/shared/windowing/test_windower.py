@@ -11,8 +11,8 @@ from mixres_shared.errors import MixresError
 from mixres_shared.recordings import Block, Recording
 from mixres_shared.signal.resolution import FULL, parse_resolution
 from mixres_shared.stream import Stream
-from mixres_shared.windowing.capture import Capture, Windower
 from mixres_shared.windowing.settings import StreamSettings
+from mixres_shared.windowing.windower import Capture, Windower
 
 XYZ = ("x", "y", "z")
 STREAM = Stream(name="motion", kind="sensor", channels=XYZ, units=("g",) * 3, rate_hz=50, shape=(50,))
