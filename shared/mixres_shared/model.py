@@ -99,7 +99,7 @@ class Model:
             self.stream = self.card.front_end.stream
             self.resolutions = list(filter(is_allowed, self.card.resolutions))
             if not self.resolutions:
-                raise MixresError("the model was not validated on any resolution that this device's ceiling allows")
+                raise MixresError("the model was not trained on any resolution within this private device's ceiling")
             self.classify([Window(Origin(0, 0, 1), np.zeros((len(self.stream.channels), *self.stream.shape)))])
 
     def classify(self, windows: Sequence[Window], resolution: Resolution | None = None) -> list[tuple[str, float]]:

@@ -27,7 +27,7 @@ def figure(pattern, text):
 def test_the_tutorial_does_what_it_shows(tmp_path, real_data):
     (tmp_path / "digits").symlink_to(real_data("fsdd"))
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    port, printed = free_port(), ""
+    port, printed, both = free_port(), "", {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with ExitStack() as stack:
         for kind, block in re.findall(r"```(console|toml)\n(.*?)```", PAGE, re.DOTALL):
             if kind == "toml":
@@ -38,7 +38,7 @@ def test_the_tutorial_does_what_it_shows(tmp_path, real_data):
                 command, _, shown = step.partition("\n")
                 if command == "ingest serve":  # the usual ports may be taken
                     flags = ["--port", port, "--http", free_port()]
-                    service = started("ingest", "serve", *flags, cwd=tmp_path, stdout=subprocess.PIPE, text=True)
+                    service = started("ingest", "serve", *flags, cwd=tmp_path, **both, text=True)
                     output = stack.enter_context(service).stdout.readline()
                 else:
                     if command.startswith(("device emulate", "device init")):

@@ -116,7 +116,7 @@ class Feed:
         self._has_ended = True
 
     def _begin(self, stream: Stream) -> None:
-        """Take up a form of the stream. Raises MixresError if the config would pass its own ceiling."""
+        """Start to use this definition of the stream. Raises MixresError if the config exceeds its own ceiling."""
         self._plan = SendPlan(self._device, stream, self._control.policies.current)
         cutting = f"{stream.model_dump_json()} {self._config.hop_seconds}"
         self._lane_key = hashlib.sha256(cutting.encode()).hexdigest()[:12]
@@ -214,7 +214,7 @@ class Feed:
             if (ring := self._control.requests.rings[self.name]).is_kept:
                 ring.keep(new, stream)
             if plan.sends_summaries(has_model=release is not None):
-                self._send_share([window for window in new if plan.is_in_share(window.origin)], plan)
+                self._spool_full_share([window for window in new if plan.is_in_share(window.origin)], plan)
                 self._summarise(lane, new, plan)
         if release and (new := self._not_yet_in(prediction_lane(stream, self._lane_key, release.number), on_duty)):
             self._runner.submit(stream, self._lane_key, new, can_wait=self.source.can_wait)
@@ -226,11 +226,8 @@ class Feed:
         taken = self._runner.publish(lane, marks, can_wait=self.source.can_wait) if marks else 0
         self._spool.counters.add({"withheld_speech": len(marks), "dropped_disk_full_predictions": len(marks) - taken})
 
-    def _send_share(self, windows: Sequence[Window], plan: SendPlan) -> None:
-        """Spool windows at full resolution.
-
-        Their summaries go too: they cost little, and go first if bytes are short.
-        """
+    def _spool_full_share(self, windows: Sequence[Window], plan: SendPlan) -> None:
+        """Spool copies of windows at full resolution. Their summaries are spooled too, and are sent before these."""
         if windows:
             lane, taken = Lane("summaries", plan.stream, f"{self._lane_key}/full", is_detail=True), 0
             if self.source.can_wait or plan.has_room_for_share(self._spool):

@@ -182,7 +182,7 @@ def _print_status(status: Status) -> None:
     for name, each in status.streams.items():
         cells = (name, each.source, each.resolution, each.windows, _utc(each.last_window), each.label, each.release)
         rows.append(["" if cell is None else cell for cell in cells])
-    print_table(("stream", "source", "resolution", "windows", "last window", "label", "release"), rows)
+    print_table(("stream", "source", "resolution", "windows this run", "last window", "label", "release"), rows)
     if status.counts:
         print_table(("so far", ""), ((name.replace("_", " "), count) for name, count in sorted(status.counts.items())))
     if status.policy:
@@ -195,13 +195,13 @@ def _print_status(status: Status) -> None:
         if each.classifies_at:
             print(f"{name} is classified at {each.classifies_at}, in {each.latency_ms} ms a window.")
         if each.fetching:
-            print(f"{name} is fetching release {each.fetching}.")
+            print(f"{name} {'is' if status.running else 'will resume'} fetching release {each.fetching}.")
         if each.problem:
             print(printable(f"{name}: {each.problem}"))
 
 
 def label(
-    text: Annotated[str | None, Argument(metavar="[LABEL]", help="What is going on now.", show_default=False)] = None,
+    text: Annotated[str | None, Argument(metavar="LABEL", help="What is going on now.", show_default=False)] = None,
     clear: Annotated[bool, Option("--clear", help="Stop labelling.")] = False,
     duration: Annotated[
         str | None, Option("--for", metavar="TIME", help="Hold it this long, like 90s or 8h, even across restarts.")

@@ -37,7 +37,7 @@ def init(
     link: BrokerFlags,
     bundle: Annotated[Path | None, Argument(help="What `ingest enroll` wrote.", show_default=False)] = None,
     source: Annotated[str | None, Option(metavar="TYPE", help=_SOURCE_HELP)] = None,
-    name: Annotated[str | None, Option("--name", metavar="NAME", help="Its name. [default: from the host's]")] = None,
+    name: Annotated[str | None, Option("--name", metavar="NAME", help="[default: the machine's name]")] = None,
     private: Annotated[bool, Option("--private", help="Withhold speech, and send other sound coarsely.")] = False,
     systemd: Annotated[bool, Option("--systemd", help="Also write a systemd unit for the config.")] = False,
     config: ConfigFile = DEFAULT_CONFIG,

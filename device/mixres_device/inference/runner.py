@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from mixres_device.control.releases import Release, Releases
+from mixres_device.control.releases import Releases, RunningRelease
 from mixres_device.inference.hooks import Hooks
 from mixres_device.spool.spool import Lane, Spool
 from mixres_shared.errors import MixresError
@@ -50,9 +50,9 @@ class ModelRunner:
         self._jobs: queue.Queue[_Job] = queue.Queue()
         self._turns = threading.Semaphore(2)
         """Sources that can wait queue two jobs at most, which leaves the rest of the queue to those that cannot."""
-        self._at_work: tuple[Release, float] | None = None
+        self._at_work: tuple[RunningRelease, float] | None = None
         """The release that is classifying now, and the monotonic time from which it counts as hung."""
-        self._failures: dict[str, tuple[int, int, Release | None]] = {}
+        self._failures: dict[str, tuple[int, int, RunningRelease | None]] = {}
         """For each stream whose last windows failed: the release's number, its failures in a row, and the release
         before.
         """
@@ -117,7 +117,7 @@ class ModelRunner:
             taken = self.publish(lane, predictions, can_wait=job.can_wait)
         self._spool.counters.add({"unclassified": len(job.windows) - taken})
 
-    def _classify(self, release: Release, job: _Job) -> list[Prediction]:
+    def _classify(self, release: RunningRelease, job: _Job) -> list[Prediction]:
         pace, count = release.pace, len(job.windows)
         with self._releases.crashes.blaming(job.stream.name, release.number):
             resolution, began = pace.resolution, time.monotonic()
@@ -135,7 +135,7 @@ class ModelRunner:
         pairs = zip(job.windows, answers, strict=True)
         return [Prediction(each.origin, resolution, release.number, *answer) for each, answer in pairs]
 
-    def _fall_back(self, release: Release, job: _Job, error: MixresError) -> list[Prediction]:
+    def _fall_back(self, release: RunningRelease, job: _Job, error: MixresError) -> list[Prediction]:
         """Try a failed job on the previous release.
 
         If that fails too, the windows are at fault and the release stays.

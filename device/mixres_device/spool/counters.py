@@ -27,7 +27,7 @@ _MEANINGS = {
     "unconfirmed": "the spool is full, so windows are evicted that were sent but have no receipt",
     "dropped_disk_full": "the disk is full, so new windows are dropped",
     "hook_missed": "the hook fails or does not keep up, so it misses some predictions",
-    "unclassified": "the model does not keep up or fails, so some windows get no prediction",
+    "unclassified": "no model has been released, or it does not keep up or fails, so some windows get no prediction",
 }
 
 

@@ -311,7 +311,8 @@ def _count_name(table: TableName, is_detail: bool, reason: str) -> str:
 def _estimate_bytes(summary: Summary) -> float:
     """Estimate what a summary adds to a batch.
 
-    Codes seldom take more than the bits that their range needs. Half a bit at least bounds the values in one batch.
+    Codes seldom take more than the bits that their range needs. Each counts as half a bit or more, so that a
+    batch of constant windows cannot grow without limit.
     """
     codes = summary.quantised.codes
     bits = max(0.5, math.log2(int(codes.max(initial=0)) + 1))

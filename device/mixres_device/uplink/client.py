@@ -50,7 +50,7 @@ class Uplink:
         self.summary_bytes = 0
         """The size of all payloads that carried summaries, resends included."""
         self.last_progress = time.monotonic()
-        """The monotonic time at which something last moved or waited for the budget, or at which ingest's wait ends."""
+        """The monotonic time of the last progress. Waiting for the budget, or as ingest asked, counts as progress."""
         self.retry_reason: str | None = None
         """Why ingest last asked for a batch to be sent again, until it settles one."""
         self.is_rationed = False

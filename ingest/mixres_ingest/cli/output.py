@@ -36,9 +36,9 @@ def print_status(report: dict[str, Any]) -> None:
         print_table(("request", *keys[1:-1], ""), rows)
     if report["raw_bytes"]:
         print(
-            f"At version {report['version']}, the summaries take {report['stored_bytes']:,} bytes in the store: "
-            f"{report['stored_bytes'] / report['raw_bytes']:.1%} of the {report['raw_bytes']:,} that all windows "
-            "would take at full resolution and 16 bits."
+            f"At version {report['version']}, the store takes {report['stored_bytes']:,} bytes, its full-resolution "
+            f"windows included. That is {report['stored_bytes'] / report['raw_bytes']:.1%} of the "
+            f"{report['raw_bytes']:,} that all windows would take as 16-bit samples."
         )
     if report["quarantined"]:
         print(f"Rejected batches in the store's quarantine: {report['quarantined']:,}.")

@@ -109,7 +109,7 @@ def _parse_changes(given: Mapping[str, object]) -> dict[str, Any]:
 
 
 def _warn_of_ceilings(publisher: Publisher, numbers: list[int]) -> None:
-    """Warn of devices that may refuse one of the new policies, because it could pass their own ceiling."""
+    """Warn of devices that may refuse one of the new policies, because it could exceed their own ceiling."""
     limited = []
     for name, sighting in publisher.devices.listening().items():
         if (entry := publisher.ledger.policy_for(name)) and entry.number in numbers:
@@ -118,8 +118,8 @@ def _warn_of_ceilings(publisher: Publisher, numbers: list[int]) -> None:
                 limited.append(name)
     if limited:
         _log.warning(
-            "%s may refuse the whole policy but for its budget, for passing a ceiling. "
-            "To spare a device that: ingest policy --device NAME --resolution none --full-share none",
+            "The policy may exceed the ceiling of %s, and such a device takes only its budget. "
+            "To exempt one, run: ingest policy --device NAME --resolution none --full-share none",
             ", ".join(sorted(limited, key=natural_order)[:20]),
         )
 

@@ -59,7 +59,11 @@ class Resolution:
         return (self == FULL, math.prod(self.shape(stream)))
 
     def summarise(self, windows: Sequence[Window], stream: Stream) -> list["Summary"]:
-        """Summarise each window at this resolution, or at its sensor's own rate if that keeps fewer values."""
+        """Summarise each window at this resolution.
+
+        A window from a sensor that is slower still becomes `lowpass` at that sensor's rate, so a summary's resolution
+        may differ from this one.
+        """
         summaries = []
         channels = len(stream.channels)
         most = max(1, _GROUP_VALUES // (channels * math.prod(stream.shape)))

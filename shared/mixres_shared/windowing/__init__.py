@@ -1,4 +1,4 @@
 """Cuts a recording into a stream's windows, for devices and for `ingest import` alike.
 
-Start at `capture.Windower`. It finds the stream's `channels` in the recording, and cuts them on a regular `grid`.
+Start at `windower.Windower`. It finds the stream's `channels` in the recording, and cuts them on a regular `grid`.
 """

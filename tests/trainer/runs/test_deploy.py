@@ -145,5 +145,10 @@ def test_an_unnamed_run_is_neither_a_baseline_nor_older_than_the_last_fit(fleet,
     for command in ("deploy", "evaluate", "export"):
         with pytest.raises(MixresError, match=f"Name the run: {tmp_path / 'mine'}, or {first.folder}"):
             CliRunner().invoke(app, [command, "--fleet", str(fleet.folder)], catch_exceptions=False)
+    hidden, baseline = first.folder.rename(tmp_path / "hidden"), fit(fleet, steps=1, full_only=True)
+    with pytest.raises(MixresError, match=f"is a --full-only baseline.*or {tmp_path / 'mine'}"):
+        deploy(fleet, force=True)
+    hidden.rename(first.folder)
+    shutil.rmtree(baseline.folder)
     shutil.rmtree(tmp_path / "mine")
     assert fleet.model(deploy(fleet, force=True).number) == first.model.read_bytes()

@@ -13,7 +13,7 @@ from mixres_trainer.cli import demo, experiment, plan, runs
 app = App("Fit models on a fleet's store, and deploy them to its devices.")
 app.add(demo.demo, example="trainer demo --data digits --pattern '{label}_{subject}_{take}.wav' --test take=0,1")
 app.add(runs.fit, example="trainer fit --model arrn --test subject=7,8")
-app.add(runs.evaluate, example="trainer evaluate --resolution wavelet:db2/2,wavelet:db2/4")
+app.add(runs.evaluate, example="trainer evaluate --test subject=9")
 app.add(runs.export, example="trainer export --int8")
 app.add(runs.deploy, example="trainer deploy --stages 10,50")
 app.add(runs.rollback, example="trainer rollback --to 1")

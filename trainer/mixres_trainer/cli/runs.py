@@ -89,8 +89,9 @@ def fit(
         print_result(run.model_dump(mode="json") | paths)
         return
     _print_evaluation(run, *([tables.by_fold(run.folds)] if run.folds else []))
-    command = shlex.join(["trainer", "deploy", *([str(run.folder)] if out or training.full_only else [])])
-    print(printable(f"Wrote {run.model} and {run.report.name}. Send the model to the devices with `{command}`."))
+    command = shlex.join(["trainer", "deploy", *([str(run.folder)] if out else [])])
+    advice = "" if training.full_only else f" Send the model to the devices with `{command}`."
+    print(printable(f"Wrote {run.model} and {run.report.name}.{advice}"))
 
 
 def evaluate(
@@ -114,7 +115,7 @@ def evaluate(
 
 def export(
     run: flags.RunFolder = None,
-    int8: Annotated[bool, Option("--int8", help="Quantise, if that is faster or smaller for under a point.")] = False,
+    int8: Annotated[bool, Option("--int8", help="Use 8 bits, if that pays and loses under a point.")] = False,
     out: Annotated[Path | None, Option(metavar="FILE", help="The model file. [default: in the run's folder]")] = None,
     fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
     as_json: flags.Json = False,

@@ -10,7 +10,7 @@ from mixres_shared.amounts import about_bytes, about_seconds
 from mixres_shared.errors import MixresError
 from mixres_shared.model import Model
 from mixres_trainer.runs.release_checks import check_model
-from mixres_trainer.runs.run import Run, RunLike, fleet_runs, latest_run, model_file, open_run
+from mixres_trainer.runs.run import Run, RunLike, fleet_runs, latest_run, model_file, open_run, run_elsewhere
 
 _log = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ def _default_run(fleet: Fleet) -> Run:
     """Return the latest run. A baseline is fitted only to be measured, so refuse one while there is another run."""
     latest = latest_run(fleet.folder)
     if latest.config.full_only:
-        for other in fleet_runs(fleet.folder):
+        for other in filter(None, [*fleet_runs(fleet.folder), run_elsewhere(fleet.folder)]):
             if not other.config.full_only and other.stream == latest.stream:
                 raise MixresError(
                     f"The latest run, {latest.folder}, is a --full-only baseline, which left the summaries out. "

@@ -177,7 +177,7 @@ def fleet_runs(fleet_folder: Path) -> list[Run]:
 
 def latest_run(fleet_folder: Path) -> Run:
     """Return the run that a command takes when none is named. Refuse if a later fit was written outside the fleet."""
-    runs, elsewhere = fleet_runs(fleet_folder), _run_elsewhere(fleet_folder)
+    runs, elsewhere = fleet_runs(fleet_folder), run_elsewhere(fleet_folder)
     if elsewhere and (not runs or elsewhere.created > runs[0].created):
         other = f", or {runs[0].folder}" if runs else ""
         raise MixresError(f"The latest fit was written outside the fleet. Name the run: {elsewhere.folder}{other}.")
@@ -196,7 +196,7 @@ def note_if_elsewhere(run: Run, fleet_folder: Path) -> None:
             write_atomically(runs / _ELSEWHERE, note.encode())
 
 
-def _run_elsewhere(fleet_folder: Path) -> Run | None:
+def run_elsewhere(fleet_folder: Path) -> Run | None:
     """Return the last run that was written outside the fleet, if it is still there."""
     try:
         return Run.open(json.loads((fleet_folder / "runs" / _ELSEWHERE).read_bytes())["folder"])

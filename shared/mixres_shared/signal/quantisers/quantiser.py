@@ -19,7 +19,12 @@ No value lies below it. Only the method `bands` has one, and a quantiser is free
 
 
 class Quantised(NamedTuple):
-    """One window as a summary stores it. The sizes and dtypes are fixed, and the quantiser says what they mean."""
+    """One window as a summary stores it. The sizes and dtypes are fixed, and the quantiser says what they mean.
+
+    All three travel with every window. An arbitrary float costs nearly 8 bytes, so draw steps from few values, such as
+    powers of two. Keep codes small and not negative, since batches are sized and packed by the largest. To keep a real
+    number such as a mean, store it as an offset, in units of the step.
+    """
 
     steps: NDArray[np.float64]
     """One positive number below LARGEST_VALUE for each channel. A quantiser that needs no step stores ones."""
@@ -35,6 +40,9 @@ class Quantiser(ABC):
     A quantiser is a frozen dataclass that holds all it needs: a step, a number of bits, or a codebook. Devices call
     `encode`, ingest calls `find_fault` on what arrives, and whoever reads the store calls `decode`. A window's codes
     must not depend on any other window. Entropy coding comes later, over a whole batch, in `wire.batch`.
+
+    The tests hold every class in QUANTISERS to this contract. They also ask that one of its example spellings gives
+    each channel of a sine back to within half of its mean deviation, whatever the channel's offset and scale.
     """
 
     syntax: ClassVar[str]

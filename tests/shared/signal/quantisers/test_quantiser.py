@@ -63,9 +63,10 @@ def test_a_quantiser_keeps_the_contract(kind, shape, floor):
 
 @pytest.mark.parametrize("kind", QUANTISERS)
 def test_a_quantiser_at_its_finest_gives_the_signal_back(kind):
-    wave = np.sin(np.arange(CHANNELS * 64) / 5).reshape(CHANNELS, 64)
-    decoded = [each.decode(each.encode(wave, CHANNELS, None)[0], (64,), None) for each in examples(kind)]
-    assert min(np.abs(each - wave).mean() for each in decoded) < np.abs(wave).mean() / 2
+    wave = np.sin(np.arange(CHANNELS * 64) / 5).reshape(CHANNELS, 64) * [[1], [100], [2]]
+    signal = wave + np.array([[0], [-500], [9.81]])
+    decoded = [each.decode(each.encode(signal, CHANNELS, None)[0], (64,), None) for each in examples(kind)]
+    assert any((np.abs(each - signal).mean(axis=1) < np.abs(wave).mean(axis=1) / 2).all() for each in decoded)
 
 
 @pytest.mark.parametrize("kind", QUANTISERS)
