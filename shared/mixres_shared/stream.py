@@ -38,6 +38,8 @@ class Stream(BaseModel):
     rate_hz: float | None = Field(default=None, gt=0, le=1e7)
     shape: tuple[Annotated[int, Field(ge=1)], ...]
     """A window's size along each axis: (samples,), or (height, width)."""
+    hop: Annotated[int, Field(ge=1, lt=2**62)] | None = Field(default=None, exclude_if=lambda hop: hop is None)
+    """The samples from one window's start to the next. None means that windows follow each other without overlap."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -58,21 +60,35 @@ class Stream(BaseModel):
         return self.shape[0] / self.rate_hz if self.rate_hz else 0.0
 
     @property
+    def hop_seconds(self) -> float:
+        """The time from one window's start to the next, which is zero for images."""
+        return self.hop / self.rate_hz if self.hop and self.rate_hz else self.window_seconds
+
+    @property
     def default_view(self) -> View:
         """The view that models read unless told otherwise: the spectrum for audio, else the waveform."""
         return "spectrum" if self.kind == "audio" else "waveform"
 
+    @property
+    def form(self) -> str:
+        """The definition as JSON, without its units and its hop. Streams that match have the same form."""
+        return self.model_dump_json(exclude={"units", "hop"})
+
     def matches(self, other: "Stream") -> bool:
-        """Return whether windows of the two streams can be mixed. Units count only where both state them."""
+        """Return whether windows of the two streams can be mixed.
+
+        Their hops may differ, and units count only where both state them.
+        """
         same_units = all(a == b for a, b in zip(self.units, other.units, strict=False) if a and b)
-        return same_units and self.model_dump(exclude={"units"}) == other.model_dump(exclude={"units"})
+        return same_units and self.form == other.form
 
     def __str__(self) -> str:
         channels = ", ".join(self.channels)
         if self.rate_hz is None:
             return f"images of {self.shape[0]}×{self.shape[1]} ({channels})"
         units = f" in {', '.join(dict.fromkeys(filter(None, self.units)))}" if any(self.units) else ""
-        return f"{channels}{units} at {self.rate_hz:g} Hz, in windows of {self.window_seconds:g} s"
+        hop = f" every {self.hop_seconds:g} s" if self.hop else ""
+        return f"{channels}{units} at {self.rate_hz:g} Hz, in windows of {self.window_seconds:g} s{hop}"
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""Batches: rows of summaries or predictions as one small Parquet file, with a header in the file's metadata."""
+"""Batches: rows of summaries or annotations as one small Parquet file, with a header in the file's metadata."""
 
 import io
 import json
@@ -11,12 +11,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import Field
 
+from mixres_shared.annotation import Annotation
+from mixres_shared.names import Name
 from mixres_shared.signal.quantisers.quantiser import Quantised
 from mixres_shared.signal.resolution import Resolution, Summary, parse_resolution
 from mixres_shared.stream import Origin, Stream
 from mixres_shared.wire.message import Message, add_digest
 
-TableName = Literal["summaries", "predictions"]
+TableName = Literal["summaries", "annotations", "predictions"]
+"""What a batch holds. Only format 1 wrote `predictions`, which ingest stores as annotations."""
 HEADER_KEY = "mixres"
 MAX_BATCH_ROWS = 20_000
 MAX_BATCH_VALUES = 2**23
@@ -57,6 +60,23 @@ SCHEMAS: dict[TableName, pa.Schema] = {
             _required_list("codes", pa.int32()),
         ]
     ),
+    "annotations": pa.schema(
+        [
+            _required("recording", pa.int64()),
+            _required("start", pa.int64()),
+            _required("length", pa.int64()),
+            pa.field("time", pa.timestamp("us", "UTC")),
+            pa.field("subject", pa.string()),
+            _required("target", pa.string()),
+            _required("source", pa.string()),
+            pa.field("label", pa.string()),
+            pa.field("tags", pa.list_(_required("element", pa.string()))),
+            pa.field("value", pa.float64()),
+            pa.field("confidence", pa.float32()),
+            pa.field("release", pa.int64()),
+            pa.field("resolution", pa.string()),
+        ]
+    ),
     "predictions": pa.schema(
         [
             *_WINDOW_COLUMNS,
@@ -83,6 +103,18 @@ def summary_rows(summaries: Sequence[Summary]) -> pa.RecordBatch:
     """Return the summaries as rows of the schema `summaries`."""
     lists = {name: [getattr(each.quantised, name) for each in summaries] for name in Quantised._fields}
     return pa.RecordBatch.from_pydict(_window_columns(summaries) | lists, SCHEMAS["summaries"])
+
+
+def annotation_rows(annotations: Sequence[Annotation]) -> pa.RecordBatch:
+    """Return the annotations as rows of the schema `annotations`."""
+    columns = {name: [getattr(each.origin, name) for each in annotations] for name in ("recording", "start", "length")}
+    columns["time"] = [each.origin.time_us for each in annotations]
+    columns["subject"] = [each.origin.subject for each in annotations]
+    for name in ("target", "source", "confidence", "release", "resolution"):
+        columns[name] = [getattr(each, name) for each in annotations]
+    for name, kind in (("label", str), ("tags", tuple), ("value", float | int)):
+        columns[name] = [each.value if isinstance(each.value, kind) else None for each in annotations]
+    return pa.RecordBatch.from_pydict(columns, SCHEMAS["annotations"])
 
 
 def prediction_rows(predictions: Sequence[Prediction]) -> pa.RecordBatch:
@@ -115,12 +147,19 @@ def _window_columns(items: Sequence[Summary] | Sequence[Prediction]) -> dict[str
 class BatchHeader(Message):
     """Says which table and stream a batch's rows belong to, and which of its device's batches it is."""
 
+    FORMAT = 2
+    LEAN = True
+
     table: TableName
     epoch: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
     """A random id that the agent draws each time it starts."""
     number: int = Field(ge=0, lt=2**63)
     """The batch's position among those of its epoch."""
     stream: Stream
+    device: Name | None = None
+    """The device's name when it made the batch. Over MQTT it proves nothing, since the topic says who the sender is."""
+    edition: int = Field(default=0, ge=0, lt=2**63)
+    """Summaries replace their recording's of a lower edition, and annotations its others of the same target."""
 
 
 def encode_batch(header: BatchHeader, rows: pa.Table) -> bytes:

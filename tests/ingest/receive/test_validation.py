@@ -83,10 +83,10 @@ def test_a_batch_from_another_writer_is_stored(fleet, deliver, options):
 
 def test_damage_and_a_newer_format_mean_retry(fleet, deliver):
     payload = batch()
-    newer = payload.replace(check_digest(payload).encode(), b"0" * 32).replace(b'"format":1', b'"format":2')
+    newer = payload.replace(check_digest(payload).encode(), b"0" * 32).replace(b'"format":2', b'"format":3')
     receipts = deliver(payload[:-9], add_digest(newer))
     assert [receipt.status for receipt in receipts] == ["retry"] * 2
-    assert "format 2" in receipts[1].reason
+    assert "format 3" in receipts[1].reason
     assert fleet.status()["summaries"] == 0
 
 
