@@ -106,7 +106,10 @@ def run_agent(
         for name in config.streams:
             CurrentLabel(config.state, name).begin_run()
         spool = Spool(
-            config.state / "spool", max_bytes=config.spool_max_bytes, batch_delay_seconds=config.batch_delay_seconds
+            config.state / "spool",
+            max_bytes=config.spool_max_bytes,
+            batch_delay_seconds=config.batch_delay_seconds,
+            device=config.name,
         )
         stack.enter_context(closing(spool))
         control = Controller(config, spool)

@@ -1,36 +1,13 @@
-"""A journal is a batch in the making.
-
-It holds a header and then groups of rows, each in a frame of its own, so that damage costs only that group.
-"""
+"""Writing a journal, which is a batch in the making. Its format is in `mixres_shared.wire.journal`."""
 
 import os
-import struct
 import time
-import zlib
-from dataclasses import dataclass
 from pathlib import Path
 
 import pyarrow as pa
 
 from mixres_shared.disk import sync
-from mixres_shared.wire.batch import SCHEMAS, BatchHeader
-from mixres_shared.wire.message import Damaged, Message
-
-_MAGIC = b"MXJ1"
-_FRAME = struct.Struct("<4sIII")
-"""A frame begins with the magic, the CRC-32 of all that follows, its body's length, and the number of rows before it.
-"""
-_FRAMES_AT_ONCE = 64
-"""An opened frame takes some 6 kB however few its rows, so frames are joined as they are read."""
-
-
-class JournalHeader(Message):
-    """A journal's first frame, which holds the header of the batch that it will become."""
-
-    batch: BatchHeader
-    lane: str
-    """The key of the rows' lane, by which a restart can tell which windows it has spooled."""
-    is_detail: bool = False
+from mixres_shared.wire.journal import JournalHeader, frame
 
 
 class Journal:
@@ -59,7 +36,8 @@ class Journal:
         self._write(rows.serialize().to_pybytes())
         self.rows += len(rows)
         self.estimate += estimate
-        self.last_starts |= last_starts(rows)
+        for recording, start in last_starts(rows).items():
+            self.last_starts[recording] = max(start, self.last_starts.get(recording, start))
 
     def sync(self) -> None:
         """Make the rows so far, and the file's name, survive a power cut."""
@@ -75,67 +53,18 @@ class Journal:
 
     def _write(self, body: bytes) -> None:
         """Write a whole frame, or on a full disk, nothing."""
-        checked = struct.pack("<II", len(body), self.rows) + body
-        left = memoryview(_MAGIC + struct.pack("<I", zlib.crc32(checked)) + checked)
+        whole = frame(body, self.rows)
+        left = memoryview(whole)
         try:
             while left:
                 left = left[os.write(self._descriptor, left) :]
         except OSError:
             os.ftruncate(self._descriptor, self.size)
             raise
-        self.size += _FRAME.size + len(body)
+        self.size += len(whole)
         self._is_synced = False
 
 
-@dataclass(frozen=True)
-class JournalContent:
-    """All that could be read from a journal file."""
-
-    header: JournalHeader
-    rows: pa.Table
-    lost: int
-    """How many rows were in damaged frames. A last frame that a crash cut short was never spooled, and is not counted.
-    """
-
-
-def read_journal(path: Path) -> JournalContent | None:
-    """Read a journal. Returns None if a crash cut its header short, and raises Damaged if the header is corrupt."""
-    data = path.read_bytes()
-    frames: list[tuple[int, memoryview]] = []
-    at = 0
-    while 0 <= at <= len(data) - _FRAME.size:
-        magic, crc, length, before = _FRAME.unpack_from(data, at)
-        end = at + _FRAME.size + length
-        if magic == _MAGIC and end <= len(data) and zlib.crc32(memoryview(data)[at + 8 : end]) == crc:
-            frames.append((before, memoryview(data)[at + _FRAME.size : end]))
-            at, good_until = end, end
-        else:
-            at = data.find(_MAGIC, at + 1)
-    if not frames:
-        if _is_whole_frame(data, 0):
-            raise Damaged("its header is damaged")
-        return None
-    header = JournalHeader.decode(bytes(frames[0][1]))
-    schema = SCHEMAS[header.batch.table]
-    joined, written = [], 0
-    for first in range(1, len(frames), _FRAMES_AT_ONCE):
-        some = frames[first : first + _FRAMES_AT_ONCE]
-        groups = [pa.ipc.read_record_batch(pa.py_buffer(body), schema) for _, body in some]
-        joined.append(pa.concat_batches(groups))
-        written = some[-1][0] + len(groups[-1])
-    rows = pa.Table.from_batches(joined, schema)
-    # A whole last frame that fails its check counts as one lost row, since its true count is unknown.
-    return JournalContent(header, rows, written - len(rows) + _is_whole_frame(data, good_until))
-
-
-def _is_whole_frame(data: bytes, at: int) -> bool:
-    """Return whether a frame that starts there was written to its end. A power cut can leave zeros instead."""
-    if len(data) - at < _FRAME.size or not data[at:].strip(b"\0"):
-        return False
-    magic, _, length, _ = _FRAME.unpack_from(data, at)
-    return bool(magic != _MAGIC or at + _FRAME.size + length <= len(data))
-
-
 def last_starts(rows: pa.RecordBatch | pa.Table) -> dict[int, int]:
-    """Return, for each recording, the sample at which its last window in these rows starts."""
-    return dict(zip(rows["recording"].to_pylist(), rows["start"].to_pylist(), strict=True))
+    """Return, for each recording, the latest sample at which one of these rows starts. They may be in any order."""
+    return dict(sorted(zip(rows["recording"].to_pylist(), rows["start"].to_pylist(), strict=True)))

@@ -10,12 +10,13 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from mixres_device.spool.journal import Journal, JournalHeader, read_journal
+from mixres_device.spool.journal import Journal
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.quantisers.quantiser import Quantised
 from mixres_shared.signal.resolution import FULL, Summary, parse_resolution
 from mixres_shared.stream import Origin, Stream, Window
 from mixres_shared.wire.batch import BatchHeader, summary_rows
+from mixres_shared.wire.journal import JournalHeader, read_journal
 
 _MOST_FILE_BYTES = 1_000_000
 _LEAST_FILES = 8

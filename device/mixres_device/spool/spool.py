@@ -2,7 +2,6 @@
 
 import logging
 import math
-import re
 import secrets
 import threading
 import time
@@ -10,13 +9,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Self, cast
 
 import pyarrow as pa
 
 from mixres_device.spool.counters import Counters
-from mixres_device.spool.journal import Journal, JournalHeader, last_starts, read_journal
+from mixres_device.spool.journal import Journal, last_starts
 from mixres_device.spool.progress import Progress
+from mixres_shared.annotation import Annotation
 from mixres_shared.disk import PARTIAL_SUFFIX, write_atomically
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.resolution import Summary
@@ -25,11 +25,13 @@ from mixres_shared.wire.batch import (
     BatchHeader,
     Prediction,
     TableName,
-    encode_batch,
+    annotation_rows,
     prediction_rows,
     summary_rows,
 )
+from mixres_shared.wire.journal import JournalHeader, read_journal
 from mixres_shared.wire.message import Damaged, Invalid, NewerFormat, check_digest
+from mixres_shared.wire.spool_folder import BATCH_NAME
 from mixres_shared.wire.transport import BATCH_TARGET_BYTES
 
 _log = logging.getLogger(__name__)
@@ -37,7 +39,6 @@ _log = logging.getLogger(__name__)
 _MAX_JOURNAL_BYTES = 1_500_000
 """A journal is sealed at this size, because sealing holds all of it in memory."""
 _ROW_BYTES = 12
-_BATCH_NAME = re.compile(r"([0-9]+)-([0-9a-f]{16})-(summaries|predictions|details)-([0-9]+)\.parquet")
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ class Lane:
     """The name under which progress is kept, so that a window is spooled in this lane only once."""
     is_detail: bool = False
     """Whether the rows are full-resolution copies of windows, which are sent last and evicted first."""
+    edition: int = 0
+    """The edition that the lane's batches state in their headers."""
 
 
 @dataclass(eq=False)
@@ -70,19 +73,20 @@ class Batch:
     @classmethod
     def found_at(cls, path: Path) -> Self | None:
         """Describe a batch that an earlier run left, by its file's name. Returns None for any other file."""
-        if not (name := _BATCH_NAME.fullmatch(path.name)):
+        if not (name := BATCH_NAME.fullmatch(path.name)):
             return None
-        table: TableName = "predictions" if name[3] == "predictions" else "summaries"
-        found = path.stat()
-        return cls(path, int(name[1]), table, int(name[4]), found.st_size, True, name[3] == "details", found.st_mtime)
+        is_detail, found = name["kind"] == "details", path.stat()
+        table = cast(TableName, "summaries" if is_detail else name["kind"])
+        return cls(path, int(name["number"]), table, int(name["rows"]), found.st_size, True, is_detail, found.st_mtime)
 
 
 class Spool:
     """A folder of journals and batches, which takes over what earlier runs left. Safe to use from several threads."""
 
-    def __init__(self, folder: Path, *, max_bytes: int, batch_delay_seconds: float) -> None:
+    def __init__(self, folder: Path, *, max_bytes: int, batch_delay_seconds: float, device: str | None = None) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
+        self._device = device
         self.counters = Counters(folder)
         self._max_bytes = max_bytes
         self.batch_delay_seconds = batch_delay_seconds
@@ -120,8 +124,9 @@ class Spool:
     def last_start(self, lane: Lane, recording: int) -> int:
         """Return the sample at which a recording's last spooled window starts, or −1 if there is none."""
         with self._lock:
-            unsealed = self._journals[lane].last_starts.get(recording, -1) if lane in self._journals else -1
-            return max(unsealed, self._progress.last_start(lane.key, recording))
+            journals = [journal for each, journal in self._journals.items() if each.key == lane.key]
+            unsealed = [journal.last_starts.get(recording, -1) for journal in journals]
+            return max([*unsealed, self._progress.last_start(lane.key, recording)])
 
     def take_edition(self, lane: Lane, recording: int, edition: int) -> None:
         """Note the edition of a recording's labels. If it was spooled with another, let it be spooled again."""
@@ -143,14 +148,16 @@ class Spool:
             self.sync()
             self._progress.advance(f"done/{stream}", {key: 0})
 
-    def append(self, lane: Lane, items: Sequence[Summary] | Sequence[Prediction]) -> int:
+    def append(self, lane: Lane, items: Sequence[Summary] | Sequence[Annotation] | Sequence[Prediction]) -> int:
         """Journal some rows, evicting old batches past the cap.
 
         Returns how many were taken, which is fewer on a full disk.
         """
         summaries = [each for each in items if isinstance(each, Summary)]
         predictions = [each for each in items if isinstance(each, Prediction)]
-        rows = summary_rows(summaries) if summaries else prediction_rows(predictions)
+        annotations = [each for each in items if isinstance(each, Annotation)]
+        rows = summary_rows(summaries) if summaries else annotation_rows(annotations)
+        rows = prediction_rows(predictions) if predictions else rows
         costs = [_estimate_bytes(each) for each in summaries] or [_ROW_BYTES] * len(rows)
         most_rows = max(1, self._max_bytes // 8 * len(rows) // rows.get_total_buffer_size())
         done = 0
@@ -196,7 +203,7 @@ class Spool:
                     content = read_journal(batch.path)
                     if content is None or len(content.rows) != batch.rows:
                         raise Damaged("some of its rows are damaged")
-                    return encode_batch(content.header.batch, content.rows)
+                    return content.payload()
                 payload = batch.path.read_bytes()
                 check_digest(payload)
             except (OSError, Damaged, Invalid) as error:
@@ -220,7 +227,14 @@ class Spool:
         self._progress.close()
 
     def _open_journal(self, lane: Lane) -> Journal:
-        batch = BatchHeader(table=lane.table, epoch=self._epoch, number=self._next_number, stream=lane.stream)
+        batch = BatchHeader(
+            table=lane.table,
+            epoch=self._epoch,
+            number=self._next_number,
+            stream=lane.stream,
+            device=self._device,
+            edition=lane.edition,
+        )
         path = self.folder / f"{batch.number:010}-{batch.epoch}.journal"
         self._journals[lane] = Journal(path, JournalHeader(batch=batch, lane=lane.key, is_detail=lane.is_detail))
         self._next_number += 1
@@ -255,7 +269,7 @@ class Spool:
             return
         sealed = path.with_name(f"{path.stem}-{'details' if is_detail else header.table}-{len(rows)}.parquet")
         try:
-            write_atomically(sealed, encode_batch(header, rows), secret=True)
+            write_atomically(sealed, content.payload(), secret=True)
         except OSError:  # no room for a second copy, so it is sent from the journal
             sealed = path
         self._progress.advance(content.header.lane, last_starts(rows))

@@ -9,15 +9,19 @@ import pytest
 
 from making import SENSOR, summaries
 from mixres_device.spool.spool import Lane, Spool
+from mixres_shared.annotation import Annotation
 from mixres_shared.errors import MixresError
+from mixres_shared.stream import Origin
+from mixres_shared.wire.batch import BatchHeader
 from mixres_shared.wire.message import add_digest
+from mixres_shared.wire.spool_folder import read_spool
 from mixres_shared.wire.transport import MAX_PAYLOAD_BYTES
 
 LANE = Lane("summaries", SENSOR, "key")
 
 
 def open_spool(folder, max_bytes=10**8, delay=300):
-    return Spool(folder, max_bytes=max_bytes, batch_delay_seconds=delay)
+    return Spool(folder, max_bytes=max_bytes, batch_delay_seconds=delay, device="pi")
 
 
 def indices(spool):
@@ -68,6 +72,35 @@ def test_a_crash_while_sealing_gives_the_same_batch_once(crashed):
     crashed.write_bytes(content)
     second = open_spool(crashed.parent)
     assert list(map(second.payload, second.batches())) == [payload]
+
+
+def test_annotations_come_in_any_order_and_their_batch_names_its_device_and_edition(tmp_path):
+    spool, lane = open_spool(tmp_path), Lane("annotations", SENSOR, "notes", edition=7)
+    for starts in ((900, 100), (500,)):
+        spool.append(lane, [Annotation(Origin(1, start, 0), 61.5, "bpm") for start in starts])
+    assert spool.last_start(lane, 1) == 900
+    spool.close()
+    spool = open_spool(tmp_path)
+    (batch,) = spool.batches()
+    header = BatchHeader.from_header(pq.read_metadata(batch.path).metadata[b"mixres"])
+    assert (header.table, header.device, header.edition, spool.last_start(lane, 1)) == ("annotations", "pi", 7, 900)
+    spool.remove(batch, "stored")
+    assert spool.counters.counts() == {"stored_predictions": 3}
+
+
+def test_a_copy_of_a_spool_gives_the_batches_that_the_device_sends_and_stays_as_it_is(tmp_path):
+    spool = open_spool(tmp_path / "live")
+    spool.append(LANE, summaries(2))
+    spool.tend(seal_all=True)
+    spool.append(LANE, summaries(3, first=2))
+    card = shutil.copytree(spool.folder, tmp_path / "card")
+    (card / f"0000000009-{'a' * 16}.journal").write_bytes(b"not a journal, but long enough")
+    before = {path: path.read_bytes() for path in card.iterdir() if path.is_file()}
+    *whole, damaged = read_spool(card)
+    spool.tend(seal_all=True)
+    assert [each.payload for each in whole] == list(map(spool.payload, spool.batches()))
+    assert (damaged.payload, damaged.problem) == (None, "its header is damaged")
+    assert {path: path.read_bytes() for path in card.iterdir() if path.is_file()} == before
 
 
 @pytest.mark.parametrize("tail", [b"", bytes(300)])
