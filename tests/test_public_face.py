@@ -25,8 +25,8 @@ NAMES = {
         "Selection": "devices subjects labels resolutions since until",
         "export": "dataset path",
         "StoredWindow": "device recording start length time subject label fields resolution held_out",
-        "import_recordings": "fleet data pattern stream rate_hz window_seconds resolution full test "
-        "time_column time_unit label_column decimal timezone labels",
+        "import_recordings": "fleet data pattern stream rate_hz window_seconds hop_seconds resolution full test "
+        "time_column time_unit label_column decimal timezone labels target",
         "serve": "fleet broker port share http ca certificate key username password_file stop on_ready trusted_network",
     },
     "mixres_trainer": {
@@ -50,7 +50,7 @@ NAMES = {
     },
 }
 READING = "--rate --time-column --time-unit --label-column --decimal"
-PICKING = f"--data --pattern --window --resolution --full --test --labels --timezone {READING}"
+PICKING = f"--data --pattern --window --hop --resolution --full --test --labels --target --timezone {READING}"
 SELECTING = "--stream --version --device --subject --label --resolution --since --until"
 FLEET_METHODS = {
     "dataset": "stream version selection",
@@ -110,7 +110,7 @@ FLAGS = {
         "experiment toy": "--data --pattern --test --seeds --seed --out --json",
         **dict.fromkeys(
             (f"experiment {name}" for name in ("ratio", "size", "ablations", "arrn")),
-            f"--data --pattern --window --test --labels --timezone {READING} --paper --model --recipe --share "
+            f"--data --pattern --window --test --labels --target --timezone {READING} --paper --model --recipe --share "
             "--resolution --windows --epochs --seeds --seed --full-rate --out --json",
         ),
     },

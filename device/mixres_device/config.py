@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import unicodedata
 from pathlib import Path
 from typing import Annotated, Any, Self, get_args
 
@@ -34,7 +35,8 @@ from mixres_shared.wire.message import Invalid
 from mixres_shared.wire.signed import DEFAULT_FLEET_NAME, Document, Kind, PublicKey, verify
 from mixres_shared.wire.transport import Topic
 
-_FLAG = re.compile(r"--(rate|time-column|time-unit|label-column|decimal|timezone|labels|pattern)\b(?: HZ)?")
+_FLAG = re.compile(r"--(rate|time-column|time-unit|label-column|decimal|timezone|labels|target|pattern)\b(?: HZ)?")
+_Composed = Annotated[str, AfterValidator(lambda text: unicodedata.normalize("NFC", text))]
 
 
 class StreamConfig(StreamSettings):
@@ -71,7 +73,7 @@ class DeviceConfig(BaseModel):
     credentials: Credentials = Credentials()
     release_key: PublicKey | None = None
     """The fleet's public key. Without it, the device takes no models, policies or requests."""
-    subject: str | None = Field(default=None, min_length=1, max_length=MAX_TEXT_LENGTH)
+    subject: _Composed | None = Field(default=None, min_length=1, max_length=MAX_TEXT_LENGTH)
     private: bool = False
     """If true, windows with speech are withheld, and other sound leaves only as bands pooled over a second or more."""
     state: ConfigPath = Field(default=Path("state"), validate_default=True)

@@ -106,6 +106,10 @@ class ReadingFlags(LabelledTableFlags):
         str | None,
         Option("--labels", metavar="FILE", help="Labelled intervals. '{stem}.txt' names a file beside each recording."),
     ] = None
+    target: Annotated[
+        str | None,
+        Option("--target", metavar="NAME", help="The column of --labels that holds the values. [default: label]"),
+    ] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,8 +128,12 @@ class CollectionFlags(FlagGroup):
 
 @dataclass(frozen=True, kw_only=True)
 class MixedCollectionFlags(CollectionFlags):
-    """The flags of CollectionFlags, and the pick of recordings that are held at full resolution."""
+    """The flags of CollectionFlags, the hop, and the pick of recordings that are held at full resolution."""
 
+    hop_seconds: Annotated[
+        float | None,
+        Option("--hop", metavar="SECONDS", help="From one window's start to the next. [default: a window's length]"),
+    ] = None
     full: Annotated[
         str | None, Option("--full", metavar="FIELD=A,B", help="The recordings held at full resolution.")
     ] = None

@@ -17,7 +17,8 @@ from mixres_shared.signal.front_end import FrontEnd
 from mixres_shared.signal.resolution import Resolution, parse_resolution
 from mixres_shared.stream import Origin, Text, Window
 
-_FORMAT = 1
+_FORMAT = 2
+"""Format 2 added the stream's hop. A model without one is written as format 1, which every device can read."""
 _TEXTS = TypeAdapter(tuple[Text, ...])
 _SUBMESSAGES = {
     "model": {7: "graph", 20: "training", 25: "function"},
@@ -48,7 +49,7 @@ class ModelCard:
         """Return the card as the keys and values of ONNX metadata."""
         spectrum = self.front_end.spectrum
         return {
-            "format": str(_FORMAT),
+            "format": str(_FORMAT if self.front_end.stream.hop else 1),
             "labels": json.dumps(self.labels),
             "view": self.front_end.view,
             "stream": self.front_end.stream.model_dump_json(),

@@ -125,9 +125,10 @@ def emulate(
     identity = FleetIdentity.read(fleet)
     if emulation.held_out and not identity:
         raise MixresError(f"--held-out sends predictions alone, and {fleet} has no key for models. Give --fleet.")
-    settings = StreamSettings.from_flags(window_seconds=collection.window_seconds)
+    settings = StreamSettings.from_flags(window_seconds=collection.window_seconds, hop_seconds=collection.hop_seconds)
     stream_keys = {
         "window_seconds": settings.window_seconds,
+        "hop_seconds": settings.hop_seconds,
         "resolution": sending.resolution and str(parse_resolution(sending.resolution)),
         "send_summaries": not emulation.held_out,
         "ring_max_bytes": parse_bytes(sending.ring),

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar, Literal, Self
 
-from pydantic import PrivateAttr, ValidationInfo, field_validator
+from pydantic import Field, PrivateAttr, ValidationInfo, field_validator
 
 from mixres_device.sources.source import ConfigPath, SourceContext, TableSource, from_config_folder
 from mixres_shared.errors import MixresError
@@ -36,6 +36,8 @@ class FileSource(TableSource):
     path: ConfigPath
     pattern: str | None = None
     labels: str | None = None
+    # A source's saved state is kept under the JSON of its keys, which a key that is not set must leave as it is.
+    target: str | None = Field(default=None, exclude_if=lambda target: target is None)
 
     @field_validator("labels")
     @classmethod
@@ -54,11 +56,13 @@ class FileSource(TableSource):
         """Yield a capture of each file, and report and count those that cannot be read."""
         for entry in entries:
             try:
-                capture = open_capture(entry, self.read_options(context.settings))
+                capture = open_capture(entry, self.read_options(context.settings), context.sightings)
             except MixresError as error:
                 context.count({"unreadable_files": 1})
                 context.report(error)
             else:
+                assert capture.sighted is not None
+                context.add_sighting(capture.sighted)
                 yield capture
 
 
@@ -96,7 +100,7 @@ class Recordings(FileSource):
 
 
 class Folder(FileSource):
-    """Watches a folder. Each file is taken once, when it is complete, and is never changed or removed."""
+    """Watches a folder. A file is taken when it is complete, and again if it grows. It is never changed or removed."""
 
     type: Literal["folder"] = "folder"
     settle_seconds: Positive = 5

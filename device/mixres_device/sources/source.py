@@ -3,7 +3,7 @@
 import secrets
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo
 
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings import ReadOptions
+from mixres_shared.recordings.identity import Sighted
 from mixres_shared.stream import Stream
 from mixres_shared.windowing.settings import Positive, StreamSettings
 from mixres_shared.windowing.windower import Capture
@@ -71,6 +72,13 @@ class SourceContext:
     def remember(self, what: str, value: Any) -> None:
         """Keep a small value that JSON can hold under that name."""
         self._memory[what] = value
+
+    def sightings(self, key: str) -> Sequence[Sighted]:
+        """Return the versions of a file that `add_sighting` was given, in this run or an earlier one."""
+        return ()
+
+    def add_sighting(self, sighted: Sighted) -> None:
+        """Remember a version of a file, so that the file stays one recording if it grows."""
 
     def is_done(self, key: int) -> bool:
         """Return whether `mark_done` was called with this key, in this run or an earlier one."""

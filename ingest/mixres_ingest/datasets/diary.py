@@ -1,4 +1,4 @@
-"""Reading a diary, from CSV or XLSX: who did what from when to when, or who had which device."""
+"""Reading a diary, from CSV or XLSX: a target's values over time, or who had which device."""
 
 import math
 import re
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 from zipfile import ZipFile
 
+from mixres_shared.annotation import LABEL, SUBJECT, Value
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings.formats.text import read_rows
 from mixres_shared.recordings.problems import blame, quote
@@ -19,6 +20,7 @@ from mixres_shared.recordings.table.headings import find_header
 from mixres_shared.recordings.table.table import clean_label
 from mixres_shared.recordings.table.time_units import is_epoch
 from mixres_shared.recordings.table.zones import find_zone, utc_readings
+from mixres_shared.recordings.targets import POINT_IN_TIME, parse_target, roles_for, value_reader
 from mixres_shared.stream import MAX_TEXT_LENGTH
 
 MAX_ROWS = 200_000
@@ -42,14 +44,16 @@ _ROLES = {
 
 @dataclass(frozen=True)
 class Entry:
-    """One row of a diary: a subject's label, or the device that they had, from `start` to `end`."""
+    """One row of a diary: a value of a subject or a device, from `start` to `end`, which a point event has equal."""
 
     row: int
-    subject: str
+    subject: str | None
+    """None if the row annotates a device."""
     device: str | None
     start: datetime
     end: datetime
-    label: str | None
+    value: Value
+    """None if the row says that the span has no value. In a diary that assigns devices, it is the subject."""
 
 
 @dataclass(frozen=True)
@@ -61,31 +65,26 @@ class Diary:
     entries: list[Entry]
     without_label: list[int]
     """The rows that are passed over for that."""
+    target: str = LABEL
 
     @property
     def assigns_devices(self) -> bool:
         """Whether the diary says who had which device, rather than giving labels."""
-        return "label" not in self.columns
+        return self.target == SUBJECT
 
 
-def read_diary(path: Path, timezone: str | None, dates: str | None) -> Diary:
+def read_diary(path: Path, timezone: str | None, dates: str | None, target: str | None = None) -> Diary:
     """Read a CSV or XLSX diary, refusing it whole if any row is wrong or ambiguous.
 
-    `timezone` is the zone of times that have none, and `dates` is "day-first", "month-first" or None.
+    `timezone` is the zone of times that have none, and `dates` is "day-first", "month-first" or None. `target`
+    names the column of values. With one, a row may lack its end, and a device column says which device a row is about.
     """
     if dates not in (None, "day-first", "month-first"):
         raise MixresError(f"--dates takes day-first or month-first, not {dates!r}.")
-    zone, rows = find_zone(timezone) if timezone else None, _cells(path)
+    is_named, target = target is not None, parse_target(target)
+    zone, rows = find_zone(timezone) if timezone else None, _cells(path, target)
     with blame(path):
-        # Alone, `start date` is the start.
-        at, columns = find_header(
-            rows, _ROLES, lambda found: {"subject"} < found and bool(found & {"start", "start_date"})
-        )
-        for role in ("start", "end"):
-            if role not in columns and f"{role}_date" in columns:
-                columns[role] = columns.pop(f"{role}_date")
-        if "end" not in columns or not columns.keys() & {"label", "device"}:
-            raise MixresError("its header should name subject, start, end and label; or subject, start, end and device")
+        at, columns = _find_named_columns(rows, target) if is_named else _find_columns(rows)
         header = rows[at]
         numbered = {
             number: {role: row[index] if index < len(row) else "" for role, index in columns.items()}
@@ -98,13 +97,20 @@ def read_diary(path: Path, timezone: str | None, dates: str | None) -> Diary:
         if stated := _ZONE_IN_HEADING.search(header[columns["start"]]):
             zone = find_zone((stated[1] or "UTC").replace(" ", ""))
         order = _date_order(list(numbered.values()), dates)
-        diary = Diary({role: header[index] for role, index in columns.items()}, [], [])
+        headings = {role: header[index] for role, index in columns.items()}
+        diary = Diary(headings, [], [], target if "label" in columns else SUBJECT)
+        column = "subject" if diary.assigns_devices else "label"
+        read_value = value_reader(target, {cells[column] for cells in numbered.values()} - {NO_LABEL})
+        owners = ["subject", "device"] if diary.assigns_devices else ["subject" if "subject" in columns else "device"]
         for number, cells in numbered.items():
             try:
-                if diary.assigns_devices or cells["label"] == NO_LABEL or clean_label(cells["label"]):
-                    diary.entries.append(_entry(number, cells, order, zone))
-                else:
+                value = None if cells[column] == NO_LABEL else read_value(cells[column])
+                if value is None and cells[column] != NO_LABEL and not diary.assigns_devices:
                     diary.without_label.append(number)
+                    continue
+                whose = {role: _name(cells, role) for role in owners}
+                start, end = _span(cells, order, zone, may_be_point=is_named)
+                diary.entries.append(Entry(number, whose.get("subject"), whose.get("device"), start, end, value))
             except MixresError as error:
                 raise MixresError(f"row {number}: {error}") from None
     next_starts: dict[str | None, datetime] = {}
@@ -115,14 +121,56 @@ def read_diary(path: Path, timezone: str | None, dates: str | None) -> Diary:
     return diary
 
 
-def _entry(number: int, cells: dict[str, str], order: int | None, zone: tzinfo | None) -> Entry:
-    texts = {role: clean_label(cells[role]) for role in ("subject", "label" if "label" in cells else "device")}
-    if empty := [role for role, text in texts.items() if not 0 < len(text or "") <= MAX_TEXT_LENGTH]:
-        raise MixresError(f"its {empty[0]} is missing, or over {MAX_TEXT_LENGTH} characters long")
+def _find_columns(rows: list[list[str]]) -> tuple[int, dict[str, int]]:
+    """Return the header's index and each role's column, in a diary of labels or of who had which device."""
+    at, columns = find_header(rows, _ROLES, lambda found: {"subject"} < found and bool(found & {"start", "start_date"}))
+    columns = _with_dates_as_times(columns)
+    if "end" not in columns or not columns.keys() & {"label", "device"}:
+        raise MixresError(
+            "its header should name subject, start, end and label; or subject, start, end and device. "
+            "For another column of values, or for events without an end, give --target"
+        )
+    return at, columns
+
+
+def _find_named_columns(rows: list[list[str]], target: str) -> tuple[int, dict[str, int]]:
+    """Return the header's index and each role's column, in a diary whose column of values is named."""
+    roles = roles_for(target, _ROLES)
+    for start in (roles["start"], POINT_IN_TIME, roles["date"]):
+        at, columns = find_header(
+            rows,
+            roles | {"start": start},
+            lambda found: all(found & either for either in ({"label"}, {"subject", "device"}, {"start", "start_date"})),
+        )
+        if columns:
+            if "device" in columns:
+                columns.pop("subject", None)
+            return at, _with_dates_as_times(columns)
+    raise MixresError(f"its header should name subject or device, start or time, and {quote(target)}")
+
+
+def _with_dates_as_times(columns: dict[str, int]) -> dict[str, int]:
+    """Take a `start date` that stands alone as the start, and likewise an `end date`."""
+    alone = {f"{role}_date": role for role in ("start", "end") if role not in columns}
+    return {alone.get(role, role): index for role, index in columns.items()}
+
+
+def _name(cells: dict[str, str], role: str) -> str:
+    if not 0 < len(name := clean_label(cells[role]) or "") <= MAX_TEXT_LENGTH:
+        raise MixresError(f"its {role} is missing, or over {MAX_TEXT_LENGTH} characters long")
+    return name
+
+
+def _span(
+    cells: dict[str, str], order: int | None, zone: tzinfo | None, *, may_be_point: bool
+) -> tuple[datetime, datetime]:
+    """Return a row's start and end."""
     zone = find_zone(cells["zone"]) if cells.get("zone") else zone
     day = cells.get("start_date") or cells.get("date", "")
     start, start_day = _moment(cells["start"], _day(day, order), order, zone)
-    if not cells["end"] and "device" in texts:  # they have it still
+    if may_be_point and not cells.get("end"):
+        end = start
+    elif not cells["end"] and "label" not in cells:  # they have it still
         end = _STILL
     else:
         end_day = _day(cells.get("end_date", ""), order)
@@ -134,10 +182,9 @@ def _entry(number: int, cells: dict[str, str], order: int | None, zone: tzinfo |
                 raise MixresError(
                     f"{quote(cells['end'])} may be that day or the next; write it in 24 hours, or with its date"
                 )
-    if end <= start:
+    if end < start or (end == start and not may_be_point):
         raise MixresError("it does not end after it starts")
-    label = None if cells.get("label") == NO_LABEL else texts.get("label")
-    return Entry(number, texts["subject"] or "", texts.get("device"), start, end, label)
+    return start, end
 
 
 def _moment(
@@ -188,17 +235,17 @@ def _date_order(rows: list[dict[str, str]], given: str | None) -> int | None:
     return possible[0] if len(possible) == 1 else None
 
 
-def _cells(path: Path) -> list[list[str]]:
+def _cells(path: Path, target: str) -> list[list[str]]:
     with blame(path), path.open("rb") as file:
         start = file.read(4)
         if start == b"\xd0\xcf\x11\xe0":
             raise MixresError("this is an old or a locked workbook; save it as XLSX or CSV")
         if start == b"PK\x03\x04":
-            return _sheet(file)
+            return _sheet(file, target)
     return read_rows(path)
 
 
-def _sheet(file: Any) -> list[list[str]]:
+def _sheet(file: Any, target: str) -> list[list[str]]:
     """The one sheet that looks like a diary."""
     import openpyxl
 
@@ -210,15 +257,16 @@ def _sheet(file: Any) -> list[list[str]]:
         for sheet in workbook.worksheets:
             sheet.reset_dimensions()  # some programs state them wrongly
             rows = [list(map(_text, row)) for row in sheet.iter_rows(max_col=64)]
-            if any(_is_heading(cell) for row in rows[:30] for cell in row):
+            if any(_is_heading(cell, target) for row in rows[:30] for cell in row):
                 sheets[sheet.title] = rows
     if len(sheets) > 1:
         raise MixresError(f"the sheets {', '.join(sheets)} all look like diaries; save each as a file of its own")
     return next(iter(sheets.values()), [])
 
 
-def _is_heading(cell: str) -> bool:
-    return bool(re.match(rf"({_ROLES['start']})\b", names.words(cell)))
+def _is_heading(cell: str, target: str) -> bool:
+    telling = _ROLES["start"] if target == LABEL else roles_for(target, _ROLES)["label"]
+    return bool(re.match(rf"({telling})\b", names.words(cell)))
 
 
 def _text(cell: Any) -> str:

@@ -47,6 +47,7 @@ def import_recordings(
     stream: str | None = None,
     rate_hz: float | None = None,
     window_seconds: float | None = None,
+    hop_seconds: float | None = None,
     resolution: str = "full",
     full: str | None = None,
     test: str | None = None,
@@ -56,6 +57,7 @@ def import_recordings(
     decimal: str | None = None,
     timezone: str | None = None,
     labels: str | None = None,
+    target: str | None = None,
 ) -> ImportResult:
     """Add a recording, or a folder of them, to a `Fleet`'s store. Return counts of what was added and left out.
 
@@ -74,9 +76,9 @@ def import_recordings(
     reduce_to = parse_resolution(resolution)
     entries = find_recordings(Path(data), pattern, labels)
     split = split_recordings(entries, full=full, test=test)
-    options = ReadOptions(rate_hz, time_column, time_unit, label_column, decimal, timezone, labels)
+    options = ReadOptions(rate_hz, time_column, time_unit, label_column, decimal, timezone, labels, target)
     store = Store(open_storage(fleet.folder))
-    settings = StreamSettings.from_flags(window_seconds=window_seconds)
+    settings = StreamSettings.from_flags(window_seconds=window_seconds, hop_seconds=hop_seconds)
     suggested = infer_stream(entries, options, settings, stream)
     definition = _continue_stream(store, suggested, window_given=window_seconds is not None)
     reduce_to.shape(definition)

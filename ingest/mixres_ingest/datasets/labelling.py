@@ -91,14 +91,16 @@ def apply_diary(
         if entry.row not in matched
     ]
     result.unmatched += [f"row {row}: it has no label, and is passed over" for row in diary.without_label]
-    result.respelled = _respellings([entry.label for entry in diary.entries if entry.label], known_names)
-    entries = [replace(entry, label=result.respelled.get(entry.label or "", entry.label)) for entry in diary.entries]
+    labels = [] if diary.assigns_devices else [str(entry.value) for entry in diary.entries if entry.value]
+    result.respelled = _respellings(labels, known_names)
+    entries = [replace(entry, value=result.respelled.get(entry.value or "", entry.value)) for entry in diary.entries]
     result.overlaps = [text for own in _by_key(entries).values() for text in _overlaps(own)]
-    own_names = {entry.subject if diary.assigns_devices else entry.label or "" for entry in entries} - {""}
+    own_names = {entry.subject if diary.assigns_devices else entry.value or "" for entry in entries} - {""}
     result.spellings = _spellings(own_names, known_names)
     if not dry_run and entries:
         common = {"stream": stream, "created": datetime.now(UTC)}
-        store.labels.append(pa.Table.from_pylist([vars(each) | common for each in entries], store.labels.schema))
+        rows = [vars(each) | common | {"label": None if diary.assigns_devices else each.value} for each in entries]
+        store.labels.append(pa.Table.from_pylist(rows, store.labels.schema))
     return result
 
 
@@ -138,7 +140,7 @@ def _overlaps(entries: Sequence[Entry]) -> Iterator[str]:
     latest: dict[tuple[str, str | None], Entry] = {}
     for entry in sorted(entries, key=lambda each: each.start):
         latest = {says: each for says, each in latest.items() if each.end > entry.start}
-        says = (entry.subject, entry.label)
+        says = (entry.subject, entry.value)
         if other := next((each for each_says, each in latest.items() if each_says != says), None):
             seconds = (min(other.end, entry.end) - entry.start).total_seconds()
             yield f"rows {other.row} and {entry.row} disagree for {seconds:,.0f} s, where neither applies"

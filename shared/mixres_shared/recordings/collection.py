@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -88,6 +89,8 @@ def entry_for(path: Path, root: Path, pattern: PathPattern | None) -> Entry | No
     if pattern is None:
         return Entry(path, {}) if path.suffix.lower() in SUFFIXES else None
     fields = pattern.fields(os.fsencode(path.relative_to(root).as_posix()).decode(errors="replace"))
+    if fields and "subject" in fields:  # some file systems store accents decomposed
+        fields["subject"] = unicodedata.normalize("NFC", fields["subject"])
     return None if fields is None else Entry(path, {key: text[:MAX_TEXT_LENGTH] for key, text in fields.items()})
 
 

@@ -27,6 +27,8 @@ class ReadOptions:
     """The zone of dates that have none, like Europe/Berlin. Without it, such a file's windows have no time."""
     labels: str | None = None
     """A file of labelled intervals, or with {stem} or {name} in it, one beside each recording."""
+    target: str | None = None
+    """The column of `labels` that holds the values, which also names their target. By default it is `label`."""
 
 
 @dataclass(frozen=True)

@@ -54,9 +54,9 @@ class Resolution:
             raise MixresError(f"{self.method} does not suit the stream '{stream.name}': {error}.") from None
         return shape
 
-    def fineness(self, stream: Stream) -> tuple[bool, int]:
-        """Return a key that sorts resolutions by their number of values, from the coarsest to `full`."""
-        return (self == FULL, math.prod(self.shape(stream)))
+    def fineness(self, stream: Stream) -> tuple[bool, int, float]:
+        """Return a key that sorts resolutions from the coarsest to `full`: by number of values, then by quantiser."""
+        return (self == FULL, math.prod(self.shape(stream)), self.quantiser.precision())
 
     def summarise(self, windows: Sequence[Window], stream: Stream) -> list["Summary"]:
         """Summarise each window at this resolution.

@@ -14,7 +14,7 @@ Positive = Annotated[float, Field(gt=0, le=1e9)]
 
 
 class StreamSettings(BaseModel):
-    """The user's choices of rate, window and channels. Whatever is left out is taken from a recording."""
+    """The user's choices of rate, window, hop and channels. Whatever is left out is taken from a recording."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -35,12 +35,19 @@ class StreamSettings(BaseModel):
         return {name: {} for name in value} if is_list_of_names else value
 
     @classmethod
-    def from_flags(cls, *, window_seconds: float | None) -> Self:
-        """Build the settings from `--window`, with an error that names that flag."""
+    def from_flags(cls, *, window_seconds: float | None, hop_seconds: float | None = None) -> Self:
+        """Build the settings from `--window` and `--hop`, with an error that names the flag."""
         try:
-            return cls(window_seconds=window_seconds)
-        except ValidationError:
-            raise MixresError(f"--window takes a positive number of seconds, not {window_seconds}.") from None
+            return cls(window_seconds=window_seconds, hop_seconds=hop_seconds)
+        except ValidationError as error:
+            is_hop = error.errors()[0]["loc"] == ("hop_seconds",)
+            flag, given = ("--hop", hop_seconds) if is_hop else ("--window", window_seconds)
+            raise MixresError(f"{flag} takes a positive number of seconds, not {given}.") from None
+
+    def with_hop(self, stream: Stream) -> Stream:
+        """Return the stream with the hop of these settings, which it states only if that differs from its window."""
+        hop = max(1, round(self.hop_seconds * stream.rate_hz)) if self.hop_seconds and stream.rate_hz else None
+        return stream.model_copy(update={"hop": None if hop == stream.shape[0] else hop})
 
     def stream_like(self, recording: Recording, name: str | None = None) -> Stream:
         """Return the stream of these settings, taking from the recording whatever they leave open."""
@@ -53,7 +60,7 @@ class StreamSettings(BaseModel):
             shape = (max(1, round(self.window_seconds * rate_hz if self.window_seconds else usual)),)
         try:
             units = stream_units(recording.channels, recording.units, self.channels) or recording.units
-            return Stream(
+            stream = Stream(
                 name=name or recording.kind,
                 kind=recording.kind,
                 channels=tuple(self.channels) or recording.channels,
@@ -64,6 +71,7 @@ class StreamSettings(BaseModel):
         except (ValidationError, MixresError) as error:
             reason = explain(error) if isinstance(error, ValidationError) else error
             raise MixresError(f"Cannot make a stream of {recording.path}: {reason}.") from None
+        return self.with_hop(stream)
 
 
 def _nominal_rate(rate_hz: float, *, is_audio: bool) -> float:

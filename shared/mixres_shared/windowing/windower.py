@@ -1,6 +1,5 @@
 """Captures, which are files or unbroken runs of a live source, and the Windower that cuts them into windows."""
 
-import hashlib
 import logging
 import math
 import re
@@ -11,11 +10,13 @@ from itertools import chain
 
 import numpy as np
 
+from mixres_shared.annotation import LABEL, Annotation
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings import ReadOptions, Recording, open_recording
 from mixres_shared.recordings.collection import Entry
+from mixres_shared.recordings.identity import Earlier, Sighted, identify, nothing
 from mixres_shared.recordings.intervals import Intervals, intervals_for
-from mixres_shared.recordings.problems import blame
+from mixres_shared.recordings.problems import warn
 from mixres_shared.signal.interpolation import resample
 from mixres_shared.stream import MAX_TEXT_LENGTH, MAX_WINDOW_VALUES, Origin, Stream, Window
 from mixres_shared.windowing.channels import ChannelMap
@@ -39,13 +40,15 @@ class Capture:
 
     recording: Recording
     identity: int
-    """A signed 64-bit id: the start of a file's digest, or random for a live source."""
+    """A signed 64-bit id: the start of a file's digest when it was first seen, or random for a live source."""
     fields: Mapping[str, str] = field(default_factory=dict)
     """The fields of the recording's path, such as its subject and label."""
     intervals: Intervals | None = None
-    """The labelled intervals, if there is a file of them. They replace any other labels."""
+    """The intervals, if there is a file of them. Those of the target `label` replace any other labels."""
     clock: Callable[[float], float] | None = None
     """A live source's map from seconds since its first sample to seconds since 1970, by the device's clock now."""
+    sighted: Sighted | None = None
+    """For a file, what to remember so that it is recognised once it has grown."""
 
     @property
     def is_live(self) -> bool:
@@ -57,6 +60,35 @@ class Capture:
         if self.recording.start_time is not None:
             return self.recording.start_time + seconds
         return self.clock(seconds) if self.clock else None
+
+    def time_us_at(self, seconds: float) -> int | None:
+        """Return `time_at` in microseconds, or None if it is unknown or no timestamp can hold it."""
+        time = self.time_at(seconds)
+        return round(time * 1e6) if time is not None and 0 <= time < _LATEST_TIME else None
+
+    @property
+    def is_labelled_by_intervals(self) -> bool:
+        """Whether its labels are annotations from a file of intervals, in which case its windows carry none."""
+        return self.intervals is not None and self.intervals.target == LABEL
+
+    def annotations(self, stream: Stream) -> list[Annotation]:
+        """Return the file's intervals, unmerged, in samples at the stream's rate. What precedes the start is cut."""
+        if self.intervals is None or stream.rate_hz is None:
+            return []
+        annotations, subject = [], self.fields.get("subject")
+        for each in self.intervals.written:
+            start, end = round(each.start * stream.rate_hz), round(each.end * stream.rate_hz)
+            if start >= 0 or end > 0:
+                start = max(0, start)
+                origin = Origin(self.identity, start, end - start, self.time_us_at(start / stream.rate_hz), subject)
+                annotations.append(Annotation(origin, each.value, self.intervals.target))
+        return annotations
+
+    def label_of(self, origin: Origin, stream: Stream) -> str | None:
+        """Return the label of one of its windows, as a store would derive it, wherever the label comes from."""
+        if self.intervals is None or stream.rate_hz is None or not self.is_labelled_by_intervals:
+            return origin.label
+        return self.intervals.label(origin.start / stream.rate_hz, (origin.start + origin.length) / stream.rate_hz)
 
 
 @dataclass(frozen=True)
@@ -102,7 +134,7 @@ class Windower:
         size = max(1, round(self.stream.window_seconds * rate_hz))
         if size * len(self.stream.channels) > 4 * MAX_WINDOW_VALUES:
             raise MixresError(f"{recording.path} is too fast, at {rate_hz:g} Hz, for windows of this length.")
-        hop = max(1, round(self.settings.hop_seconds * rate_hz)) if self.settings.hop_seconds else size
+        hop = max(1, round(self.stream.hop_seconds * rate_hz))
         clip_at = self.settings.clip_at or (_AUDIO_CLIPS_AT if recording.kind == "audio" else None)
 
         chunks = (
@@ -110,12 +142,14 @@ class Windower:
             for block in chain([first], blocks)
         )
         on_grid = regrid(fill_missing(chunks, clip_at=clip_at, look_ahead=size), rate_hz)
-        is_labelled = False
+        lacks_labels = capture.is_labelled_by_intervals
         for group in cut(on_grid, size=size, hop=hop, gap=gap_samples(rate_hz), pad=not capture.is_live, counts=counts):
             windows = [self._window(chunk, size, rate_hz, channels, origin, capture) for chunk in group]
-            is_labelled = is_labelled or any(window.origin.label for window in windows)
+            lacks_labels = lacks_labels and not any(capture.label_of(each.origin, self.stream) for each in windows)
+            if capture.intervals is not None and group and group[-1].clock_shift:
+                warn(recording.warnings, "its clock goes back, and intervals are placed as if it had run on")
             yield windows
-        if capture.intervals is not None and not is_labelled:
+        if lacks_labels:
             recording.warnings.append("no labelled interval covers a whole window of it")
 
     def _window(
@@ -127,10 +161,9 @@ class Windower:
         if len(chunk) < size:  # sound ends in silence; a sensor stays where it was
             padding = ((0, 0), (0, size - len(chunk)))
             samples = np.pad(samples, padding, "constant" if self.stream.kind == "audio" else "edge")
-        seconds = chunk.start / rate_hz + chunk.clock_shift
-        time, label = capture.time_at(seconds), origin.label
-        if capture.intervals is not None:
-            label = capture.intervals.label(seconds, seconds + len(chunk) / rate_hz)
+        label = origin.label
+        if capture.is_labelled_by_intervals:
+            label = None
         elif chunk.labels is not None and label is None and (chunk.labels == chunk.labels[0]).all():
             label = chunk.labels[0]
             if label and len(label) > MAX_TEXT_LENGTH:
@@ -140,7 +173,7 @@ class Windower:
             recording=origin.recording,
             start=round(chunk.start * self.stream.rate_hz / rate_hz),
             length=max(1, round(len(chunk) * self.stream.shape[0] / size)),
-            time_us=round(time * 1e6) if time is not None and 0 <= time < _LATEST_TIME else None,
+            time_us=capture.time_us_at(chunk.start / rate_hz + chunk.clock_shift),
             subject=origin.subject,
             label=label or None,
             fields=origin.fields,
@@ -151,13 +184,12 @@ class Windower:
         return Window(origin, resample(samples, self.stream.shape), rate_hz if is_slower else None)
 
 
-def open_capture(entry: Entry, options: ReadOptions) -> Capture:
-    """Open a file as a capture, whose identity is the first 64 bits of the file's SHA-256."""
+def open_capture(entry: Entry, options: ReadOptions, earlier: Earlier = nothing) -> Capture:
+    """Open a file as a capture. If `earlier` recalls a shorter version of it, it keeps that one's identity."""
     recording = open_recording(entry.path, options)
-    with blame(entry.path), entry.path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").digest()
-    intervals = intervals_for(recording, options.labels) if options.labels else None
-    return Capture(recording, int.from_bytes(digest[:8], "big", signed=True), entry.fields, intervals)
+    sighted = identify(entry, options, earlier)
+    intervals = intervals_for(recording, options.labels, options.target) if options.labels else None
+    return Capture(recording, sighted.recording, entry.fields, intervals, sighted=sighted)
 
 
 def infer_stream(entries: Sequence[Entry], options: ReadOptions, settings: StreamSettings, name: str | None) -> Stream:

@@ -30,7 +30,8 @@ def cut(samples, times=None, labels=None, *, edges=(), counts=None, sensor=(), *
 
     described = {"channels": XYZ, "units": ("",) * 3, "rate_hz": 50.0} | dict(sensor)
     recording = Recording(Path("file.csv"), "sensor", blocks=blocks, **described)
-    groups = Windower(STREAM, StreamSettings(**settings)).windows(Capture(recording, 1), counts)
+    chosen = StreamSettings(**settings)
+    groups = Windower(chosen.with_hop(STREAM), chosen).windows(Capture(recording, 1), counts)
     return [window for group in groups for window in group]
 
 

@@ -18,6 +18,7 @@ from mixres_shared.recordings.recording import Block, ReadOptions, Recording
 from mixres_shared.recordings.table.cells import DECIMAL_MARKS
 from mixres_shared.recordings.table.names import seconds_per
 from mixres_shared.recordings.table.zones import find_zone
+from mixres_shared.recordings.targets import parse_target
 
 SUFFIXES = frozenset(
     {".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".aifc", ".au", ".caf", ".w64", ".rf64"}
@@ -63,6 +64,8 @@ def check_options(options: ReadOptions) -> None:
         find_zone(options.timezone)
     if options.decimal is not None and options.decimal not in DECIMAL_MARKS:
         raise MixresError(f"--decimal must be point or comma, not '{options.decimal}'")
+    if options.target is not None and parse_target(options.target) and not options.labels:
+        raise MixresError("--target names a column of the file of intervals, so give --labels too")
 
 
 def _open(path: Path, options: ReadOptions) -> Recording:

@@ -75,8 +75,10 @@ def read_rows(path: Path) -> list[list[str]]:
 def _usual_separator(lines: list[str]) -> str:
     """The first separator that at least half the lines have. Tabs and semicolons outrank decimal commas."""
     bare = [re.sub(r'"[^"]*"', "", line) for line in lines]
+    # Semicolons that the header lacks, in a table of commas, lie between tags.
+    has_tags = bool(bare) and ";" not in bare[0] and {line.count(",") for line in bare} == {bare[0].count(",") or -1}
     for separator in SEPARATORS:
-        if separator != KEYED and 2 * sum(separator in line for line in bare) >= len(bare):
+        if separator not in (KEYED, has_tags and ";") and 2 * sum(separator in line for line in bare) >= len(bare):
             return separator
     return SPACES
 

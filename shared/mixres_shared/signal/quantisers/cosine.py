@@ -15,7 +15,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from mixres_shared.signal.quantisers.quantiser import LARGEST_VALUE, Floor, Quantised, Quantiser
+from mixres_shared.signal.quantisers.quantiser import LARGEST_VALUE, RANGE_IN_DEVIATIONS, Floor, Quantised, Quantiser
 from mixres_shared.stream import Samples
 
 _ROUNDS_UP_AT = 0.64
@@ -52,6 +52,9 @@ class Cosine(Quantiser):
 
     def __str__(self) -> str:
         return f"dct{np.format_float_positional(self.deviations, trim='-')}"
+
+    def precision(self) -> float:
+        return math.log2(RANGE_IN_DEVIATIONS / self.deviations)
 
     def encode(self, values: Samples, channels: int, floor: Floor | None) -> list[Quantised]:
         frames = np.full(len(values), values.shape[-1])

@@ -11,6 +11,8 @@ from mixres_shared.stream import Samples
 
 LARGEST_VALUE = float(np.finfo(np.float32).max)
 """No decoded value may lie beyond this, because models read float32."""
+RANGE_IN_DEVIATIONS = 6
+"""About how many standard deviations a window's values span."""
 Floor = Callable[[Samples], Samples]
 """A function that takes values [channels, *shape] and returns each channel's value for silence.
 
@@ -58,6 +60,10 @@ class Quantiser(ABC):
     @abstractmethod
     def __str__(self) -> str:
         """Return the text that `parse` reads. Summaries store it, so its meaning may never change."""
+
+    @abstractmethod
+    def precision(self) -> float:
+        """Estimate how many bits of a typical window's range it resolves. This only ranks quantisers, finest last."""
 
     @abstractmethod
     def encode(self, values: Samples, channels: int, floor: Floor | None) -> list[Quantised]:

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from mixres_shared.signal.quantisers.quantiser import LARGEST_VALUE, Floor, Quantised, Quantiser
+from mixres_shared.signal.quantisers.quantiser import LARGEST_VALUE, RANGE_IN_DEVIATIONS, Floor, Quantised, Quantiser
 from mixres_shared.stream import Samples
 
 _CODE_RANGE = 2.0**32 - 1
@@ -21,7 +21,7 @@ _DECIMAL_SCALES = np.sort([*10.0 ** np.arange(1, 10), 255, 65_535])
 class Uniform(Quantiser):
     """A quantiser that rounds each value to a multiple of its channel's step: value = (offset + code) × step.
 
-    A subclass supplies `syntax`, `parse`, `__str__` and `steps`.
+    A subclass supplies `syntax`, `parse`, `__str__`, `precision` and `steps`.
     """
 
     has_smooth_codes = True
@@ -79,6 +79,9 @@ class Step(Uniform):
     def steps(self, values: Samples, span: Samples, peak: Samples) -> Samples:
         return np.maximum(self.size, np.maximum(span * 2.0**-31, peak * 2.0**-52))
 
+    def precision(self) -> float:
+        return math.log2(RANGE_IN_DEVIATIONS / self.size)  # the signal's scale is unknown, so take a deviation of 1
+
     def __str__(self) -> str:
         return f"step{np.format_float_positional(self.size, trim='-')}"
 
@@ -103,6 +106,9 @@ class Bits(Uniform):
         wanted = np.maximum(span / (2**self.count - 1), np.maximum(peak * 2.0**-32, _SMALLEST_STEP))
         steps: Samples = np.exp2(np.ceil(np.log2(wanted)))
         return steps
+
+    def precision(self) -> float:
+        return self.count
 
     def __str__(self) -> str:
         return f"bits{self.count}"
@@ -147,6 +153,9 @@ class Exact(Uniform):
             steps[rows[fits]] = 1 / _DECIMAL_SCALES[first[fits]]
             possible[rows, first] = possible[rows[fits]] = False
         return steps
+
+    def precision(self) -> float:
+        return math.inf
 
     def __str__(self) -> str:
         return "exact"

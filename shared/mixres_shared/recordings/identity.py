@@ -1,0 +1,134 @@
+"""A file's recording id, which it keeps when it grows.
+
+The id is the first 64 bits of the file's SHA-256 when it was first seen. The caller remembers a `Sighted` for each
+version of a file. A later file of the same name and subject, whose content begins with all of that version's, has the
+same id.
+"""
+
+import hashlib
+import struct
+import tempfile
+import unicodedata
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict
+
+from mixres_shared.errors import MixresError
+from mixres_shared.recordings import ReadOptions, open_recording
+from mixres_shared.recordings.collection import Entry
+from mixres_shared.recordings.problems import blame
+
+_FEWEST_CHANGES = 8
+"""A version whose samples change less often than this, such as one of silence, could be the start of any file."""
+_EXAMINED_BYTES = 2**24
+"""Those changes are looked for in this much of the version."""
+_BLOCK_BYTES = 2**18
+_MOST_WAV_CHUNKS = 64
+
+
+class Sighted(BaseModel):
+    """What is remembered of one version of a file. It holds no name and no samples."""
+
+    model_config = ConfigDict(frozen=True)
+
+    key: str
+    """A digest of the file's base name and its subject."""
+    recording: int
+    file_digest: str
+    content_bytes: int
+    """The length of the content, which is a WAV file's samples, or all of any other file."""
+    content_digest: str
+
+
+Earlier = Callable[[str], Sequence[Sighted]]
+"""A function that returns what was remembered under a key, in any order."""
+
+
+@dataclass(frozen=True)
+class _Content:
+    """Where a file has the bytes that stay as they are when it grows."""
+
+    start: int
+    size: int
+    encoding: bytes = b""
+    """What a WAV file's header says of its samples' rate, channels and type."""
+
+
+def nothing(key: str) -> Sequence[Sighted]:
+    """Stand in for `Earlier` where nothing is remembered."""
+    return ()
+
+
+def identify(entry: Entry, options: ReadOptions, earlier: Earlier) -> Sighted:
+    """Return what to remember of a file, with its recording id. For an unchanged file that is what was remembered."""
+    name = unicodedata.normalize("NFC", f"{entry.path.name}/{entry.fields.get('subject', '')}")
+    key = hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:32]
+    known = sorted(earlier(key), key=lambda each: each.content_bytes)
+    with blame(entry.path), entry.path.open("rb") as file:
+        file_digest, size = hashlib.file_digest(file, "sha256").hexdigest(), file.tell()  # type: ignore[arg-type]
+        if same := next((each for each in known if each.file_digest == file_digest), None):
+            return same
+        samples = _wav_samples(file, size)
+        content = samples or _Content(0, size)
+        recording = int.from_bytes(bytes.fromhex(file_digest)[:8], "big", signed=True)
+        # Only a recording's longest version can grow. Otherwise two files that part ways after one version would join.
+        for version in reversed({each.recording: each for each in known}.values()):
+            length = version.content_bytes
+            is_start = length <= content.size and _digest(file, content, length) == version.content_digest
+            if is_start and _is_distinctive(file, content.start + min(length, _EXAMINED_BYTES), options):
+                recording = version.recording
+                break
+        return Sighted(
+            key=key,
+            recording=recording,
+            file_digest=file_digest,
+            content_bytes=content.size,
+            content_digest=_digest(file, samples, samples.size) if samples else file_digest,
+        )
+
+
+def _wav_samples(file: BinaryIO, size: int) -> _Content | None:
+    """Find a WAV file's samples, or return None for any other file. libsndfile does not tell where they lie."""
+    file.seek(0)
+    head, encoding = file.read(12), b""
+    if head[:4] not in (b"RIFF", b"RF64") or head[8:] != b"WAVE":
+        return None
+    for _ in range(_MOST_WAV_CHUNKS):
+        if len(header := file.read(8)) < 8:
+            break
+        (name, length), start = struct.unpack("<4sI", header), file.tell()
+        if name == b"data":  # a recorder that is still writing may state no length, or the largest
+            return _Content(start, size - start if length in (0, 2**32 - 1) else min(length, size - start), encoding)
+        if name == b"fmt ":
+            encoding = file.read(min(length, 64))
+        file.seek(start + length + length % 2)
+    return None
+
+
+def _digest(file: BinaryIO, content: _Content, length: int) -> str:
+    """Return the SHA-256 of the content's first `length` bytes."""
+    digest = hashlib.sha256(content.encoding)
+    file.seek(content.start)
+    for done in range(0, length, _BLOCK_BYTES):
+        digest.update(file.read(min(_BLOCK_BYTES, length - done)))
+    return digest.hexdigest()
+
+
+def _is_distinctive(file: BinaryIO, length: int, options: ReadOptions) -> bool:
+    """Return whether the file's first `length` bytes hold a signal that no other file would begin with by chance."""
+    file.seek(0)
+    with tempfile.NamedTemporaryFile(prefix="mixres-") as copy, suppress(MixresError):
+        for done in range(0, length, _BLOCK_BYTES):
+            copy.write(file.read(min(_BLOCK_BYTES, length - done)))
+        copy.flush()
+        recording, changes = open_recording(Path(copy.name), options), 0
+        for block in recording.blocks() if recording.kind != "image" else ():
+            changes += int((np.abs(np.diff(block.samples)) > 0).any(axis=0).sum())
+            if changes >= _FEWEST_CHANGES:
+                return True
+    return False

@@ -1,0 +1,67 @@
+"""The column of a diary or an interval file that holds a target's values: finding it, and reading its cells."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping
+
+from mixres_shared.annotation import LABEL, MAX_TAGS, SUBJECT, Value
+from mixres_shared.errors import MixresError
+from mixres_shared.recordings.problems import quote
+from mixres_shared.recordings.table import names
+from mixres_shared.recordings.table.cells import parse_number
+from mixres_shared.recordings.table.table import clean_label
+from mixres_shared.stream import MAX_TEXT_LENGTH
+
+POINT_IN_TIME = "time|timestamp|datetime|date time"
+"""The headings of the one time column that a table of point events has."""
+
+
+def parse_target(text: str | None) -> str:
+    """Return the target that `--target` names, which is `label` by default."""
+    target = LABEL if text is None else unicodedata.normalize("NFC", text.strip())
+    if not names.words(target) or len(target) > MAX_TEXT_LENGTH or not target.isprintable():
+        raise MixresError(f"--target takes the name of a column, not {quote(target)}")
+    if target.casefold() == SUBJECT:
+        raise MixresError("--target cannot be 'subject'; a diary with a device column says who had a device")
+    return LABEL if target.casefold() == LABEL else target
+
+
+def roles_for(target: str, roles: Mapping[str, str]) -> dict[str, str]:
+    """Return the patterns for `find_header`, with the role `label` given to the column that is named as the target."""
+    if target == LABEL:
+        return dict(roles)
+    # It comes first, so that a target such as `duration` is not taken for another role.
+    return {"label": re.escape(names.words(target))} | {role: each for role, each in roles.items() if role != "label"}
+
+
+def value_reader(target: str, cells: Iterable[str]) -> Callable[[str], Value]:
+    """Return the function that reads any of this column's cells. It gives None for a cell that has no value.
+
+    `label` always has classes. Any other target has numbers if all its cells are numbers, tags if any cell holds a
+    semicolon, and otherwise classes.
+    """
+    filled = {cell for cell in cells if clean_label(cell)}
+    if target != LABEL and all(parse_number(cell) is not None for cell in filled):
+        return _number
+    return _tags if target != LABEL and any(";" in cell for cell in filled) else _class
+
+
+def _number(cell: str) -> float | None:
+    number = parse_number(cell)
+    if number is not None and math.isinf(number):
+        raise MixresError(f"{quote(cell)} is not a finite number")
+    return None if number is None or math.isnan(number) else number
+
+
+def _tags(cell: str) -> tuple[str, ...] | None:
+    tags = sorted({tag for part in cell.split(";") if (tag := _class(part))}) if clean_label(cell) else []
+    if len(tags) > MAX_TAGS:
+        raise MixresError(f"it has over {MAX_TAGS} tags")
+    return tuple(tags) or None
+
+
+def _class(cell: str) -> str | None:
+    if len(name := clean_label(cell) or "") > MAX_TEXT_LENGTH:
+        raise MixresError(f"a label is over {MAX_TEXT_LENGTH} characters long")
+    return name or None
