@@ -4,16 +4,18 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from mixres_device.capture.file_memory import FileMemory
 from mixres_device.capture.labels import CurrentLabel
 from mixres_device.config import DeviceConfig, StreamConfig
 from mixres_device.sources.source import SourceContext, Stalled
 from mixres_device.spool.spool import Spool
 from mixres_device.state import write_state
 from mixres_shared.errors import MixresError
+from mixres_shared.recordings.identity import Sighted
 from mixres_shared.stream import Stream
 from mixres_shared.windowing.channels import ChannelMap
 from mixres_shared.windowing.windower import SAME_RATE, Capture
@@ -26,6 +28,8 @@ _REPEAT_SECONDS = 600
 _DEFINING_KEYS = {"source", "rate_hz", "window_seconds", "channels"}
 """When one of these config keys changes, what was remembered of the source no longer applies."""
 _MAX_FORMS = 16
+_MAX_SIGHTINGS = 64
+"""How many versions are remembered of the files that have one name and subject."""
 
 
 class _Memory(Message):
@@ -42,6 +46,7 @@ class AgentContext(SourceContext):
         super().__init__(config.name, stream_name, config.streams[stream_name], stop)
         self.problems: dict[str, None] = {}
         """The messages of the problems that have not passed, as an ordered set with the latest last."""
+        self.files = FileMemory(config.state / "streams" / f"{stream_name}.sqlite")
         self._config = config
         self._source = config.streams[stream_name].source
         self._spool = spool
@@ -91,6 +96,14 @@ class AgentContext(SourceContext):
             with suppress(OSError):
                 write_state(self._memory_path, _Memory(config=self._memory_key, values=self._memory))
 
+    def sightings(self, key: str) -> Sequence[Sighted]:
+        return [Sighted.model_validate(each) for each in self.files.recall(f"sighted/{key}") or ()]
+
+    def add_sighting(self, sighted: Sighted) -> None:
+        if sighted not in (known := self.sightings(sighted.key)):
+            latest = [*known, sighted][-_MAX_SIGHTINGS:]
+            self.files.remember(f"sighted/{sighted.key}", [each.model_dump() for each in latest])
+
     def is_done(self, key: int) -> bool:
         return self._spool.is_done(self.stream_name, key)
 
@@ -116,11 +129,12 @@ class StreamResolver:
         self._config = config
         self._context = context
         self._known: list[Stream] = []
-        self.first = config.source.stream(context)
+        first = config.source.stream(context)
+        self.first = first and config.with_hop(first)
         """The stream's form, if it is known before any capture."""
         if not config.source.is_backlog:
             with suppress(ValueError):
-                self._known = [Stream.model_validate(each) for each in context.recall("forms") or ()]
+                self._known = [config.with_hop(Stream.model_validate(each)) for each in context.recall("forms") or ()]
             if self.first and not config.source.can_wait:
                 self._known = [self.first]
             self.first = self._known[0] if self._known else self.first
@@ -140,7 +154,7 @@ class StreamResolver:
         """Remember a form that has given a window, and so is more than a misread of a sensor's greeting."""
         if stream not in self._known and not self._config.source.is_backlog:
             self._known = [*self._known, stream][-_MAX_FORMS:]
-            self._context.remember("forms", [each.model_dump(mode="json") for each in self._known])
+            self._context.remember("forms", [each.model_dump(mode="json", exclude={"hop"}) for each in self._known])
 
     def _fits(self, capture: Capture, stream: Stream) -> bool:
         recording = capture.recording

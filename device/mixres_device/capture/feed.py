@@ -10,17 +10,18 @@ from dataclasses import replace
 
 from mixres_device.capture.check import no_windows, windowless_seconds
 from mixres_device.capture.context import AgentContext, StreamResolver
+from mixres_device.capture.intervals import IntervalSender, outside_speech
 from mixres_device.capture.speech import SPEECH, SpeechWindow, screen
 from mixres_device.config import DeviceConfig
 from mixres_device.control.controller import Controller
 from mixres_device.control.policies import SendPlan
 from mixres_device.inference.runner import ModelRunner, prediction_lane
 from mixres_device.spool.spool import Lane, Spool
+from mixres_shared.annotation import Annotation
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.resolution import FULL, Resolution
-from mixres_shared.stream import Stream, Window
+from mixres_shared.stream import Origin, Stream, Window
 from mixres_shared.windowing.windower import Capture, WarningLog, Windower
-from mixres_shared.wire.batch import Prediction
 from mixres_shared.wire.control import StreamState
 
 _WAITS_ABOVE_FULLNESS = 0.5
@@ -56,6 +57,9 @@ class Feed:
         self._spool, self._control, self._runner, self._stop = spool, control, runner, stop
         self._context = AgentContext(device, name, spool, stop)
         self._warnings = WarningLog(device.in_own_words)
+        self._intervals = IntervalSender(spool, self._context.files, self._make_room)
+        self._last_length = 0
+        """The real samples in this recording's last window. They are fewer than a window's if it was padded."""
         self._play_at = 0.0
         self._labels_played: deque[str | None] = deque()
         self._made, self._has_ended = time.monotonic(), False
@@ -118,7 +122,8 @@ class Feed:
     def _begin(self, stream: Stream) -> None:
         """Start to use this definition of the stream. Raises MixresError if the config exceeds its own ceiling."""
         self._plan = SendPlan(self._device, stream, self._control.policies.current)
-        cutting = f"{stream.model_dump_json()} {self._config.hop_seconds}"
+        # Progress is saved under this key, so if it came out differently, every file would be sent again.
+        cutting = f"{stream.model_dump_json(exclude={'hop'})} {self._config.hop_seconds}"
         self._lane_key = hashlib.sha256(cutting.encode()).hexdigest()[:12]
         self._control.add_stream(stream)
         self.stream = stream
@@ -138,14 +143,17 @@ class Feed:
         """Cut one capture into windows and route them. A live one that gives no windows is reported."""
         if self._device.subject:
             capture = replace(capture, fields={"subject": self._device.subject, **capture.fields})
-        if capture.intervals is not None:
-            lane = Lane("summaries", stream, self._lane_key)
-            self._spool.take_edition(lane, capture.identity, capture.intervals.edition)
+        withholds_speech, has_intervals = self._current_plan().ceiling.withholds_speech, capture.intervals is not None
+        if has_intervals and not withholds_speech:
+            self._intervals.send(capture, stream, self._lane_key, capture.annotations(stream))
+        padded = f"padded/{self._lane_key}/{capture.identity}"
+        self._last_length = (capture.sighted and self._context.files.recall(padded)) or math.prod(stream.shape)
+        passed: list[Origin] = []
         counts: Counter[str] = Counter()
         patience = windowless_seconds(stream, self._config)
         overdue: float | None = time.monotonic() + patience
         groups = Windower(stream, self._config).windows(capture, counts)
-        for group in screen(groups, stream) if self._current_plan().ceiling.withholds_speech else groups:
+        for group in screen(groups, stream) if withholds_speech else groups:
             self._spool.counters.add(counts)
             counts.clear()
             if group:
@@ -161,8 +169,16 @@ class Feed:
             for windows in self._when_due(group, stream):
                 self.last_window = time.monotonic()
                 self._route(windows, stream)
+                if windows[-1].origin.length != self._last_length:
+                    self._last_length = windows[-1].origin.length
+                    self._context.files.remember(padded, self._last_length)
+            if has_intervals and withholds_speech:
+                passed += [window.origin for window in group if not isinstance(window, SpeechWindow)]
             if self._stop.is_set() and not capture.is_live:  # a live source first gives what it has buffered
                 return
+        if has_intervals and withholds_speech:
+            permitted = outside_speech(capture.annotations(stream), passed, stream)
+            self._intervals.send(capture, stream, self._lane_key, permitted)
 
     def _when_due(self, windows: list[Window], stream: Stream) -> Iterator[Sequence[Window]]:
         """Yield the windows in groups, each when it is due: at the source's pace, or once the spool has room."""
@@ -170,10 +186,8 @@ class Feed:
             yield from ([window] for window in self._play(windows, stream, pace))
             return
         for start in range(0, len(windows), _GROUP_WINDOWS):
-            while self.source.can_wait and self._spool.fullness > _WAITS_ABOVE_FULLNESS:
-                if not self._wait_for_room():
-                    return
-            self.is_held_up = False
+            if not self._make_room():
+                return
             yield windows[start : start + _GROUP_WINDOWS]
 
     def _play(self, windows: list[Window], stream: Stream, pace: float) -> Iterator[Window]:
@@ -210,19 +224,25 @@ class Feed:
         release = self._control.releases.running.get(self.name)
         if release is None and not plan.sends_summaries(has_model=False):
             self._spool.counters.add({"unclassified": len(on_duty)})
+        sends_summaries = plan.sends_summaries(has_model=release is not None)
         if new := self._not_yet_in(lane, on_duty):
             if (ring := self._control.requests.rings[self.name]).is_kept:
                 ring.keep(new, stream)
-            if plan.sends_summaries(has_model=release is not None):
+            if sends_summaries:
                 self._spool_full_share([window for window in new if plan.is_in_share(window.origin)], plan)
                 self._summarise(lane, new, plan)
         if release and (new := self._not_yet_in(prediction_lane(stream, self._lane_key, release.number), on_duty)):
-            self._runner.submit(stream, self._lane_key, new, can_wait=self.source.can_wait)
+            self._runner.submit(
+                stream, self._lane_key, new, can_wait=self.source.can_wait, with_labels=not sends_summaries
+            )
 
     def _mark_speech(self, windows: Sequence[Window], plan: SendPlan) -> None:
         """Publish only that these windows held speech, as predictions that no release has made."""
         lane = prediction_lane(plan.stream, self._lane_key, release=0)
-        marks = [Prediction(each.origin, plan.resolution, 0, SPEECH, 1.0) for each in self._not_yet_in(lane, windows)]
+        marks = [
+            Annotation(each.origin, SPEECH, source="model", confidence=1.0, release=0, resolution=str(plan.resolution))
+            for each in self._not_yet_in(lane, windows)
+        ]
         taken = self._runner.publish(lane, marks, can_wait=self.source.can_wait) if marks else 0
         self._spool.counters.add({"withheld_speech": len(marks), "dropped_disk_full_predictions": len(marks) - taken})
 
@@ -250,15 +270,30 @@ class Feed:
             if summaries and not self.source.can_wait:
                 self._spool.counters.add({"dropped_disk_full": len(summaries)})
                 return
-            if summaries and not self._wait_for_room():
-                raise MixresError(f"The disk that holds {self._spool.folder} is full. Make room, and run this again.")
+            if summaries:
+                self._wait_for_disk()
 
     def _not_yet_in(self, lane: Lane, windows: Sequence[Window]) -> list[Window]:
-        """Return the windows that no earlier run has spooled in this lane."""
+        """Return the windows that no earlier run has spooled in this lane, and the last that it did if it has grown."""
         done = self._spool.last_start(lane, windows[0].origin.recording)
-        return [window for window in windows if window.origin.start > done]
+        has_grown = windows[0].origin.length > self._last_length
+        return [window for window in windows if window.origin.start > done - has_grown]
 
-    def _wait_for_room(self) -> bool:
+    def _make_room(self, is_disk_full: bool = False) -> bool:
+        """Wait for a full disk and, if the source can wait, for a full spool. Returns False if the agent stops."""
+        if is_disk_full:
+            self._wait_for_disk()
+        while self.source.can_wait and self._spool.fullness > _WAITS_ABOVE_FULLNESS:
+            if not self._pause():
+                return False
+        self.is_held_up = False
+        return True
+
+    def _wait_for_disk(self) -> None:
+        if not self._pause():
+            raise MixresError(f"The disk that holds {self._spool.folder} is full. Make room, and run this again.")
+
+    def _pause(self) -> bool:
         """Pause for a moment, and return False if the agent is stopping."""
         self.is_held_up = True
         return not self._stop.wait(0.1)

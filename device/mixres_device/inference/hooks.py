@@ -12,8 +12,8 @@ from typing import Any
 
 from mixres_device.config import DeviceConfig
 from mixres_device.spool.counters import Counters
+from mixres_shared.annotation import Annotation
 from mixres_shared.stream import Stream
-from mixres_shared.wire.batch import Prediction
 
 _log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Hooks:
         """Whether every prediction that was submitted has been handed on."""
         return self._waiting.unfinished_tasks == 0
 
-    def submit(self, stream: Stream, predictions: Sequence[Prediction], *, can_wait: bool) -> None:
+    def submit(self, stream: Stream, predictions: Sequence[Annotation], *, can_wait: bool) -> None:
         """Queue predictions for the hooks. With `can_wait`, wait for room in the queue rather than miss any."""
         for each in predictions if self._hooks else ():
             while can_wait and self._waiting.qsize() > _MAX_WAITING // 2 and not self._stop.wait(0.05):
@@ -67,7 +67,7 @@ class Hooks:
                     self._counters.add({"hook_missed": 1})
             self._waiting.task_done()
 
-    def _record(self, stream: Stream, prediction: Prediction) -> dict[str, Any]:
+    def _record(self, stream: Stream, prediction: Annotation) -> dict[str, Any]:
         origin = prediction.origin
         time = None if origin.time_us is None else datetime.fromtimestamp(origin.time_us / 1e6, UTC).isoformat()
         return {
@@ -75,10 +75,10 @@ class Hooks:
             "stream": stream.name,
             "time": time,
             "start_seconds": round(origin.start / (stream.rate_hz or 1), 6),
-            "label": prediction.label,
-            "confidence": round(prediction.confidence, 4),
+            "label": prediction.value,
+            "confidence": round(prediction.confidence or 0.0, 4),
             "release": prediction.release,
-            "resolution": str(prediction.resolution),
+            "resolution": prediction.resolution,
         }
 
 

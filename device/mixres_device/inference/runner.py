@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from mixres_device.control.releases import Releases, RunningRelease
 from mixres_device.inference.hooks import Hooks
 from mixres_device.spool.spool import Lane, Spool
+from mixres_shared.annotation import Annotation
 from mixres_shared.errors import MixresError
 from mixres_shared.stream import Stream, Window
-from mixres_shared.wire.batch import Prediction
 
 _log = logging.getLogger(__name__)
 
@@ -32,11 +32,12 @@ class _Job:
     key: str
     windows: Sequence[Window]
     can_wait: bool
+    with_labels: bool
 
 
 def prediction_lane(stream: Stream, key: str, release: int) -> Lane:
     """Return the spool's lane for one release's predictions of the windows whose summaries have that lane key."""
-    return Lane("predictions", stream, f"{key}/{release}")
+    return Lane("annotations", stream, f"{key}/{release}")
 
 
 class ModelRunner:
@@ -62,11 +63,14 @@ class ModelRunner:
         """Whether every window that was submitted has been dealt with."""
         return self._jobs.unfinished_tasks == 0
 
-    def submit(self, stream: Stream, key: str, windows: Sequence[Window], *, can_wait: bool) -> None:
-        """Queue windows for the model. If it is behind, wait if the source can, or else count them as unclassified."""
+    def submit(self, stream: Stream, key: str, windows: Sequence[Window], *, can_wait: bool, with_labels: bool) -> None:
+        """Queue windows for the model. If it is behind, wait if the source can, or else count them as unclassified.
+
+        `with_labels` says that no summaries carry these windows' labels, which must then go with the predictions.
+        """
         size = max(1, _GROUP_VALUES // windows[0].samples.size)
         for start in range(0, len(windows), size):
-            job = _Job(stream, key, windows[start : start + size], can_wait)
+            job = _Job(stream, key, windows[start : start + size], can_wait, with_labels)
             while can_wait and not self._turns.acquire(timeout=0.2):
                 if self._stop.is_set():
                     return
@@ -75,10 +79,15 @@ class ModelRunner:
             else:
                 self._spool.counters.add({"unclassified": len(job.windows)})
 
-    def publish(self, lane: Lane, predictions: Sequence[Prediction], *, can_wait: bool) -> int:
+    def publish(
+        self, lane: Lane, predictions: Sequence[Annotation], *, can_wait: bool, with_labels: bool = False
+    ) -> int:
         """Give predictions to the hooks and the spool, from any thread. Returns how many the spool took."""
         self._hooks.submit(lane.stream, predictions, can_wait=can_wait)
-        taken = self._spool.append(lane, predictions)
+        rows = []
+        for each in predictions:  # a label shares its prediction's lane, so that one batch carries both
+            rows += [Annotation(each.origin, each.origin.label), each] if with_labels and each.origin.label else [each]
+        taken = sum(each.source == "model" for each in rows[: self._spool.append(lane, rows)])
         with self._count_lock:
             self.predictions += taken
         return taken
@@ -113,11 +122,11 @@ class ModelRunner:
             except MixresError as error:
                 predictions = self._fall_back(release, job, error)
         if predictions:
-            lane = prediction_lane(job.stream, job.key, predictions[0].release)
-            taken = self.publish(lane, predictions, can_wait=job.can_wait)
+            lane = prediction_lane(job.stream, job.key, predictions[0].release or 0)
+            taken = self.publish(lane, predictions, can_wait=job.can_wait, with_labels=job.with_labels)
         self._spool.counters.add({"unclassified": len(job.windows) - taken})
 
-    def _classify(self, release: RunningRelease, job: _Job) -> list[Prediction]:
+    def _classify(self, release: RunningRelease, job: _Job) -> list[Annotation]:
         pace, count = release.pace, len(job.windows)
         with self._releases.crashes.blaming(job.stream.name, release.number):
             resolution, began = pace.resolution, time.monotonic()
@@ -132,10 +141,14 @@ class ModelRunner:
                 self._at_work = None
         is_behind = self._jobs.qsize() >= _BEHIND_WAITING
         pace.observe(1000 * (time.monotonic() - began) / count, is_behind=is_behind, may_step=not job.can_wait)
-        pairs = zip(job.windows, answers, strict=True)
-        return [Prediction(each.origin, resolution, release.number, *answer) for each, answer in pairs]
+        return [
+            Annotation(
+                each.origin, label, source="model", confidence=sure, release=release.number, resolution=str(resolution)
+            )
+            for each, (label, sure) in zip(job.windows, answers, strict=True)
+        ]
 
-    def _fall_back(self, release: RunningRelease, job: _Job, error: MixresError) -> list[Prediction]:
+    def _fall_back(self, release: RunningRelease, job: _Job, error: MixresError) -> list[Annotation]:
         """Try a failed job on the previous release.
 
         If that fails too, the windows are at fault and the release stays.

@@ -70,7 +70,7 @@ def identify(entry: Entry, options: ReadOptions, earlier: Earlier) -> Sighted:
     key = hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:32]
     known = sorted(earlier(key), key=lambda each: each.content_bytes)
     with blame(entry.path), entry.path.open("rb") as file:
-        file_digest, size = hashlib.file_digest(file, "sha256").hexdigest(), file.tell()  # type: ignore[arg-type]
+        file_digest, size = hashlib.file_digest(file, "sha256").hexdigest(), file.tell()
         if same := next((each for each in known if each.file_digest == file_digest), None):
             return same
         samples = _wav_samples(file, size)

@@ -131,7 +131,7 @@ def _read(path: Path, target: str, _version: int) -> dict[str, list[Interval]]:
         at, columns = _find_columns(rows, target)
         header = rows[at] if at >= 0 else list(columns)
         headings = {role: header[index] for role, index in columns.items()}
-        numbered = {}
+        numbered: dict[int, dict[str, str]] = {}
         for number, row in enumerate(rows[at + 1 :], start=at + 2):
             cells = {role: row[index] if index < len(row) else "" for role, index in columns.items()}
             # Audacity puts a label's frequency range on a line of its own, after a backslash.

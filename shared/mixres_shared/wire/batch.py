@@ -170,6 +170,9 @@ def encode_batch(header: BatchHeader, rows: pa.Table) -> bytes:
     if header.table == "summaries":
         encodings |= {f"{name}.list.element": "BYTE_STREAM_SPLIT" for name in Quantised._fields}
         encodings["codes.list.element"], level = _entropy_coding(rows)
+    elif header.table == "annotations":
+        encodings |= dict.fromkeys(("recording", "length", "release"), "DELTA_BINARY_PACKED")
+        encodings |= dict.fromkeys(("confidence", "value"), "BYTE_STREAM_SPLIT")
     file = io.BytesIO()
     with pq.ParquetWriter(
         file,

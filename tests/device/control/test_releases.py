@@ -189,7 +189,13 @@ def classify(device, *levels):
     hooks = Hooks(device.config, found.append, device.spool.counters, stop)
     worker = runner.ModelRunner(device.spool, device.releases, hooks, stop)
     for number, level in enumerate(levels):
-        worker.submit(SENSOR, "key", [Window(Origin(1, 128 * number, 128), np.full((3, 128), level))], can_wait=False)
+        worker.submit(
+            SENSOR,
+            "key",
+            [Window(Origin(1, 128 * number, 128), np.full((3, 128), level))],
+            can_wait=False,
+            with_labels=False,
+        )
     with in_background(lambda over: worker.run(over.is_set)):
         wait_for(lambda: worker.watch() or worker.is_idle)
     hooks.run(lambda: True)

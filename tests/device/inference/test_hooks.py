@@ -5,9 +5,8 @@ from making import SENSOR, write_config
 from mixres_device.config import load_config
 from mixres_device.inference.hooks import Hooks
 from mixres_device.spool.counters import Counters
-from mixres_shared.signal.resolution import FULL
+from mixres_shared.annotation import Annotation
 from mixres_shared.stream import Origin
-from mixres_shared.wire.batch import Prediction
 from running import in_background
 
 
@@ -17,7 +16,9 @@ def test_a_hook_gets_labels_as_text_and_one_that_fails_is_counted(tmp_path):
     config, counters = load_config(write_config(tmp_path, streams, hook=hook)), Counters(tmp_path)
     hooks = Hooks(config, None, counters, stop)
     hooks.submit(
-        SENSOR, [Prediction(Origin(1, 50, 128), FULL, 4, each, 0.5) for each in (label, "fail")], can_wait=False
+        SENSOR,
+        [Annotation(Origin(1, 50, 128), each, "label", "model", 0.5, 4, "full") for each in (label, "fail")],
+        can_wait=False,
     )
     with in_background(lambda over: hooks.run(over.is_set)):
         pass
