@@ -110,6 +110,7 @@ def run_agent(
             max_bytes=config.spool_max_bytes,
             batch_delay_seconds=config.batch_delay_seconds,
             device=config.name,
+            fleet=f"{config.fleet} {config.release_key}",
         )
         stack.enter_context(closing(spool))
         control = Controller(config, spool)
@@ -294,6 +295,7 @@ class _Agent:
         counts = self._spool.counters.counts()
         heartbeat = Heartbeat(
             time=round(time.time(), 2),
+            agent=self._spool.epoch[:6],
             has_key=self._config.release_key is not None,
             streams=streams,
             policy=control.policies.number,
@@ -303,11 +305,13 @@ class _Agent:
             spooled=self._spool.waiting_rows(),
             overdue_seconds=max(0, round(time.time() - oldest)),
             counts={name: count for name, count in counts.items() if not name.startswith("stored")},
+            erasures=control.erasures.confirmed,
         )
         states = [
             (each.release, each.fetching, each.fetched_bytes // _NEWS_BYTES, each.stalled) for each in streams.values()
         ]
-        return heartbeat, (states, heartbeat.policy, heartbeat.refusals, heartbeat.replies, heartbeat.answering)
+        requests = (heartbeat.replies, heartbeat.answering)
+        return heartbeat, (states, heartbeat.policy, heartbeat.refusals, requests, heartbeat.erasures)
 
     def _write_status(self) -> None:
         self._alarms.check()

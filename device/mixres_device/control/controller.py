@@ -4,6 +4,7 @@ import logging
 from contextlib import suppress
 
 from mixres_device.config import DeviceConfig
+from mixres_device.control.erasures import Erasures
 from mixres_device.control.policies import Policies
 from mixres_device.control.releases import Releases
 from mixres_device.control.requests import Requests
@@ -24,6 +25,7 @@ class Controller:
         self.releases = Releases(config)
         self.policies = Policies(config, spool)
         self.requests = Requests(config, spool)
+        self.erasures = Erasures(config, spool, self.requests.rings.values())
         self._refused: dict[tuple[Kind, str | None], Refusal] = {}
         """The latest refusal of each kind of document, and for releases, of each stream."""
 

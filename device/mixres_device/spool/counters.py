@@ -37,6 +37,8 @@ class _Saved(Message):
     counts: dict[str, int] = Field(default={})
     removing: list[str] = Field(default=[])
     """The files whose rows are in `counts` already, but which a crash may have left behind."""
+    moving: dict[str, str] = Field(default={})
+    """Likewise, the files that a crash may have left under their old names, with their new ones."""
     generation: int = 0
     """This rises with each save, and so tells which of the two files is newer."""
 
@@ -49,16 +51,17 @@ class Counters:
     """
 
     def __init__(self, folder: Path) -> None:
+        self.folder = folder
         self._paths = (folder / "tally.json", folder / "tally-2.json")
         self._lock = threading.Lock()
         found = [read_state(path, _Saved) for path in self._paths]
         newest = int(found[1].generation > found[0].generation)
         saved = found[newest]
         self._counts, self._generation, self._turn = Counter(saved.counts), saved.generation, 1 - newest
-        self.left_behind = saved.removing
-        """The names of files that the last run had counted, and may not have deleted."""
+        self._carry_out(saved.moving | dict.fromkeys(saved.removing))
+        sync(folder)
         for _ in self._paths:  # claim both files' blocks now, before the disk can fill
-            self._write(self.left_behind)
+            self._write({})
         sync(folder)
 
     def counts(self) -> dict[str, int]:
@@ -75,20 +78,46 @@ class Counters:
 
     def remove(self, path: Path, counts: Mapping[str, int]) -> None:
         """Count a file's rows and delete it, such that a crash in between does neither or both."""
+        self.move({path: None}, counts)
+
+    def move(self, moves: Mapping[Path, Path | None], counts: Mapping[str, int]) -> None:
+        """Change counts and rename files, such that a crash in between does neither or all.
+
+        A file whose new name is None is deleted, and so is one for whose new name the disk has no room.
+        """
+        names = {self._name(old): self._name(new) if new else None for old, new in moves.items()}
         with self._lock:
             self._counts.update(counts)
-            self._write([path.name])
-            path.unlink(missing_ok=True)  # under the lock, or a save could drop its name while it still exists
+            self._write(names)
+            self._carry_out(names)  # under the lock, or a save could drop the names before that is done
 
     def save(self) -> None:
         """Write the counts to the disk, if they have changed."""
         with self._lock:
             if not self._is_saved:
-                self._write([])
+                self._write({})
 
-    def _write(self, removing: list[str]) -> None:
+    def _name(self, path: Path) -> str:
+        return os.path.relpath(path, self.folder)
+
+    def _path(self, name: str) -> Path:
+        return Path(os.path.normpath(self.folder / name))
+
+    def _carry_out(self, moves: Mapping[str, str | None]) -> None:
+        for old, new in moves.items():
+            if new:
+                with suppress(OSError):
+                    self._path(old).replace(self._path(new))
+            self._path(old).unlink(missing_ok=True)
+
+    def _write(self, moves: Mapping[str, str | None]) -> None:
         self._is_saved = False
-        saved = _Saved(counts=self._counts, removing=removing, generation=self._generation + 1)
+        saved = _Saved(
+            counts=self._counts,
+            removing=[old for old, new in moves.items() if not new],
+            moving={old: new for old, new in moves.items() if new},
+            generation=self._generation + 1,
+        )
         with suppress(OSError):  # the disk has never had room for the file, so the counts wait in memory
             _overwrite(self._paths[self._turn], add_digest(saved.header().ljust(_FILE_BYTES)))
             self._generation, self._turn, self._is_saved = saved.generation, 1 - self._turn, True

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -10,13 +11,16 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from mixres_device.spool.counters import Counters
+from mixres_device.spool.erasing import IsErased, kept_rows
 from mixres_device.spool.journal import Journal
+from mixres_shared.disk import PARTIAL_SUFFIX, sync, write_atomically
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.quantisers.quantiser import Quantised
 from mixres_shared.signal.resolution import FULL, Summary, parse_resolution
 from mixres_shared.stream import Origin, Stream, Window
 from mixres_shared.wire.batch import BatchHeader, summary_rows
-from mixres_shared.wire.journal import JournalHeader, read_journal
+from mixres_shared.wire.journal import JournalHeader, frame, read_journal
 
 _MOST_FILE_BYTES = 1_000_000
 _LEAST_FILES = 8
@@ -26,13 +30,18 @@ _FRAMING_BYTES = 1000
 class Ring:
     """A folder of journals that are never sealed, in which the oldest file makes way for new windows.
 
-    One thread adds windows, and any thread may read them. With `max_bytes` of zero, the folder is deleted.
+    It is safe to use from several threads. With `max_bytes` of zero, the folder is deleted.
     """
 
     def __init__(self, folder: Path, max_bytes: int) -> None:
         self._folder, self._max_bytes = folder, max_bytes
         if not max_bytes:  # what a config no longer allows should not linger
             shutil.rmtree(folder, ignore_errors=True)
+        for draft in folder.glob(f"*{PARTIAL_SUFFIX}"):
+            draft.unlink()
+        self.barred: Sequence[IsErased] = ()
+        """The tests for the windows of erased people, which are not kept."""
+        self._lock = threading.RLock()
         self._files = deque((path, path.stat().st_size) for path in sorted(folder.glob("[0-9]*.journal")))
         self._next = int(self._files[-1][0].stem) + 1 if self._files else 0
         self._closed_bytes = sum(size for _, size in self._files)
@@ -46,17 +55,24 @@ class Ring:
 
     def keep(self, windows: Sequence[Window], stream: Stream) -> None:
         """Add windows. On a full disk they are not kept, and the oldest file is deleted to make room for the spool."""
-        file_bytes = min(_MOST_FILE_BYTES, self._max_bytes // _LEAST_FILES)
-        step = max(1, file_bytes // (4 * windows[0].samples.size + _FRAMING_BYTES))
-        for first in range(0, len(windows), step):
-            rows = summary_rows(FULL.summarise(windows[first : first + step], stream))
-            if self._journal and (self._journal.size >= file_bytes or self._journal.header.batch.stream != stream):
-                self.close()
-            try:
-                if self._make_room(pa.ipc.get_record_batch_size(rows) + len(stream.model_dump_json()) + _FRAMING_BYTES):
-                    (self._journal or self._open(stream)).append(rows, 0)
-            except OSError:
-                self._drop_oldest()
+        with self._lock:
+            if allowed := [each for each in windows if not self._is_barred(each.origin)]:
+                self._add(allowed, stream)
+
+    def erase(self, is_erased: IsErased, counters: Counters) -> None:
+        """Remove an erased person's windows, and count them. A file that cannot be read or rewritten is deleted."""
+        with self._lock:
+            self.close()
+            paths = [path for path, _ in self._files]
+        for path in paths:
+            with self._lock:  # for one file at a time, so that capture goes on
+                self._erase_from(path, is_erased, counters)
+                if old := next((each for each in self._files if each[0] == path), None):
+                    size = path.stat().st_size if path.exists() else 0
+                    self._files[self._files.index(old)] = (path, size)
+                    self._closed_bytes += size - old[1]
+        if paths:
+            sync(self._folder)
 
     def read(self) -> Iterator[tuple[Stream, list[Summary]]]:
         """Yield each file's stream and windows. The oldest come first, since they are the next to be deleted."""
@@ -69,11 +85,43 @@ class Ring:
 
     def close(self) -> None:
         """Close the open journal. The next window begins another."""
-        if journal := self._journal:
-            journal.close()
-            self._files.append((journal.path, journal.size))
-            self._closed_bytes += journal.size
-            self._journal = None
+        with self._lock:
+            if journal := self._journal:
+                journal.close()
+                self._files.append((journal.path, journal.size))
+                self._closed_bytes += journal.size
+                self._journal = None
+
+    def _is_barred(self, origin: Origin) -> bool:
+        return any(test(origin.subject, origin.time_us, origin.recording, origin.start) for test in self.barred)
+
+    def _erase_from(self, path: Path, is_erased: IsErased, counters: Counters) -> None:
+        content = None
+        with suppress(OSError, MixresError, pa.ArrowException):
+            content = read_journal(path)
+        kept = kept_rows(content.rows, is_erased) if content else []
+        if content and all(kept) and not content.lost and not content.is_torn:
+            return
+        counts, draft = {"erased_details": len(kept) - sum(kept)}, path.with_suffix(PARTIAL_SUFFIX)
+        if content and any(kept):
+            (rows,) = content.rows.filter(kept).combine_chunks().to_batches()
+            with suppress(OSError):
+                whole = frame(content.header.encode(), 0) + frame(rows.serialize().to_pybytes(), 0)
+                write_atomically(draft, whole, secret=True)
+        counters.move({draft: path} if draft.exists() else {path: None}, counts)
+
+    def _add(self, windows: Sequence[Window], stream: Stream) -> None:
+        file_bytes = min(_MOST_FILE_BYTES, self._max_bytes // _LEAST_FILES)
+        step = max(1, file_bytes // (4 * windows[0].samples.size + _FRAMING_BYTES))
+        for first in range(0, len(windows), step):
+            rows = summary_rows(FULL.summarise(windows[first : first + step], stream))
+            if self._journal and (self._journal.size >= file_bytes or self._journal.header.batch.stream != stream):
+                self.close()
+            try:
+                if self._make_room(pa.ipc.get_record_batch_size(rows) + len(stream.model_dump_json()) + _FRAMING_BYTES):
+                    (self._journal or self._open(stream)).append(rows, 0)
+            except OSError:
+                self._drop_oldest()
 
     def _open(self, stream: Stream) -> Journal:
         self._folder.mkdir(parents=True, exist_ok=True)

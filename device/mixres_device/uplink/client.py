@@ -8,12 +8,15 @@ from dataclasses import dataclass
 
 from mixres_device.config import DeviceConfig
 from mixres_device.control.controller import Controller
-from mixres_device.spool.spool import Batch, Spool
+from mixres_device.spool.batch import Batch
+from mixres_device.spool.spool import Spool
+from mixres_device.uplink.audit import Audit
 from mixres_device.uplink.budget import BudgetMeter
 from mixres_device.uplink.delivery import Delivery
 from mixres_shared.errors import MixresError
 from mixres_shared.mqtt import Connection, packet_bytes
 from mixres_shared.wire.control import Answer, Heartbeat, Piece, Receipt
+from mixres_shared.wire.forget import Forget
 from mixres_shared.wire.message import check_digest
 from mixres_shared.wire.transport import Assembler, Topic, parse_topic, split
 
@@ -58,6 +61,7 @@ class Uplink:
         self._config, self._connection, self._spool, self._control = config, connection, spool, control
         self._describe = describe
         self._delivery = Delivery()
+        self._audit = Audit(config.name, spool)
         self._meter = BudgetMeter(config.state / "budget.json", control.policies.current.budget, time.monotonic())
         self._assembler = Assembler(max_bytes=4_000_000)
         self._session = 0
@@ -103,7 +107,7 @@ class Uplink:
             for download in self._control.releases.downloads.values():
                 download.on_connected()
         self._must_probe = self._must_probe or self._delivery.should_probe(now, is_pending=self._is_pending)
-        if self._must_probe or (self._delivery.is_heard and self._has_news(now)):
+        if self._must_probe or self._audit.is_due or (self._delivery.is_heard and self._has_news(now)):
             self.send_heartbeat()
         if not self.is_rationed:
             self._send_bulk(now)
@@ -115,12 +119,12 @@ class Uplink:
             return
         self._is_first_probe = False
         heartbeat, self._told = self._describe()
-        probe = (self._must_probe or self._is_pending) and not stopping
+        probe = (self._must_probe or self._is_pending or self._audit.is_due) and not stopping
         own = {"probe": probe, "stopping": stopping, "every": round(self._heartbeat_seconds(), 1)}
-        payload = heartbeat.model_copy(update=own).encode()
+        heartbeat = heartbeat.model_copy(update=own)
         self._must_probe, self._has_changed, self._last_heartbeat = False, False, time.monotonic()
-        self._heartbeat_bytes = packet_bytes(self._topic("heartbeat"), len(payload))
-        self._send("heartbeat", payload)
+        self._heartbeat_bytes = packet_bytes(self._topic("heartbeat"), len(heartbeat.encode()))
+        self._send("heartbeat", heartbeat.model_copy(update=self._audit.claim() if probe else {}).encode())
 
     def _heartbeat_seconds(self) -> float:
         return self._meter.heartbeat_seconds(self._config.heartbeat_seconds, self._heartbeat_bytes)
@@ -183,12 +187,18 @@ class Uplink:
                 answer, now = Answer.decode(encoded), time.monotonic()
                 self._is_pending = answer.pending
                 self._control.releases.drop(answer.halted)
+                self._audit.on_answer(answer)
                 self._delivery.on_answer(now, answer.wait_seconds)
                 if answer.wait_seconds:
                     self.last_progress = now + answer.wait_seconds
             case ("piece", encoded):
                 piece, body = Piece.decode_with_body(encoded)
                 self._control.releases.add_piece(piece.number, piece.offset, body)
+                self.last_progress = max(self.last_progress, time.monotonic())
+            case ("forget", encoded):
+                self._control.erasures.take(Forget.from_payload(encoded))
+                if self._outgoing and self._outgoing.batch not in self._spool.batches():
+                    self._outgoing = None
                 self.last_progress = max(self.last_progress, time.monotonic())
             case (("release" | "policy" | "request") as document, signed):
                 self._control.offer(document, signed)
@@ -197,13 +207,20 @@ class Uplink:
         if receipt.status == "retry":
             self.retry_reason = receipt.reason
         if batch := self._delivery.on_receipt(receipt, time.monotonic()):
-            self._spool.remove(batch, receipt.status)
+            self._settle(batch, receipt)
             self.last_progress, self.retry_reason = time.monotonic(), None
             if self._outgoing and self._outgoing.batch is batch:
                 self._outgoing = None
-            if receipt.status == "rejected":
-                message = "ingest rejected %d rows of %s, and keeps them in quarantine: %s"
-                _log.warning(message, batch.rows, self._config.name, receipt.reason)
+
+    def _settle(self, batch: Batch, receipt: Receipt) -> None:
+        if receipt.status == "stored":
+            self._spool.confirm(batch, keep_copy=not receipt.erased)
+        else:
+            self._spool.remove(batch, "erased" if receipt.erased else "rejected")
+            kept = "keeps none of them" if receipt.erased else "keeps them in quarantine"
+            _log.warning(
+                "ingest rejected %d rows of %s, and %s: %s", batch.rows, self._config.name, kept, receipt.reason
+            )
 
     def _send(self, kind: str, payload: bytes) -> bool:
         is_sent = self._connection.publish(self._topic(kind), payload)

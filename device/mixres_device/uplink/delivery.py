@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from mixres_device.spool.spool import Batch
+from mixres_device.spool.batch import Batch
 from mixres_shared.wire.control import Receipt
 
 MAX_IN_FLIGHT = 4

@@ -6,7 +6,9 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from mixres_shared.names import Name
+from mixres_shared.wire.forget import MAX_CONFIRMED
 from mixres_shared.wire.message import Digest, Message
+from mixres_shared.wire.ranges import Edges
 from mixres_shared.wire.signed import Document, Kind
 from mixres_shared.wire.transport import PART_BYTES
 
@@ -14,6 +16,8 @@ MAX_STREAMS = 32
 MAX_WAIT_SECONDS = 1800
 MAX_PIECES = 8
 MAX_REPLIES = 8
+MAX_CLAIMED_EPOCHS = 1000
+MAX_CLAIMED_EDGES = 4000
 HEARTBEAT_SECONDS = 300
 HEARTBEAT_BUDGET_SHARE = 0.1
 """A device spaces its heartbeats so that they take no more than this share of its budget."""
@@ -21,6 +25,8 @@ Reason = Annotated[str, Field(max_length=500)]
 _Count = Annotated[int, Field(ge=0, lt=2**63)]
 _Seconds = Annotated[float, Field(ge=0, le=1e11)]
 _Short = Annotated[str, Field(max_length=100)]
+_Numbers = Annotated[dict[_Short, Edges], Field(max_length=MAX_CLAIMED_EPOCHS)]
+"""Some of a device's batches, as the edges of their numbers in each epoch."""
 
 
 class Receipt(Message):
@@ -32,6 +38,8 @@ class Receipt(Message):
     epoch: str | None = None
     number: int | None = None
     reason: Reason | None = None
+    erased: bool | None = None
+    """True if the batch has rows of someone who is erased. Ingest has kept none of those, and nor should the device."""
 
 
 class _Record(BaseModel):
@@ -94,6 +102,8 @@ class Heartbeat(Message):
     probe: bool = False
     """Whether the device wants an Answer. It sends batches only while it knows that ingest is listening."""
     stopping: bool = False
+    agent: _Short | None = None
+    """A random id that the agent draws each time it starts, by which ingest notices two agents under one name."""
     time: Annotated[float, Field(ge=-1e11, le=1e11)] | None = None
     """The device's clock, in seconds since 1970."""
     every: _Seconds = HEARTBEAT_SECONDS
@@ -114,6 +124,12 @@ class Heartbeat(Message):
     """How long the oldest sealed batch has waited for its receipt."""
     counts: dict[Name, _Count] = Field(default={}, max_length=64)
     """What the device has lost or given up so far, by reason."""
+    erasures: dict[_Short, _Count] = Field(default={}, max_length=MAX_CONFIRMED)
+    """The number of the last erasure that the device has carried out, by the short digest of each erased name."""
+    stored: _Numbers = Field(default={})
+    """Batches for which the device has had the receipt "stored". Only a probe has this."""
+    audit: _Short | None = None
+    """A token for the answer to repeat. It says that `stored` has all the batches that the device remembers."""
 
     def refusal(self, payload_fingerprint: str) -> Refusal | None:
         """Return the device's refusal of the payload with this fingerprint, if it reports one."""
@@ -148,6 +164,10 @@ class Answer(Message):
     """The numbers of releases that the device should stop fetching."""
     wait_seconds: float = Field(default=0, ge=0, le=MAX_WAIT_SECONDS)
     """How long the device should hold its batches back, so that a returning fleet does not send all at once."""
+    missing: _Numbers = Field(default={})
+    """Those of the heartbeat's `stored` batches that the store lacks."""
+    audit: _Short | None = None
+    """The heartbeat's token, if any batch is missing."""
 
 
 class Fetch(Message):

@@ -48,6 +48,8 @@ class JournalContent:
     lost: int
     """How many rows were in damaged frames. A last frame that a crash cut short was never spooled, and is not counted.
     """
+    is_torn: bool
+    """Whether the file goes on after its last whole frame."""
 
     def payload(self) -> bytes:
         """Return the batch that this journal is sealed into. It must have at least one row."""
@@ -81,7 +83,8 @@ def read_journal(path: Path) -> JournalContent | None:
         written = some[-1][0] + len(groups[-1])
     rows = pa.Table.from_batches(joined, schema)
     # A whole last frame that fails its check counts as one lost row, since its true count is unknown.
-    return JournalContent(header, rows, written - len(rows) + _is_whole_frame(data, good_until))
+    lost = written - len(rows) + _is_whole_frame(data, good_until)
+    return JournalContent(header, rows, lost, good_until < len(data))
 
 
 def _is_whole_frame(data: bytes, at: int) -> bool:

@@ -84,7 +84,7 @@ def test_annotations_come_in_any_order_and_their_batch_names_its_device_and_edit
     (batch,) = spool.batches()
     header = BatchHeader.from_header(pq.read_metadata(batch.path).metadata[b"mixres"])
     assert (header.table, header.device, header.edition, spool.last_start(lane, 1)) == ("annotations", "pi", 7, 900)
-    spool.remove(batch, "stored")
+    spool.confirm(batch)
     assert spool.counters.counts() == {"stored_predictions": 3}
 
 

@@ -3,11 +3,11 @@ from pathlib import Path
 
 import pytest
 
-from mixres_device.spool.spool import Batch
+from mixres_device.spool.batch import Batch
 from mixres_device.uplink.delivery import MAX_IN_FLIGHT, Delivery
 from mixres_shared.wire.control import Receipt
 
-BATCHES = [Batch(Path(str(number)), number, "summaries", 1, 1000, False) for number in range(10)]
+BATCHES = [Batch(Path(str(number)), "0" * 16, number, "summaries", 1, size=1000) for number in range(10)]
 
 
 def digest(batch):

@@ -1,0 +1,37 @@
+"""Taking an erased person's rows out of a batch or a journal."""
+
+from collections.abc import Callable
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from mixres_shared.wire.batch import HEADER_KEY, BatchHeader, encode_batch
+from mixres_shared.wire.forget import Forget
+
+_WHOSE = ("subject", "time", "recording", "start")
+
+IsErased = Callable[[str | None, int | None, int, int], bool]
+"""Says from a row's subject, time, recording and start whether it must be removed."""
+
+
+def erased_by(erasure: Forget, *devices: str | None) -> IsErased:
+    """Return the test for the rows of a device that has, or had, these names."""
+    names = set(filter(None, devices))
+    return lambda *row: any(erasure.covers(name, *row) for name in names)
+
+
+def kept_rows(rows: pa.Table, is_erased: IsErased) -> list[bool]:
+    """Return, for each row, whether it stays."""
+    columns = {name: rows[name] if name in rows.column_names else pa.nulls(len(rows)) for name in _WHOSE}
+    columns["time"] = columns["time"].cast(pa.int64())
+    return [not is_erased(*row) for row in zip(*(each.to_pylist() for each in columns.values()), strict=True)]
+
+
+def batch_without(payload: bytes, erasure: Forget, device: str | None) -> tuple[int, bytes]:
+    """Return how many of a batch's rows an erasure leaves, and a batch of just those, which is empty if none is."""
+    file = pq.ParquetFile(pa.BufferReader(payload))
+    header = BatchHeader.from_header(file.metadata.metadata[HEADER_KEY.encode()])
+    kept = kept_rows(file.read(_WHOSE, use_threads=False), erased_by(erasure, device, header.device))
+    if all(kept) or not any(kept):
+        return sum(kept), payload if all(kept) else b""
+    return sum(kept), encode_batch(header, file.read(use_threads=False).filter(kept))
