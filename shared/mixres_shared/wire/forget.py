@@ -29,6 +29,12 @@ def short_digest(digest: str) -> str:
     return digest[:8]
 
 
+@functools.lru_cache(maxsize=256)
+def recording_key(device: str, recording: int) -> str:
+    """Return what stands for a recording in a message to this device, which so learns of none that it lacks."""
+    return hashlib.sha256(f"{device}\n{recording}".encode()).hexdigest()[:16]
+
+
 class Scope(BaseModel):
     """Which of a device's rows are an erased subject's, whatever name they carry. Times are in µs since 1970."""
 
@@ -38,8 +44,8 @@ class Scope(BaseModel):
     """When a diary gives the device to someone who is erased, each as since and until."""
     spared: list[tuple[int, int]] = Field(default=[])
     """When a diary gives the device to someone else. No row of those times is removed."""
-    recordings: dict[int, list[tuple[int, int]]] = Field(default={})
-    """For each of the subject's recordings, the first and the last start of their windows in it."""
+    recordings: dict[str, list[tuple[int, int]]] = Field(default={})
+    """For each `recording_key` of the subject's, the first and the last start of their windows in it."""
 
 
 class Forget(Message):
@@ -70,10 +76,11 @@ class Forget(Message):
             return name_digest("device", device) == self.who
         if _is_within(time_us, self.scope.spared):
             return False
+        runs = self.scope.recordings.get(recording_key(device, recording), ())
         return (
             name_digest("subject", subject or device) == self.who
             or _is_within(time_us, self.scope.spans)
-            or any(first <= start <= last for first, last in self.scope.recordings.get(recording, ()))
+            or any(first <= start <= last for first, last in runs)
         )
 
 

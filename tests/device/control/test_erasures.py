@@ -16,13 +16,17 @@ from mixres_device.control.controller import Controller
 from mixres_device.spool.spool import Lane, Spool
 from mixres_shared.annotation import Annotation
 from mixres_shared.stream import Window
-from mixres_shared.wire.forget import Forget, Scope, name_digest
+from mixres_shared.wire.forget import Forget, Scope, name_digest, recording_key
 from mixres_shared.wire.journal import read_journal
 
 JOSE = unicodedata.normalize("NFD", "José")
 WEARERS = {1: (JOSE, 1000), 2: ("ben", 2000), 3: (None, 3000), 4: (JOSE, 4000), 5: (None, None), 6: (None, 6000)}
 """Each recording's subject, and when it starts."""
-SCOPE = Scope(spans=[(3000 * 10**6, 3500 * 10**6)], spared=[(4000 * 10**6, 4500 * 10**6)], recordings={5: [(0, 0)]})
+SCOPE = Scope(
+    spans=[(3000 * 10**6, 3500 * 10**6)],
+    spared=[(4000 * 10**6, 4500 * 10**6)],
+    recordings={recording_key("pi", 5): [(0, 0)]},
+)
 ERASURE = Forget(number=4, kind="subject", who=name_digest("subject", "José"), scope=SCOPE)
 LEFT = {2: 2, 4: 2, 5: 1, 6: 2}
 
