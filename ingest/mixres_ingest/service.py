@@ -1,8 +1,8 @@
 """The service behind `ingest serve`: one loop between the broker and the store.
 
 Each turn takes messages from the inbox. Batches go to the intake, which commits them and then gives their receipts.
-Heartbeats and fetches go to the responder, which answers with whatever the device lacks. A second thread merges the
-store's small files, and a third serves the page and the metrics.
+Heartbeats and fetches go to the responder, which answers with whatever the device lacks. A second thread maintains
+the store, and a third serves the page and the metrics.
 """
 
 import itertools
@@ -15,6 +15,8 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import duckdb
+
 from mixres_ingest.console.page import Page
 from mixres_ingest.console.server import Metrics, monitor
 from mixres_ingest.fleet.api import Fleet
@@ -22,11 +24,13 @@ from mixres_ingest.fleet.ledger import Ledger
 from mixres_ingest.fleet.responder import Responder
 from mixres_ingest.fleet.trust.keys import ensure_identity
 from mixres_ingest.fleet.trust.mosquitto import FleetBroker
+from mixres_ingest.keeping.erasure import finish_erasures
 from mixres_ingest.receive.broker import embedded_broker
 from mixres_ingest.receive.inbox import Inbox
 from mixres_ingest.receive.intake import Intake
+from mixres_ingest.store.migration import open_store
 from mixres_ingest.store.roster import Roster, last_sightings
-from mixres_ingest.store.storage import Storage, open_storage
+from mixres_ingest.store.storage import Storage
 from mixres_ingest.store.store import Store
 from mixres_ingest.store.upkeep import Upkeep
 from mixres_shared.disk import locked
@@ -96,7 +100,7 @@ def serve(
     elif share or trusted_network or credentials.is_given:
         raise MixresError("--share, --trusted-network and credentials are for a broker that you name with --broker.")
     with ExitStack() as stack:
-        storage, name = open_storage(fleet.folder), ensure_identity(fleet.folder).name
+        storage, name = open_store(fleet.folder).storage, ensure_identity(fleet.folder).name
         own = FleetBroker.read(fleet.folder) if broker is None and port is None else None
         if own:
             address, credentials, share = stack.enter_context(own.running()), own.ingest_credentials, True
@@ -111,7 +115,7 @@ def serve(
         connection = Connection(
             address, credentials, subscriptions=topics, deliver=inbox.put, trusted_network=trusted_network
         )
-        service = _Service(name, storage, _take_worker_name(fleet.folder, stack), connection, inbox)
+        service = _Service(fleet.folder, name, storage, _take_worker_name(fleet.folder, stack), connection, inbox)
         http_url = stack.enter_context(monitor(http, service.metrics, service.problem, Page(name, storage)))
         stack.enter_context(connection)
         if not connection.wait_until_ready(10):
@@ -134,9 +138,11 @@ def _take_worker_name(folder: Path, stack: ExitStack) -> str:
 class _Service:
     """One worker's loop, which connects the broker to the intake and the responder."""
 
-    def __init__(self, fleet_name: str, storage: Storage, worker: str, connection: Connection, inbox: Inbox) -> None:
+    def __init__(
+        self, folder: Path, fleet_name: str, storage: Storage, worker: str, connection: Connection, inbox: Inbox
+    ) -> None:
         self.metrics = Metrics()
-        self._name = fleet_name
+        self._folder, self._name = folder, fleet_name
         self._storage = storage
         self._connection = connection
         self._inbox = inbox
@@ -244,14 +250,14 @@ class _Service:
         self._next_periodic_tasks = time.monotonic() + max(1.0, 20 * (time.monotonic() - began))
 
     def _run_upkeep(self, ended: threading.Event) -> None:
-        """Merge the store's small files until `ended` is set. It has a thread of its own, so no receipt waits on it."""
-        store = Store(self._storage)
-        jobs = [Upkeep(table) for table in (store.summaries, store.predictions, store.labels)]
+        """Maintain the store until `ended` is set. It has a thread of its own, so no receipt waits on it."""
+        upkeep = Upkeep(store := Store(self._storage))
         while not ended.wait(_UPKEEP_SECONDS):
             try:
-                self.metrics.merges.inc(sum(job.run() for job in jobs))
-            except (OSError, MixresError) as error:
-                _log.warning("cannot merge the store's small files now: %s", error)
+                finish_erasures(self._folder, store)
+                self.metrics.merges.inc(upkeep.run())
+            except (OSError, MixresError, duckdb.Error) as error:
+                _log.warning("cannot maintain the store now: %s", error)
                 ended.wait(60)
 
     def _warn(self, device: str, problem: str) -> None:

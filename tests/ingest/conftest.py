@@ -1,13 +1,12 @@
 import pytest
 
 from mixres_ingest.receive.intake import Intake
-from mixres_ingest.store.storage import open_storage
-from mixres_ingest.store.store import Store
+from mixres_ingest.store import migration
 
 
 @pytest.fixture
 def open_store(fleet):
-    return lambda: Store(open_storage(fleet.folder))
+    return lambda: migration.open_store(fleet.folder)
 
 
 @pytest.fixture

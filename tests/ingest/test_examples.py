@@ -8,12 +8,12 @@ import pytest
 
 import mixres_ingest
 from making import SENSOR, WEARERS_PATTERN, mean_model, write_wearers
+from mixres_ingest.store.migration import open_store
 from mixres_ingest.store.roster import Roster
-from mixres_ingest.store.storage import open_storage
-from mixres_ingest.store.store import Sender, Store, stored_rows
-from mixres_shared.signal.resolution import FULL
+from mixres_ingest.store.store import Sender, stored_rows
+from mixres_shared.annotation import Annotation
 from mixres_shared.stream import Origin
-from mixres_shared.wire.batch import Prediction, prediction_rows
+from mixres_shared.wire.batch import annotation_rows
 from mixres_shared.wire.control import Heartbeat, StreamState
 
 
@@ -24,11 +24,13 @@ def study(tmp_path_factory):
     fleet, recordings = mixres_ingest.Fleet(folder / "fleet"), write_wearers(folder / "recordings", wearers=2, bouts=2)
     mixres_ingest.import_recordings(fleet, recordings, pattern=WEARERS_PATTERN, rate_hz=50)
     (folder / "model.onnx").write_bytes(mean_model(fleet.dataset().stream))
-    store = Store(open_storage(fleet.folder))
-    labels = ["low", "low", "high"]
-    predictions = [Prediction(Origin(1, 128 * at, 128), FULL, 1, label, 0.9) for at, label in enumerate(labels)]
-    rows = pa.table(prediction_rows(predictions))
-    store.predictions.append(stored_rows("predictions", rows, SENSOR, [Sender("pi-1", len(rows))]))
+    store, labels = open_store(fleet.folder), enumerate(["low", "low", "high"])
+    predictions = [
+        Annotation(Origin(1, 128 * at, 128), label, "label", "model", 0.9, 1, "full") for at, label in labels
+    ]
+    store.define(SENSOR)
+    rows = stored_rows("annotations", pa.table(annotation_rows(predictions)), SENSOR, [Sender("pi-1", 3)])
+    store.annotations.append(rows["annotations"])
     roster = Roster(store.storage, "worker")
     roster.note("pi-1", Heartbeat(has_key=True, streams={"sensor": StreamState()}))
     roster.save()

@@ -1,6 +1,6 @@
-"""The `ingest` command. `fleet` and `datasets` define its subcommands, and `output` prints their reports."""
+"""The `ingest` command. `fleet`, `datasets` and `keeping` define its subcommands, and `output` prints their reports."""
 
-from mixres_ingest.cli import datasets, fleet
+from mixres_ingest.cli import datasets, fleet, keeping
 from mixres_shared.command_line import App
 
 app = App("Receive devices' batches, keep the store, and look after the fleet.")
@@ -14,4 +14,5 @@ app.add(fleet.request, example="ingest request --label fall --since 2025-03-01 -
 app.add(datasets.import_files, name="import", example="ingest import digits/ --pattern '{label}_{subject}_{take}.wav'")
 app.add(datasets.label, example="ingest label diary.xlsx --timezone Europe/Berlin --dry-run")
 app.add(datasets.export_file, name="export", example="ingest export walks.parquet --label walking")
-app.add(datasets.erase, example="ingest erase --subject 7 --dry-run")
+app.add(datasets.sql, example='ingest sql "SELECT subject, label, count(*) FROM windows GROUP BY ALL"')
+app.add(keeping.erase, example="ingest erase --subject 7 --dry-run")

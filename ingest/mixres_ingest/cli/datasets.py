@@ -1,13 +1,12 @@
-"""The commands that add to the store and take from it: `import`, `label`, `export` and `erase`."""
+"""The commands that add to the store and read from it: `import`, `label`, `export` and `sql`."""
 
-import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option, confirm
+from typer import Argument, Option
 
-from mixres_ingest.cli.output import describe_erased, print_labelled, print_result
+from mixres_ingest.cli.output import print_labelled, print_result, print_rows
 from mixres_ingest.datasets.export import export
 from mixres_ingest.datasets.importing import import_recordings
 from mixres_ingest.datasets.predictions import export_predictions
@@ -49,6 +48,7 @@ def import_files(
         print_json(asdict(result))
     elif result.recordings:
         repeats = f"; {result.already_stored:,} were stored already, or are copies" if result.already_stored else ""
+        repeats += f"; {result.replaced:,} that were read in another way before are replaced" if result.replaced else ""
         repeats += f"; {result.erased:,} are of someone who was erased" if result.erased else ""
         print(f"Added {result.windows:,} windows of {result.recordings:,} recordings to '{result.stream}'{repeats}.")
     if result.problems:
@@ -62,6 +62,9 @@ def label(
         str | None, Option(metavar="day-first|month-first", help="The order of dates like 01/02/2024.")
     ] = None,
     stream: Annotated[str | None, Option(metavar="NAME", help="Label only this stream.")] = None,
+    target: Annotated[
+        str | None, Option(metavar="NAME", help="The column that holds the values, such as bpm. [default: label]")
+    ] = None,
     dry_run: flags.DryRun = False,
     fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
     as_json: flags.Json = False,
@@ -70,7 +73,7 @@ def label(
 
     A later diary corrects an earlier one. A diary with a device column and no labels says who had which device when.
     """
-    result = Fleet(fleet).label(diary, timezone=timezone, dates=dates, stream=stream, dry_run=dry_run)
+    result = Fleet(fleet).label(diary, timezone=timezone, dates=dates, stream=stream, target=target, dry_run=dry_run)
     if as_json:
         print_json(asdict(result))
     else:
@@ -115,21 +118,17 @@ def export_file(
     print_result(as_json, {"path": str(out), "rows": rows}, f"Wrote {rows:,} row{'' if rows == 1 else 's'} to {out}.")
 
 
-def erase(
-    subject: Annotated[str | None, Option(metavar="NAME", help="The subject to erase.")] = None,
-    device: Annotated[str | None, Option(metavar="NAME", help="The device to erase.")] = None,
-    yes: Annotated[bool, Option("--yes", help="Do not ask first.")] = False,
-    dry_run: flags.DryRun = False,
+def sql(
+    query: Annotated[str, Argument(help="One SELECT, in DuckDB's dialect.", show_default=False)],
+    version: Annotated[str | None, Option(metavar="V", help="Read the store as it was at this version.")] = None,
+    as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
     fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
     as_json: flags.Json = False,
 ) -> None:
-    """Remove a subject or a device from the store for good.
+    """Run a read-only query on the store.
 
-    They are removed from every version, and whatever they send later is refused.
+    The views are `windows`, `summaries`, `annotations` and `streams`. Try "DESCRIBE windows".
     """
-    if not (yes or dry_run) and sys.stdin.isatty():
-        found = Fleet(fleet).erase(subject=subject, device=device, dry_run=True)
-        lines = [*describe_erased(found, "This would erase"), "It cannot be undone. Go on?"]
-        confirm("\n".join(lines), abort=True, err=True)
-    erased = Fleet(fleet).erase(subject=subject, device=device, dry_run=dry_run)
-    print_result(as_json, asdict(erased), *describe_erased(erased, "Would erase" if dry_run else "Erased"))
+    if as_csv and as_json:
+        raise MixresError("Choose one of --csv and --json.")
+    print_rows(Fleet(fleet).sql(query, version=version), "json" if as_json else "csv" if as_csv else "table")

@@ -1,13 +1,24 @@
 """The text and tables that ingest's commands print."""
 
-from typing import Any
+import json
+import math
+import sys
+from datetime import UTC, date, time
+from decimal import Decimal
+from itertools import islice
+from typing import Any, Literal
 
-from mixres_ingest.datasets.erasing import Erased
+import pyarrow as pa
+
 from mixres_ingest.datasets.labelling import Labelled
+from mixres_ingest.datasets.spreadsheet import write_csv
+from mixres_ingest.keeping.erasure import Erased
+from mixres_shared.errors import MixresError
 from mixres_shared.terminal import print_json, print_table, printable
 
 _MOST_LISTED = 50
 _MOST_RECENT = 10
+_MOST_TABLE_ROWS = 1000
 
 
 def print_result(as_json: bool, document: dict[str, Any], *lines: str) -> None:
@@ -16,6 +27,47 @@ def print_result(as_json: bool, document: dict[str, Any], *lines: str) -> None:
         print_json(document)
     else:
         print(*map(printable, lines), sep="\n")
+
+
+def print_rows(reader: pa.RecordBatchReader, form: Literal["table", "csv", "json"]) -> None:
+    """Print a query's rows as they come. A table shows only the first of them."""
+    names = reader.schema.names
+    if form == "csv":
+        write_csv(sys.stdout.buffer, names, (pa.table(each) for each in reader), UTC)
+        return
+    rows = (map(_plain, row) for each in reader for row in zip(*(own.to_pylist() for own in each.columns), strict=True))
+    if form == "json":
+        if len(set(names)) < len(names):
+            raise MixresError("Two columns have the same name, which JSON cannot hold. Rename one with AS.")
+        objects = (json.dumps(dict(zip(names, row, strict=True))) for row in rows)
+        sys.stdout.write(f"[{next(objects, '')}")
+        sys.stdout.writelines(f", {each}" for each in objects)
+        print("]")
+        return
+    shown = [["" if cell is None else cell for cell in row] for row in islice(rows, _MOST_TABLE_ROWS)]
+    print_table(list(map(printable, names)), shown)
+    if next(rows, None) is not None:
+        print(f"These are the first {_MOST_TABLE_ROWS:,} rows. --csv and --json print all.")
+
+
+def _plain(value: Any) -> Any:
+    """Return a value of a query's result as JSON can hold it. A number that is not finite becomes None."""
+    match value:
+        case None | str() | int():
+            return value
+        case float():
+            return value if math.isfinite(value) else None
+        case Decimal():  # DuckDB sums integers into these
+            return int(value) if value == int(value) else float(value)
+        case date() | time():
+            return value.isoformat()
+        case pa.MonthDayNano():
+            return 86_400 * (30 * value.months + value.days) + value.nanoseconds / 1e9
+        case dict():
+            return {key: _plain(each) for key, each in value.items()}
+        case list() | tuple():
+            return list(map(_plain, value))
+    return str(value)
 
 
 def print_status(report: dict[str, Any]) -> None:
@@ -40,6 +92,8 @@ def print_status(report: dict[str, Any]) -> None:
             f"windows included. That is {report['stored_bytes'] / report['raw_bytes']:.1%} of the "
             f"{report['raw_bytes']:,} that all windows would take as 16-bit samples."
         )
+    if report["unfinished_erasures"]:
+        print("An erasure is unfinished. Its data is hidden, and `ingest serve` or `ingest erase` deletes the rest.")
     if report["quarantined"]:
         print(f"Rejected batches in the store's quarantine: {report['quarantined']:,}.")
 
@@ -119,6 +173,7 @@ def describe_erased(erased: Erased, verb: str) -> list[str]:
     """Return the lines that report an erasure: its counts, after a verb such as "Erased", and then its warnings."""
     counts = (
         f"{verb} {erased.summaries:,} summaries, {erased.predictions:,} predictions, {erased.diary_rows:,} diary rows "
-        f"and {erased.quarantined:,} quarantined batches. Exports, models and backups are not touched."
+        f"and {erased.quarantined:,} quarantined batches."
     )
-    return [counts, *map(printable, erased.warnings)]
+    exports = [f"This export holds their data, and cannot be recalled: {path}" for path in erased.exports]
+    return [counts, *map(printable, exports), *map(printable, erased.warnings)]

@@ -15,8 +15,8 @@ from mixres_ingest.fleet.policies import describe_policies
 from mixres_ingest.fleet.requests import describe_requests
 from mixres_ingest.fleet.rollouts import describe_releases
 from mixres_ingest.fleet.status import describe_device
-from mixres_ingest.store.erasures import Erasures
 from mixres_ingest.store.roster import last_sightings
+from mixres_ingest.store.snapshot import take_snapshot
 from mixres_ingest.store.storage import Storage
 from mixres_ingest.store.store import IMPORTED, Store
 from mixres_shared.amounts import about_bytes
@@ -33,7 +33,7 @@ class Page:
     def __init__(self, fleet_name: str, storage: Storage) -> None:
         self._fleet, self._storage = fleet_name, storage
         self._lock = threading.Lock()
-        self._opened: tuple[Store, Ledger, Totals] | None = None
+        self._opened: tuple[Store, Ledger] | None = None
         self._templates = jinja2.Environment(
             loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
         )
@@ -45,7 +45,7 @@ class Page:
             try:
                 if self._opened is None:
                     store = Store(self._storage)
-                    self._opened = (store, Ledger(store.control), Totals(store))
+                    self._opened = (store, Ledger(store.control))
                 if path == "/":
                     return HTTPStatus.OK, self._overview(*self._opened)
             except (MixresError, OSError) as error:
@@ -60,10 +60,10 @@ class Page:
             except (MixresError, OSError) as error:
                 return HTTPStatus.NOT_FOUND, self._fill("window.html", problem=str(error))
 
-    def _overview(self, store: Store, ledger: Ledger, totals: Totals) -> str:
+    def _overview(self, store: Store, ledger: Ledger) -> str:
         ledger.refresh()
-        totals.catch_up()
-        erasures = Erasures(store)
+        snapshot = take_snapshot(store)
+        totals, erasures = Totals(snapshot), snapshot.erasures
         sightings = {
             name: each for name, each in last_sightings(self._storage).items() if not erasures.has("device", name)
         }

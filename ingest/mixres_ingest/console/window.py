@@ -12,8 +12,8 @@ import pyarrow as pa
 from PIL import Image
 
 from mixres_ingest.datasets.selection import parse_moment
-from mixres_ingest.store.store import Store
-from mixres_ingest.store.timelines import Timelines
+from mixres_ingest.store.snapshot import Snapshot, take_snapshot
+from mixres_ingest.store.store import Store, quantised_rows
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.quantisers.quantiser import Quantised
 from mixres_shared.signal.resolution import parse_resolution
@@ -21,8 +21,8 @@ from mixres_shared.stream import Samples, Stream
 
 WIDTH, HEIGHT = 900, 90
 MOST_CHANNELS = 12
-_ALL = ["device", "definition", "subject", "label", "time", "recording", "start", "length", "resolution", "wire_bytes"]
-_LISTS = ["shape", "steps", "offsets", "codes"]
+_NEAREST_TOTALS = 8
+"""The window nearest to a time is sought in the files of this many rows of the store's totals."""
 _HEAT = np.array([[13, 8, 135], [156, 23, 158], [237, 121, 83], [240, 249, 33]])
 
 
@@ -45,71 +45,78 @@ def show_window(store: Store, query: Mapping[str, str]) -> Shown:
 
     That is the one with the given `recording` and `start`, or else the `device`'s nearest to a `time`, or its latest.
     """
-    where: dict[str, list[Any]] = {name: [query[name]] for name in ("device", "stream") if query.get(name)}
-    recording, start = _place(store, where, query)
-    starts, rows = set(), []
-    for piece in store.summaries.scan([*_ALL, *_LISTS], where | {"recording": [recording]}):
-        own = piece["start"].to_numpy()
-        starts |= {*np.sort(own[own < start])[-1:].tolist(), *np.sort(own[own > start])[:1].tolist()}
-        rows += [piece.filter(own == start)] if (own == start).any() else []
-    if not rows:
-        raise MixresError("The store has no summary of that window. Its device may have sent a prediction alone.")
-    found = pa.concat_tables(rows)
-    stream, timelines = Stream.model_validate_json(found["definition"][-1].as_py()), Timelines(store.labels)
-    found = found.set_column(_ALL.index("subject"), "subject", timelines.subjects(found))
-    found = found.set_column(_ALL.index("label"), "label", timelines.labels(found, stream.name, stream.rate_hz))
-    copies = {
-        row["resolution"]: row for row in found.to_pylist() if row["definition"] == found["definition"][-1].as_py()
-    }
-    copies = dict(sorted(copies.items(), key=lambda pair: parse_resolution(pair[0]).fineness(stream), reverse=True))
-    values = {text: _values(row) for text, row in copies.items()}
+    snapshot = take_snapshot(store)
+    place = _place(snapshot, query)
+    is_of_recording = "device = $device AND stream = $stream AND recording = $recording"
+    own = {name: place[name] for name in ("device", "stream", "recording")}
+    snapshot.open_index(snapshot.sql.column(f"SELECT file FROM totals WHERE {is_of_recording}", **own))
+    own["start"] = place["start"]
+    rows = snapshot.sql.rows(f"FROM indexed WHERE {is_of_recording} AND start = $start ORDER BY rank", **own)
+    neighbours = snapshot.sql.tuples(
+        f"""
+        SELECT max(start) FILTER (start < $start), min(start) FILTER (start > $start)
+        FROM indexed WHERE {is_of_recording}
+        """,
+        **own,
+    )[0]
+    stream, copies, values = store.definitions()[rows[0]["definition"]], {}, {}
+    for row in (each for each in rows if store.definitions()[each["definition"]].matches(stream)):
+        (stored,) = store.summaries.take(row["file"], np.array([row["row"]]), ["wire_bytes", *Quantised._fields])
+        resolution = parse_resolution(text := row["resolution"])
+        copies[text] = stored["wire_bytes"][0].as_py()
+        values[text] = resolution.decode(next(quantised_rows(stored)), resolution.shape(stream))
     waves = {place: each for place, each in enumerate(values.values()) if each.ndim == 2}
     return Shown(
         stream,
-        next(iter(copies.values())),
-        {text: row["wire_bytes"] for text, row in copies.items()},
+        rows[0],
+        copies,
         [
             _lines(name, {place: each[at] for place, each in waves.items()})
             for at, name in enumerate(stream.channels[:MOST_CHANNELS])
             if waves
         ],
         [(text, _picture(each, stream)) for text, each in values.items() if each.ndim == 3],
-        (
-            max((each for each in starts if each < start), default=None),
-            min((each for each in starts if each > start), default=None),
-        ),
+        neighbours,
     )
 
 
-def _place(store: Store, where: dict[str, list[Any]], query: Mapping[str, str]) -> tuple[int, int]:
+def _place(snapshot: Snapshot, query: Mapping[str, str]) -> dict[str, Any]:
+    """Return the index's row of the window that a query names."""
+    values: dict[str, Any] = {name: query[name] for name in ("device", "stream") if query.get(name)}
     if "recording" in query:
         try:
-            return pa.scalar(int(query["recording"]), pa.int64()).as_py(), pa.scalar(
-                int(query["start"]), pa.int64()
-            ).as_py()
+            values |= {name: pa.scalar(int(query[name]), pa.int64()).as_py() for name in ("recording", "start")}
         except (KeyError, ValueError, OverflowError):
             raise MixresError("A window is known by two whole numbers: its recording and its start.") from None
     text = re.sub(r"(T[0-9:.]+)$", r"\1Z", query.get("time", ""))  # the form's field has no zone
-    moment = parse_moment(text).value if text else None
-    best: tuple[float, int, int] | None = None
-    for rows in store.summaries.scan(["recording", "start", "time"], where):
-        if moment is None:
-            distance, at = 0.0, len(rows) - 1
-        else:
-            distances = np.abs(
-                rows["time"].cast(pa.int64()).cast(pa.float64(), safe=False).fill_null(np.inf).to_numpy() - moment
+    moment = {"moment": round(parse_moment(text).timestamp() * 1e6) if text else 2**62}
+    of_totals = {name: each for name, each in values.items() if name != "start"}
+    files = snapshot.sql.column(
+        f"""
+        SELECT file FROM totals WHERE copies > 0 {"".join(f"AND {name} = ${name} " for name in of_totals)}
+        QUALIFY {"true OR" if "start" in values else ""}
+            $nearest >= rank() OVER (
+                ORDER BY first_us IS NULL, greatest(first_us - $moment, $moment - end_us, 0), end_sample DESC
             )
-            distance, at = float(distances.min()), int(distances.argmin())
-        if best is None or distance <= best[0]:
-            best = (distance, rows["recording"][at].as_py(), rows["start"][at].as_py())
-    if best is None or best[0] == np.inf:
-        raise MixresError(f"The store has no such window{' with a time' if best else ''}.")
-    return best[1:]
-
-
-def _values(row: dict[str, Any]) -> Samples:
-    quantised = Quantised(np.array(row["steps"]), np.array(row["offsets"]), np.array(row["codes"], np.int32))
-    return parse_resolution(row["resolution"]).decode(quantised, row["shape"][1:])
+        """,
+        nearest=_NEAREST_TOTALS,
+        **of_totals,
+        **moment,
+    )
+    snapshot.open_index(files)
+    found = snapshot.sql.rows(
+        f"""
+        FROM indexed WHERE rank = 1 {"".join(f"AND {name} = ${name} " for name in values)}
+        ORDER BY abs(epoch_us(time) - $moment), start DESC LIMIT 1
+        """,
+        **values,
+        **moment,
+    )
+    if not found and "start" in values:
+        raise MixresError("The store has no summary of that window. Its device may have sent a prediction alone.")
+    if not found or (text and found[0]["time"] is None):
+        raise MixresError(f"The store has no such window{' with a time' if found else ''}.")
+    return found[0]
 
 
 def _lines(name: str, waves: dict[int, Samples]) -> dict[str, Any]:

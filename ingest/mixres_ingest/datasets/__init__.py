@@ -1,6 +1,8 @@
-"""What users do with the store: import, label, select, export and erase.
+"""What users do with the store: import, label, select, query and export.
 
-To see how windows are read, start with `catalogue`, which lists the streams at a version, then `selection`, `dataset`
-and `export`. `predictions` exports what models have said, with the help of `bouts`. Three modules write: `importing`
-adds recordings, `labelling` adds what `diary` has read, and `erasing` removes a subject or a device.
+To see how windows are read, start with `dataset`, which takes a stream from the `catalogue` and a `selection` of it,
+and then `export`. `queries` runs users' own SQL. `predictions` exports what models have said, with the help of `bouts`.
+
+Two modules write. `importing` adds recordings, in view of what was `imported` before. `labelling` adds what `diary` has
+read.
 """

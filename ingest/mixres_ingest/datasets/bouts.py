@@ -9,47 +9,42 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mixres_ingest.datasets.dataset import is_first_copy
 from mixres_ingest.datasets.selection import Selection
-from mixres_shared.errors import MixresError
-from mixres_shared.stream import Stream
+from mixres_ingest.store.sql import Sql
 
 UNKNOWN = "unknown"
 _CLOCK_JUMP_SECONDS = 2.0
 _WHOSE = ["subject", "stream", "device"]
 
 
-def by_window(predictions: pa.Table, selection: Selection, min_confidence: float) -> pa.Table:
+def by_window(sql: Sql, predictions: pa.Table, selection: Selection, min_confidence: float) -> pa.Table:
     """Return one prediction for each selected window, that of the latest release to have classified it.
 
     `label` is the prediction, or "unknown" below `min_confidence`. The selection's labels are left to the caller, since
     a window of another label is what ends a bout.
     """
-    if not 0 <= min_confidence <= 1:
-        raise MixresError(f"A confidence is between 0 and 1, as in 0.6; not {min_confidence:g}.")
-    rows = predictions.sort_by(
-        [*((name, "ascending") for name in ("stream", "recording", "start")), ("release", "descending")]
+    condition, values = replace(selection, labels=()).condition()
+    resolutions = selection.check("resolution", predictions["resolution"].unique().drop_null().to_pylist())
+    return sql.read(
+        f"""
+        WITH latest AS (
+            SELECT *, min(time) OVER (PARTITION BY device, recording) AS began FROM predictions
+            QUALIFY row_number() OVER (PARTITION BY stream, device, recording, start ORDER BY release DESC) = 1
+        )
+        SELECT subject, stream, device, time, length * period AS seconds,
+            if(confidence < $least::FLOAT, $unknown, prediction) AS label, coalesce(confidence, 1) AS confidence,
+            release, resolution, recording, start * period AS start_seconds
+        FROM latest
+        WHERE {condition} AND (len($resolutions::TEXT[]) = 0 OR list_contains($resolutions::TEXT[], resolution))
+        -- Within a recording, the order is that of its samples, whatever the clock did.
+        ORDER BY subject, stream, device, began, recording, start
+        """,
+        predictions=predictions,
+        least=min_confidence,
+        unknown=UNKNOWN,
+        resolutions=resolutions,
+        **values,
     )
-    streams = rows["stream"].dictionary_encode().combine_chunks().indices.to_numpy()
-    rows = rows.filter(is_first_copy(rows) | (np.diff(streams, prepend=-1) != 0))
-    definitions = rows["definition"].cast(pa.string()).dictionary_encode().combine_chunks()
-    periods = [
-        1 / rate if (rate := Stream.model_validate_json(text).rate_hz) else 0
-        for text in definitions.dictionary.to_pylist()
-    ]
-    period = np.array(periods, float)[definitions.indices.to_numpy()]
-    is_sure = pc.greater_equal(rows["confidence"], pa.scalar(min_confidence, pa.float32()))
-    rows = pa.table(
-        {name: rows[name] for name in (*_WHOSE, "time")}
-        | {"seconds": rows["length"].to_numpy() * period, "label": pc.if_else(is_sure, rows["prediction"], UNKNOWN)}
-        | {name: rows[name] for name in ("confidence", "release", "resolution", "recording")}
-        | {"start_seconds": rows["start"].to_numpy() * period}
-    )
-    # Within a recording, the order is that of its samples, whatever the clock did.
-    began = rows.group_by("recording").aggregate([("time", "min")])
-    rows = rows.append_column("began", began["time_min"].take(pc.index_in(rows["recording"], began["recording"])))
-    order = [(name, "ascending") for name in (*_WHOSE, "began", "recording", "start_seconds")]
-    return replace(selection, labels=()).apply(rows).sort_by(order).drop_columns("began")
 
 
 def bouts(windows: pa.Table) -> pa.Table:

@@ -1,34 +1,43 @@
 """A dataset: a selection of one stream's windows at one version of the store, each once, at its best resolution."""
 
+import copy
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields
 from datetime import datetime
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
+import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from mixres_ingest.datasets.catalogue import Catalogue
 from mixres_ingest.datasets.selection import Selection
-from mixres_ingest.store.store import IMPORTED
+from mixres_ingest.store.snapshot import Snapshot, take_snapshot
+from mixres_ingest.store.store import Store, quantised_rows
+from mixres_ingest.store.table import is_sorted, patiently
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.quantisers.quantiser import Quantised
 from mixres_shared.signal.resolution import parse_resolution
-from mixres_shared.stream import Samples, Stream
+from mixres_shared.stream import Samples
 
-_LISTS = ["shape", "steps", "offsets", "codes"]
+_BLOCK_WINDOWS = 128
+"""A sample takes this many consecutive windows at a time, so that it reads few files and neighbours stay together."""
+_RARE_SHARE = 0.1
+"""Up to this share of a sample goes to topping up rare labels and resolutions."""
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True, slots=True)
 class StoredWindow:
     """What the store knows of one window, apart from its values.
 
-    `recording` and `start`, the index of its first sample, identify it. `length` is its number of samples before any
-    padding. `time` is its start in UTC, if that is known. `fields` are those of its file's path, and `held_out` says
-    that no model may train on it.
+    `device`, `recording` and `start`, the index of its first sample, identify it. `length` is its number of samples
+    before any padding. `time` is its start in UTC, if that is known. `fields` are those of its file's path, and
+    `held_out` says that no model may train on it.
 
     >>> from mixres_ingest import Fleet
     >>> window = Fleet("fleet").dataset().windows[0]
@@ -52,103 +61,191 @@ class Dataset:
     """One stream's selected windows at one version of the store, each once and at its best resolution.
 
     `Fleet.dataset` makes one, and what arrives later does not change it. `stream` describes the signal. Pass `version`
-    to `Fleet.dataset` to get the same windows again.
+    to `Fleet.dataset` to get the same windows again. Nothing is loaded until it is asked for.
 
     >>> from mixres_ingest import Fleet
     >>> dataset = Fleet("fleet").dataset()
-    >>> len(dataset.windows)
+    >>> len(dataset)
     48
     >>> index, values = next(dataset.values())
     >>> values.shape
     (3, 128)
     """
 
-    def __init__(self, catalogue: Catalogue, stream: str | None, selection: Selection) -> None:
-        stored = catalogue.choose(stream)
-        self.stream, self.version = stored.stream, catalogue.version
-        self._catalogue = catalogue
-        self._where = {"definition": stored.definitions}
-        rows = catalogue.rows(stored, "fields", "held_out")
-        self._stored = rows.select(["recording", "start"])
-        self._rows = best_copies(selection.apply(merge_copies(rows)), self.stream)
+    def __init__(self, store: Store, stream: str | None, version: str | None, selection: Selection) -> None:
+        self.store, self._selection = store, selection
+        self._snapshot: Snapshot | None = take_snapshot(store, version)
+        stored = Catalogue(self._snapshot).choose(stream)
+        self.stream, self.version, self._definitions = stored.stream, str(self._snapshot.version), stored.definitions
+        self._erasures = len(self._snapshot.erasures.records)
+        self._shares: pa.Table | None = None
+        for column in ("device", "subject", "label", "resolution"):
+            if selection.given(f"{column}s"):
+                query = f"SELECT DISTINCT {column} FROM totals WHERE copies > 0 AND list_contains($ids, definition)"
+                known = self._snapshot.sql.column(f"{query} AND {column} IS NOT NULL", ids=self._definitions)
+                chosen = selection.check(column, known)
+        self._resolutions = chosen if selection.resolutions else []
+        self._count = self._count_windows()
+        if not self._count:
+            raise selection.takes_nothing()
+
+    def __len__(self) -> int:
+        return self._count
 
     @property
     def table(self) -> pa.Table:
         """The same rows as `windows` in an Arrow table, which takes far less memory. Its `fields` are JSON text."""
-        return self._rows.drop_columns("position")
+        return self._rows.drop_columns(["file", "row"])
 
     @cached_property
     def windows(self) -> list[StoredWindow]:
-        """The windows, sorted by recording and start, so their order does not depend on how they arrived."""
+        """The windows, sorted by recording, device and start, so their order does not depend on how they arrived."""
         rows = self.table.to_pylist()
         return [StoredWindow(**row | {"fields": json.loads(row["fields"] or "{}")}) for row in rows]
 
-    def values(self) -> Iterator[tuple[int, Samples]]:
-        """Yield each window's index in `windows` and its decoded values, in the order in which they were stored.
+    def values(self, indices: Sequence[int] | NDArray[np.integer] | None = None) -> Iterator[tuple[int, Samples]]:
+        """Yield the index in `windows` and the decoded values of each window, or of those with these indices.
 
-        The values have the shape [channels, ...], at the window's own resolution.
+        They come in the order in which they lie in the store, and have the shape [channels, ...], at the window's own
+        resolution.
         """
-        index_at = np.full(len(self._stored), -1)
-        index_at[self._rows["position"].to_numpy()] = np.arange(len(self._rows))
-        table, done = self._catalogue.store.summaries, 0
-        for rows in table.scan(
-            [*self._stored.column_names, "resolution", *_LISTS], self._where, version=self._catalogue.summaries_version
-        ):
-            if not rows.select(self._stored.column_names).equals(self._stored.slice(done, len(rows))):
-                break
-            indices, done = index_at[done : done + len(rows)], done + len(rows)
-            if len(rows := rows.filter(indices >= 0)):
-                columns = (_split(rows[name].combine_chunks()) for name in _LISTS)
-                kept, resolutions = indices[indices >= 0].tolist(), rows["resolution"].to_pylist()
-                for index, text, shape, *lists in zip(kept, resolutions, *columns, strict=True):
-                    yield index, parse_resolution(text).decode(Quantised(*lists), shape[1:].tolist())
-        if done < len(self._stored):
+        left = np.zeros(len(self), bool)
+        left[slice(None) if indices is None else np.asarray(indices, np.int64)] = True
+        lost = set[str]()
+        while left.any():
+            self._refuse_if_erased()
+            places = self._rows.select(["file", "row"]).append_column("index", pa.array(np.arange(len(self))))
+            for file, rows, own in _by_file(places.filter(left)):
+                try:
+                    for index, values in zip(own.tolist(), self.decode(file, rows), strict=True):
+                        left[index] = False
+                        yield index, values
+                except FileNotFoundError as error:  # upkeep has moved its rows
+                    if file in lost:
+                        raise MixresError(f"The store has lost a file. Run `ingest verify`: {error}") from None
+                    lost.add(file)
+                    self._snapshot = None
+                    del self._rows
+                    break
+
+    def sample(self, most: int) -> "Dataset":
+        """Return this dataset if it has at most `most` windows, and otherwise about that many of them.
+
+        The same version always gives the same sample. Labelled windows get at least three quarters of the room. Each
+        pair of a label and a resolution keeps its proportion, except that a rare one keeps more, so that none vanishes.
+        """
+        if len(self) <= most:
+            return self
+        cells = self.query("SELECT label, resolution, count(*) AS count FROM chosen GROUP BY ALL")
+        counts, is_labelled = cells["count"].to_numpy(), pc.is_valid(cells["label"]).to_numpy().astype(bool)
+        labelled, unlabelled = counts[is_labelled].sum(), counts[~is_labelled].sum()
+        room = min(labelled, max(0.75 * most, most - unlabelled))
+        shares = np.where(is_labelled, room / max(1, labelled), (most - room) / max(1, unlabelled))
+        floor = max(4 * _BLOCK_WINDOWS, _RARE_SHARE * most / len(counts))
+        sampled = copy.copy(self)
+        for loaded in ("_rows", "windows"):
+            vars(sampled).pop(loaded, None)
+        sampled._shares = cells.append_column("share", pa.array(np.maximum(shares, floor / counts)))
+        sampled._count = sampled._count_windows()
+        return sampled
+
+    def query(self, query: str, **values: Any) -> pa.Table:
+        """Run SQL on `chosen`, which has these windows with the columns of the store's index."""
+
+        def run(snapshot: Snapshot) -> pa.Table:
+            snapshot.open_index(self._files(snapshot))
+            return self._read(snapshot, query, values)
+
+        return self.with_snapshot(run)
+
+    def by_file(self, snapshot: Snapshot) -> Iterator[tuple[str, pa.Table]]:
+        """Yield each file of summaries, with the index's rows of its selected windows. Call it in `with_snapshot`."""
+        paths = snapshot.open_index(self._files(snapshot))
+        if len(self._resolutions) > 1:  # then a window's choice depends on other files
+            snapshot.sql.run("CREATE OR REPLACE TEMP TABLE ranked AS FROM indexed LIMIT 0")
+            self._read(snapshot, "INSERT INTO ranked FROM chosen", {})
+        # Upkeep will soon replace the files that it has not sorted, so those come first.
+        for file in sorted((snapshot.indexer.files[name] for name in paths), key=lambda each: (is_sorted(each), each)):
+            if len(self._resolutions) > 1:
+                rows = snapshot.sql.read("FROM ranked WHERE file = $file ORDER BY row", file=file.name)
+            else:
+                snapshot.view("indexed", [paths[file.name]])
+                rows = self._read(snapshot, "FROM chosen ORDER BY row", {})
+            if len(rows):
+                yield file.name, rows
+
+    def with_snapshot(self, read: Callable[[Snapshot], _Result]) -> _Result:
+        """Call a function on the store at this version, and call it again if upkeep deletes a file that it reads."""
+
+        def attempt() -> _Result:
+            self._refuse_if_erased()
+            snapshot, self._snapshot = self._snapshot or take_snapshot(self.store, self.version), None
+            try:
+                result = read(snapshot)
+            except duckdb.IOException as error:
+                raise FileNotFoundError(str(error)) from error
+            self._snapshot = snapshot
+            return result
+
+        return patiently(attempt)
+
+    def decode(self, file: str, rows: NDArray[np.int64]) -> Iterator[Samples]:
+        """Yield the decoded values of some rows of a file of summaries. The rows must be in rising order."""
+        for piece in self.store.summaries.take(file, rows, ["resolution", *Quantised._fields]):
+            texts = piece["resolution"].to_pylist()
+            shapes = {text: parse_resolution(text).shape(self.stream) for text in set(texts)}
+            for text, quantised in zip(texts, quantised_rows(piece), strict=True):
+                yield parse_resolution(text).decode(quantised, shapes[text])
+
+    @cached_property
+    def _rows(self) -> pa.Table:
+        columns = ", ".join(each.name for each in fields(StoredWindow))
+        rows = self.query(f"SELECT {columns}, file, row FROM chosen ORDER BY recording, device, start")
+        self._snapshot, rows = None, rows.drop_columns("file").append_column("file", rows["file"].dictionary_encode())
+        if len(rows) != len(self):
+            raise MixresError(
+                "Some of these windows have expired from the store while it was being read. Run this again."
+            )
+        return rows
+
+    def _count_windows(self) -> int:
+        count: int = self.query("SELECT count(*) FROM chosen")[0][0].as_py()
+        return count
+
+    def _files(self, snapshot: Snapshot) -> set[str]:
+        """Return the files that may hold selected windows, as far as the totals tell."""
+        condition, values = self._selection.condition(of_totals=True)
+        query = f"SELECT DISTINCT file FROM totals WHERE copies > 0 AND list_contains($ids, definition) AND {condition}"
+        return set(snapshot.sql.column(query, ids=self._definitions, **values))
+
+    def _read(self, snapshot: Snapshot, query: str, values: dict[str, Any]) -> pa.Table:
+        """Run SQL on `chosen`, which is the selected part of the view `indexed`."""
+        condition, own = self._selection.condition()
+        chosen = f"FROM indexed WHERE list_contains($ids, definition) AND {condition} AND "
+        chosen += "list_contains($resolutions, resolution)" if self._resolutions else "rank = 1"
+        own |= {"ids": self._definitions} | ({"resolutions": self._resolutions} if self._resolutions else {})
+        if len(self._resolutions) > 1:
+            chosen += " QUALIFY rank = min(rank) OVER (PARTITION BY device, recording, start)"
+        if self._shares is not None:
+            chosen = f"""
+                SELECT windows.* FROM ({chosen}) AS windows
+                JOIN shares
+                    ON windows.label IS NOT DISTINCT FROM shares.label AND windows.resolution = shares.resolution
+                -- Steps of the golden ratio spread the blocks evenly, and in the same way in every version of DuckDB.
+                WHERE ((recording & 65535) + start // $block % 65536 * 40503) % 65536 < 65536 * share
+            """
+            own |= {"shares": self._shares, "block": _BLOCK_WINDOWS * (self.stream.hop or self.stream.shape[0])}
+        return snapshot.sql.read(f"WITH chosen AS ({chosen}) {query}", **own, **values)
+
+    def _refuse_if_erased(self) -> None:
+        if len(self.store.records("erasure")) != self._erasures:
             raise MixresError("Someone was erased from the store while it was being read. Run this again.")
 
 
-def merge_copies(rows: pa.Table) -> pa.Table:
-    """Sort rows by window, and give all copies of a window the same label, subject, time and `held_out`.
-
-    The latest copy that has a label, a subject or a time gives it, and one held-out copy makes the window held out. A
-    new column, `position`, has each row's place before the sorting.
-    """
-    rows = rows.append_column("position", pa.array(np.arange(len(rows))))
-    rows = rows.sort_by([(name, "ascending") for name in ("recording", "start", "position")])
-    is_first = is_first_copy(rows)
-    if is_first.all():
-        return rows
-    firsts, window = np.flatnonzero(is_first), is_first.cumsum() - 1
-
-    def latest(name: str, is_given: pa.ChunkedArray) -> pa.ChunkedArray:
-        given = np.where(is_given.to_numpy(), np.arange(len(rows)), firsts[window])
-        return rows[name].take(np.maximum.reduceat(given, firsts)[window])
-
-    merged = {
-        "label": latest("label", pc.is_valid(rows["label"])),
-        "time": latest("time", pc.is_valid(rows["time"])),
-        "subject": latest("subject", pc.not_equal(rows["subject"], IMPORTED)),
-        "held_out": pa.array(np.logical_or.reduceat(rows["held_out"].to_numpy(), firsts)[window]),
-    }
-    return pa.table({name: merged.get(name, rows[name]) for name in rows.column_names})
-
-
-def best_copies(rows: pa.Table, stream: Stream) -> pa.Table:
-    """Keep one row of each window: the one at the finest resolution, and of those the one stored last."""
-    texts = rows["resolution"].unique().to_pylist()
-    texts.sort(key=lambda text: (parse_resolution(text).fineness(stream), text))
-    ranked = rows.append_column("rank", pc.index_in(rows["resolution"], pa.array(texts, pa.string())))
-    order = [("recording", "ascending"), ("start", "ascending"), ("rank", "descending"), ("position", "descending")]
-    rows = ranked.sort_by(order).drop_columns("rank")
-    return rows.filter(is_first_copy(rows))
-
-
-def is_first_copy(rows: pa.Table) -> np.typing.NDArray[np.bool_]:
-    """Return a mask that is true for the first row of each window. The rows must be sorted by window."""
-    recordings, starts = rows["recording"].to_numpy(), rows["start"].to_numpy()
-    is_first = np.ones(len(rows), bool)
-    is_first[1:] = (recordings[1:] != recordings[:-1]) | (starts[1:] != starts[:-1])
-    return is_first
-
-
-def _split(column: pa.ListArray) -> list[np.typing.NDArray[Any]]:
-    return np.split(column.flatten().to_numpy(), np.cumsum(column.value_lengths().to_numpy())[:-1])
+def _by_file(places: pa.Table) -> Iterator[tuple[str, NDArray[np.int64], NDArray[np.int64]]]:
+    """Yield each `file` in a table, with its values of `row` in rising order, and their values of `index`."""
+    files = places["file"].dictionary_encode().combine_chunks()
+    codes, rows = files.indices.to_numpy(), places["row"].to_numpy()
+    order, indices = np.lexsort((rows, codes)), places["index"].to_numpy()
+    for own in np.split(order, np.flatnonzero(np.diff(codes[order])) + 1):
+        yield files[own[0]].as_py(), rows[own], indices[own]

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mixres_ingest.datasets.dataset import Dataset
-from mixres_shared.disk import PARTIAL_SUFFIX, sync
-from mixres_shared.errors import MixresError
+from mixres_ingest.keeping.exports import new_export, note_export
+from mixres_ingest.store.index import COPIES
+from mixres_ingest.store.snapshot import Snapshot
 from mixres_shared.stream import Samples
 
 _GROUP_VALUES = 2**21
@@ -23,6 +24,7 @@ _DESCRIBING = pa.schema(
         ("fields", pa.string()),
         ("held_out", pa.bool_()),
         ("resolution", pa.string()),
+        COPIES.field("annotations"),
         ("shape", pa.list_(pa.int32())),
     ]
 )
@@ -38,9 +40,6 @@ def export(dataset: Dataset, path: str | os.PathLike[str]) -> int:
     >>> export(Fleet("fleet").dataset(), "windows.parquet")
     48
     """
-    path = Path(path)
-    if path.exists():
-        raise MixresError(f"{path} exists, and is left as it is. Name another file.")
     names = {name.casefold() for name in _DESCRIBING.names}
     schema = _DESCRIBING
     for name in dataset.stream.channels:
@@ -49,42 +48,40 @@ def export(dataset: Dataset, path: str | os.PathLike[str]) -> int:
         names.add(name.casefold())
         schema = schema.append(pa.field(name, pa.list_(pa.float64())))
     about = {"format": 1, "version": dataset.version, "stream": dataset.stream.model_dump()}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
-    try:
-        partial.touch(mode=0o600)
-        with (
-            partial.open("wb") as file,
-            pq.ParquetWriter(file, schema.with_metadata({"mixres": json.dumps(about)}), compression="zstd") as writer,
-        ):
-            for group in _groups(dataset):
-                writer.write_table(_rows(dataset, group, schema))
-        sync(partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    return len(dataset.windows)
+    schema = schema.with_metadata({"mixres": json.dumps(about)})
+
+    def write(snapshot: Snapshot) -> int:
+        count, subjects, devices = 0, set[str](), set[str]()
+        with new_export(Path(path)) as file, pq.ParquetWriter(file, schema, compression="zstd") as writer:
+            for name, windows in dataset.by_file(snapshot):
+                subjects.update(windows["subject"].unique().to_pylist())
+                devices.update(windows["device"].unique().to_pylist())
+                for values in _groups(dataset.decode(name, windows["row"].to_numpy())):
+                    writer.write_table(_rows(windows[: len(values)], values, schema))
+                    windows, count = windows[len(values) :], count + len(values)
+            note_export(dataset.store, Path(path), subjects=subjects, devices=devices)
+        return count
+
+    return dataset.with_snapshot(write)
 
 
-def _groups(dataset: Dataset) -> Iterator[dict[int, Samples]]:
-    group: dict[int, Samples] = {}
+def _groups(decoded: Iterable[Samples]) -> Iterator[list[Samples]]:
+    """Gather windows' values into lists that each make a row group."""
+    group: list[Samples] = []
     size = 0
-    for index, values in dataset.values():
-        group[index], size = values, size + values.size + 100
-        if size >= _GROUP_VALUES:
+    for values in decoded:
+        group.append(values)
+        if (size := size + values.size + 100) >= _GROUP_VALUES:
             yield group
-            group, size = {}, 0
+            group, size = [], 0
     if group:
         yield group
 
 
-def _rows(dataset: Dataset, group: dict[int, Samples], schema: pa.Schema) -> pa.Table:
-    windows = [dataset.windows[index] for index in group]
-    own = {
-        "fields": [json.dumps(each.fields) for each in windows],
-        "shape": [each.shape[1:] for each in group.values()],
-    }
-    columns = [own.get(name) or [getattr(each, name) for each in windows] for name in _DESCRIBING.names]
-    ends = np.cumsum([0, *(values[0].size for values in group.values())], dtype=np.int32)
-    channels = np.hstack([values.reshape(len(values), -1) for values in group.values()])
+def _rows(windows: pa.Table, values: list[Samples], schema: pa.Schema) -> pa.Table:
+    """Join the index's rows of some windows with their decoded values."""
+    own = {"fields": windows["fields"].fill_null("{}"), "shape": [each.shape[1:] for each in values]}
+    columns = [own[name] if name in own else windows[name] for name in _DESCRIBING.names]
+    ends = np.cumsum([0, *(each[0].size for each in values)], dtype=np.int32)
+    channels = np.hstack([each.reshape(len(each), -1) for each in values])
     return pa.table([*columns, *(pa.ListArray.from_arrays(ends, channel) for channel in channels)], schema=schema)

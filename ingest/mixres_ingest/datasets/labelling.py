@@ -11,16 +11,16 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from mixres_ingest.datasets.catalogue import Catalogue
-from mixres_ingest.datasets.diary import Entry, read_diary
-from mixres_ingest.store.erasures import Erasures
+from mixres_ingest.datasets.diary import Diary, Entry, read_diary
+from mixres_ingest.store.snapshot import Snapshot, refresh_index, take_snapshot
 from mixres_ingest.store.store import Store
-from mixres_ingest.store.timelines import timed_groups
+from mixres_shared.annotation import LABEL, Value
 from mixres_shared.errors import MixresError
 from mixres_shared.picks import natural_order
 
+_SLACK_US = 1000
 _ALIKE = 0.85
 _MOST_LABELS_COMPARED = 500
 _LONGEST_CODE_LETTERS = 2
@@ -36,7 +36,7 @@ class Labelled:
     columns: dict[str, str]
     """The heading that was taken for each role."""
     windows: int = 0
-    """Those in the store that lie within a row's time. The diary also applies to any that come later."""
+    """Those in the store that a row covers. The diary also applies to any that come later."""
     untimed_windows: int = 0
     """Those of its subjects or devices that have no time, and that no diary can reach."""
     unmatched: list[str] = field(default_factory=list)
@@ -53,79 +53,122 @@ def apply_diary(
     timezone: str | None,
     dates: str | None,
     stream: str | None,
+    target: str | None,
     dry_run: bool,
 ) -> Labelled:
     """Read a diary, compare it with the store's windows, and add its rows. The options are those of `Fleet.label`."""
-    diary, catalogue, erasures = read_diary(Path(path), timezone, dates), Catalogue(store), Erasures(store)
+    diary, snapshot = read_diary(Path(path), timezone, dates, target), take_snapshot(store)
     if stream and diary.assigns_devices:
         raise MixresError("A device changes hands with all its streams, so leave out --stream.")
-    names = sorted({each.stream.name for each in catalogue.streams.values()})
+    names = sorted({each.stream.name for each in Catalogue(snapshot).streams.values()})
     if stream and stream not in names:
         raise MixresError(
             f"--stream takes a stream's name, without any @, and covers all its forms: {', '.join(names)}."
         )
     for entry in diary.entries:
-        if erasures.has("subject", entry.subject) or erasures.has("device", entry.device or ""):
+        if snapshot.erasures.has("subject", entry.subject or "") or snapshot.erasures.has("device", entry.device or ""):
             raise MixresError(f"{path}: row {entry.row} is of someone who has been erased. Remove it.")
-    column = "device" if diary.assigns_devices else "subject"
-    by_key = _by_key(diary.entries)
+    column = "device" if "device" in diary.columns else "subject"
     result = Labelled(len(diary.entries), diary.columns)
-    matched: set[int] = set()
-    known_keys, known_names = set[str](), set[str]()
-    for stored in catalogue.streams.values():
-        if stream in (None, stored.stream.name):
-            rows = catalogue.rows(stored).group_by(["recording", "start"], use_threads=False)
-            named = dict.fromkeys([column, "subject", "label", "time", "length"])
-            rows = rows.aggregate([(name, "first") for name in named])
-            rows = rows.rename_columns([name.removesuffix("_first") for name in rows.column_names])
-            known_keys.update(rows[column].unique().to_pylist())
-            known_names.update(rows["subject" if diary.assigns_devices else "label"].unique().drop_null().to_pylist())
-            result.untimed_windows += rows.filter(pc.field(column).isin(pa.array(list(by_key), pa.string())))[
-                "time"
-            ].null_count
-            period_us = 0 if diary.assigns_devices or not stored.stream.rate_hz else 1e6 / stored.stream.rate_hz
-            result.windows += _match(rows, column, by_key, period_us, matched)
+    matched = _match(snapshot, diary, column, stream, result)
+    query = (
+        "SELECT DISTINCT {0} FROM totals WHERE copies > 0 AND {0} IS NOT NULL AND stream = coalesce($stream, stream)"
+    )
+    known = {name: set(snapshot.sql.column(query.format(name), stream=stream)) for name in (column, "subject", LABEL)}
     result.unmatched = [
-        f"row {entry.row}: {_why_unmatched(column, entry.device or entry.subject, known_keys)}"
+        f"row {entry.row}: {_why_unmatched(column, _key(entry), known[column])}"
         for entry in diary.entries
         if entry.row not in matched
     ]
-    result.unmatched += [f"row {row}: it has no label, and is passed over" for row in diary.without_label]
-    labels = [] if diary.assigns_devices else [str(entry.value) for entry in diary.entries if entry.value]
-    result.respelled = _respellings(labels, known_names)
-    entries = [replace(entry, value=result.respelled.get(entry.value or "", entry.value)) for entry in diary.entries]
-    result.overlaps = [text for own in _by_key(entries).values() for text in _overlaps(own)]
-    own_names = {entry.subject if diary.assigns_devices else entry.value or "" for entry in entries} - {""}
-    result.spellings = _spellings(own_names, known_names)
+    result.unmatched += [f"row {row}: it has no {diary.target}, and is passed over" for row in diary.without_label]
+    entries, known_names = diary.entries, known.get(diary.target, set())
+    if not diary.assigns_devices:
+        result.respelled = _respellings([each.value for each in entries if isinstance(each.value, str)], known_names)
+        respelled: dict[Value, str] = dict(result.respelled.items())
+        entries = [replace(entry, value=respelled.get(entry.value, entry.value)) for entry in entries]
+    if diary.target == LABEL or diary.assigns_devices:  # annotations of other targets may overlap
+        result.overlaps = [text for own in _by_key(entries).values() for text in _overlaps(own)]
+    result.spellings = _spellings({each.value for each in entries if isinstance(each.value, str)}, known_names)
     if not dry_run and entries:
-        common = {"stream": stream, "created": datetime.now(UTC)}
-        rows = [vars(each) | common | {"label": None if diary.assigns_devices else each.value} for each in entries]
-        store.labels.append(pa.Table.from_pylist(rows, store.labels.schema))
+        _add(store, snapshot, [_row(each, diary, stream) for each in entries])
     return result
+
+
+def _row(entry: Entry, diary: Diary, stream: str | None) -> dict[str, object]:
+    """Return a diary's entry as a row of the annotations table."""
+    row = {"subject": entry.subject, "device": entry.device, "stream": stream, "time": entry.start, "until": entry.end}
+    column = "label" if isinstance(entry.value, str) else "tags" if isinstance(entry.value, tuple) else "value"
+    value = {} if diary.assigns_devices else {column: entry.value}
+    return row | value | {"target": diary.target, "source": "diary", "edition": 0, "received": datetime.now(UTC)}
+
+
+def _add(store: Store, snapshot: Snapshot, rows: list[dict[str, object]]) -> None:
+    def unless_erased(rows: pa.Table) -> pa.Table:
+        snapshot.erasures.refresh()
+        if any(snapshot.erasures.among(kind, rows[kind]).any() for kind in ("subject", "device")):
+            raise MixresError("Someone in the diary has just been erased. Remove their rows.")
+        return rows
+
+    store.annotations.append(pa.Table.from_pylist(rows, store.annotations.schema), unless_erased)
+    refresh_index(store)
+
+
+def _key(entry: Entry) -> str:
+    """Return a row's device, or its subject if it names no device."""
+    return entry.device or entry.subject or ""
 
 
 def _by_key(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
     """Group a diary's rows by their device, or by their subject if they name no device."""
     groups: defaultdict[str, list[Entry]] = defaultdict(list)
     for entry in entries:
-        groups[entry.device or entry.subject].append(entry)
+        groups[_key(entry)].append(entry)
     return groups
 
 
-def _match(rows: pa.Table, column: str, by_key: dict[str, list[Entry]], period_us: float, matched: set[int]) -> int:
-    """How many windows lie within a row. Adds the rows that hold any to `matched`."""
-    count, lengths = 0, rows["length"].to_numpy()
-    for key, at, starts in timed_groups(rows, column, by_key):
-        order = starts.argsort()
-        starts, ends, is_within = starts[order], (starts + lengths[at] * period_us)[order], np.zeros(len(at), bool)
-        for entry in by_key[key]:
-            start, end = entry.start.timestamp() * 1e6, entry.end.timestamp() * 1e6
-            span = slice(*np.searchsorted(starts, (start - 1000, end - 1000)))
-            if (fits := ends[span] <= end + 1000).any():
-                is_within[span] |= fits
-                matched.add(entry.row)
-        count += int(is_within.sum())
-    return count
+def _match(snapshot: Snapshot, diary: Diary, column: str, stream: str | None, result: Labelled) -> set[int]:
+    """Count in `result` the windows that the diary covers or cannot reach, and return the rows that cover any.
+
+    A label covers the windows that lie within it, a device's wearer those that start within, and any other annotation
+    those that it overlaps.
+    """
+    spans = {
+        key: np.array([(each.row, each.start.timestamp() * 1e6, each.end.timestamp() * 1e6) for each in own]).T
+        for key, own in _by_key(diary.entries).items()
+    }
+    is_theirs = f"list_contains($keys::TEXT[], {column}) AND stream = coalesce($stream, stream)"
+    values, matched = {"keys": list(spans), "stream": stream}, set[int]()
+    periods = {key: 1e6 / each.rate_hz if each.rate_hz else 0 for key, each in snapshot.store.definitions().items()}
+    for path in snapshot.open_index(
+        snapshot.sql.column(f"SELECT file FROM totals WHERE {is_theirs}", **values)
+    ).values():
+        snapshot.view("indexed", [path])
+        groups = snapshot.sql.read(
+            f"""
+            SELECT {column} AS key, definition, length, count(*) - count(time) AS untimed,
+                list(epoch_us(time)) FILTER (time IS NOT NULL) AS times
+            FROM indexed WHERE rank = 1 AND {is_theirs} GROUP BY ALL
+            """,
+            **values,
+        )
+        for group, times in zip(groups.drop_columns("times").to_pylist(), groups["times"], strict=True):
+            result.untimed_windows += group["untimed"]
+            if times.is_valid:
+                (rows, since, until), starts = spans[group["key"]], np.sort(times.values.to_numpy())
+                lasts = group["length"] * periods[group["definition"]]
+                if diary.target == LABEL or diary.assigns_devices:
+                    since, until = (
+                        since - _SLACK_US,
+                        until - (_SLACK_US if diary.assigns_devices else lasts - _SLACK_US),
+                    )
+                else:
+                    since, until = since - lasts + 1, np.maximum(until, since + 1)
+                firsts, ends = starts.searchsorted(since), starts.searchsorted(until)
+                firsts, ends, rows = firsts[ends > firsts], ends[ends > firsts], rows[ends > firsts]
+                depth = np.bincount(firsts, minlength=len(starts) + 1) - np.bincount(ends, minlength=len(starts) + 1)
+                result.windows += int((depth.cumsum() > 0).sum())
+                matched.update(rows.astype(int).tolist())
+    return matched
 
 
 def _why_unmatched(column: str, key: str, known: set[str]) -> str:
@@ -136,8 +179,8 @@ def _why_unmatched(column: str, key: str, known: set[str]) -> str:
 
 
 def _overlaps(entries: Sequence[Entry]) -> Iterator[str]:
-    """Each row that begins within an earlier one that says something else."""
-    latest: dict[tuple[str, str | None], Entry] = {}
+    """Describe each row that begins within an earlier one that says something else."""
+    latest: dict[tuple[str | None, Value], Entry] = {}
     for entry in sorted(entries, key=lambda each: each.start):
         latest = {says: each for says, each in latest.items() if each.end > entry.start}
         says = (entry.subject, entry.value)
@@ -165,7 +208,7 @@ def _respellings(labels: Sequence[str], known: set[str]) -> dict[str, str]:
 
 
 def _spellings(own: set[str], known: set[str]) -> list[list[str]]:
-    """Groups of names that differ in case, punctuation or a slip of the keys, but not in their digits."""
+    """Return groups of names that differ in case, punctuation or a slip of the keys, but not in their digits."""
     groups: list[list[str]] = []
     for name in sorted(own | known, key=lambda each: (each not in own, natural_order(each)))[:_MOST_LABELS_COMPARED]:
         for group in groups:

@@ -1,10 +1,13 @@
 """`ingest export --what predictions|bouts|daily`: what the devices' models have said, as CSV or Parquet."""
 
-import csv
-import io
+import codecs
 import os
-from datetime import datetime, tzinfo
+import shutil
+import tempfile
+from collections.abc import Collection, Iterator
+from itertools import chain
 from pathlib import Path
+from typing import BinaryIO
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,22 +15,35 @@ import pyarrow.parquet as pq
 
 from mixres_ingest.datasets.bouts import bouts, by_window, daily_totals
 from mixres_ingest.datasets.selection import Selection
-from mixres_ingest.store.storage import FleetLocation, open_storage
-from mixres_ingest.store.store import Store
-from mixres_ingest.store.timelines import Timelines
-from mixres_shared.disk import write_atomically
+from mixres_ingest.datasets.spreadsheet import write_csv
+from mixres_ingest.keeping.exports import new_export, note_export
+from mixres_ingest.store.migration import open_store
+from mixres_ingest.store.snapshot import Snapshot, take_snapshot
+from mixres_ingest.store.storage import FleetLocation
+from mixres_shared.annotation import LABEL
 from mixres_shared.errors import MixresError
 from mixres_shared.picks import Pick
 from mixres_shared.recordings.table.zones import find_zone
 
 FORMS = ("predictions", "bouts", "daily")
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+_GROUP_ROWS = 500_000
+"""Predictions are read for as many devices at a time as have about this many."""
+_COLUMNS = ["device", "stream", "definition", "recording", "start", "length", "time", "subject", "resolution"]
+_COLUMNS += ["release", "confidence", "received", "wire_bytes"]
 
 
-def read_predictions(store: Store) -> pa.Table:
-    """Return every stored prediction, each under the subject who had its device at the time."""
-    rows = store.predictions.read(store.predictions.schema.names)
-    return rows.set_column(rows.column_names.index("subject"), "subject", Timelines(store.labels).subjects(rows))
+def read_predictions(snapshot: Snapshot, devices: Collection[str] | None = None) -> pa.Table:
+    """Return the classes that models have predicted on some devices, or on all.
+
+    Each row has its window's `subject` and true `label` as a dataset would, and its stream's sample `period`.
+    """
+    where = {"source": ["model"], "target": [LABEL]} | ({} if devices is None else {"device": list(devices)})
+    rows = snapshot.store.annotations.read([*_COLUMNS, "label"], where, version=snapshot.version.annotations)
+    rows = snapshot.erasures.without(rows.rename_columns({"label": "prediction"}))
+    rows = snapshot.annotate(rows.filter(pc.is_valid(rows["prediction"]))).drop_columns("annotations")
+    periods = {key: 1 / each.rate_hz if each.rate_hz else 0.0 for key, each in snapshot.store.definitions().items()}
+    places = pc.index_in(rows["definition"], pa.array(periods, pa.string()))
+    return rows.append_column("period", pa.array(periods.values(), pa.float64()).take(places))
 
 
 def export_predictions(
@@ -55,42 +71,82 @@ def export_predictions(
         raise MixresError(f"Predictions export as {', '.join(FORMS)}; not as {what!r}.")
     if path.suffix.lower() not in (".csv", ".parquet"):
         raise MixresError(f"End the name of {path} with .csv or .parquet.")
-    if path.exists():
-        raise MixresError(f"{path} exists, and is left as it is. Name another file.")
-    if not len(rows := read_predictions(Store(open_storage(fleet.folder)))):
+    if not 0 <= min_confidence <= 1:
+        raise MixresError(f"A confidence is between 0 and 1, as in 0.6; not {min_confidence:g}.")
+    snapshot, selection = take_snapshot(open_store(fleet.folder)), (selection or Selection()).with_days_in(zone)
+    with new_export(path) as file:
+        pieces = _selected(snapshot, stream, selection, min_confidence)
+        if what != "predictions":
+            pieces = map(bouts, pieces)
+        pieces = _with_labels(pieces, selection) if what != "daily" else pieces
+        devices, subjects, count = set[str](), set[str](), 0
+
+        def counted(rows: pa.Table) -> pa.Table:
+            devices.update(rows["device"].unique().to_pylist())
+            subjects.update(rows["subject"].unique().to_pylist())
+            return rows
+
+        pieces = map(counted, pieces)
+        if what == "daily":
+            pieces = _with_labels(iter([daily_totals(pa.concat_tables(pieces), zone)]), selection)
+        first = next(pieces)
+        if path.suffix.lower() == ".csv":
+            count = write_csv(file, first.column_names, chain([first], pieces), zone)
+            _mark_as_utf8(file)
+        else:
+            with pq.ParquetWriter(file, first.schema, compression="zstd") as writer:
+                for rows in chain([first], pieces):
+                    writer.write_table(rows)
+                    count += len(rows)
+        note_export(snapshot.store, path, subjects=subjects, devices=devices)
+    return count
+
+
+def _selected(snapshot: Snapshot, stream: str | None, selection: Selection, least: float) -> Iterator[pa.Table]:
+    """Yield the rows of `by_window`, some devices at a time. Raise MixresError if a name, or all, match none."""
+    query = "SELECT device, sum(predictions)::BIGINT FROM totals WHERE predictions > 0 GROUP BY device ORDER BY device"
+    if not (counts := dict(snapshot.sql.tuples(query))):
         raise MixresError(
             "The store has no predictions. Devices send them once `trainer deploy` has given them a model."
         )
+    devices, groups, size = selection.check("device", counts) or counts, [list[str]()], 0
+    for device in devices:
+        groups, size = ([*groups, []], 0) if size >= _GROUP_ROWS else (groups, size)
+        groups[-1].append(device)
+        size += counts[device]
+    subjects, streams, is_empty = set[str](), set[str](), True
+    for group in groups:
+        rows = read_predictions(snapshot, group)
+        subjects.update(rows["subject"].unique().to_pylist())
+        streams.update(rows["stream"].unique().to_pylist())
+        rows = rows.filter(pc.field("stream") == stream) if stream else rows
+        if len(rows) and len(rows := by_window(snapshot.sql, rows, selection, least)):
+            is_empty = False
+            yield rows
     if stream:
-        Pick("stream", (stream,)).check({"stream": name} for name in rows["stream"].unique().to_pylist())
-        rows = rows.filter(pc.field("stream") == stream)
-    rows = by_window(rows, (selection or Selection()).with_days_in(zone), min_confidence)
-    if what != "predictions":
-        rows = bouts(rows) if what == "bouts" else daily_totals(bouts(rows), zone)
-    rows = Selection(labels=selection.labels if selection else ()).apply(rows)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, _csv(rows, zone) if path.suffix.lower() == ".csv" else _parquet(rows), secret=True)
-    return len(rows)
+        Pick("stream", (stream,)).check({"stream": name} for name in streams)
+    selection.check("subject", subjects)
+    if is_empty:
+        raise selection.takes_nothing()
 
 
-def _parquet(rows: pa.Table) -> bytes:
-    file = io.BytesIO()
-    pq.write_table(rows, file, compression="zstd")
-    return file.getvalue()
+def _with_labels(pieces: Iterator[pa.Table], selection: Selection) -> Iterator[pa.Table]:
+    """Keep the rows that have one of the selection's labels. Raise MixresError for a label that none has."""
+    wanted, known = selection.given("labels"), set[str]()
+    for rows in pieces:
+        known.update(rows["label"].unique().to_pylist())
+        yield rows.filter(pc.field("label").isin(wanted)) if wanted else rows
+    selection.check("label", known)
 
 
-def _csv(rows: pa.Table, zone: tzinfo) -> bytes:
-    def cell(value: object) -> object:
-        if isinstance(value, datetime):
-            return value.astimezone(zone).isoformat(timespec="milliseconds")
-        if isinstance(value, float):
-            return round(value, 6)
-        # A spreadsheet would run such text as a formula.
-        return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS) else value
-
-    writer = csv.writer(file := io.StringIO())
-    writer.writerow(rows.column_names)
-    for piece in rows.to_batches(10_000):
-        writer.writerows(map(cell, row) for row in zip(*piece.to_pydict().values(), strict=True))
-    text = file.getvalue()
-    return text.encode("utf-8" if text.isascii() else "utf-8-sig")  # without the mark, Excel misreads UTF-8
+def _mark_as_utf8(file: BinaryIO) -> None:
+    """Put a byte-order mark before a file that is not all ASCII. Without one, Excel misreads UTF-8."""
+    file.seek(0)
+    if not all(map(bytes.isascii, file)):
+        with tempfile.TemporaryFile() as text:
+            file.seek(0)
+            shutil.copyfileobj(file, text)
+            file.seek(0)
+            text.seek(0)
+            file.write(codecs.BOM_UTF8)
+            shutil.copyfileobj(text, file)

@@ -1,13 +1,11 @@
 """Which of a stream's summaries a dataset takes."""
 
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from datetime import UTC, date, datetime, time, tzinfo
-from typing import Self
-
-import pyarrow as pa
-import pyarrow.compute as pc
+from typing import Any, Self
 
 from mixres_shared.errors import MixresError
 from mixres_shared.picks import Pick
@@ -39,7 +37,8 @@ class Selection:
     def given(self, name: str) -> list[str]:
         """Return a field's values as a list, even if it was given as one string."""
         values = getattr(self, name)
-        return [values] if isinstance(values, str) and values else list(values)
+        listed = [values] if isinstance(values, str) and values else list(values)
+        return [unicodedata.normalize("NFC", each) for each in listed] if name == "subjects" else listed
 
     def with_days_in(self, zone: tzinfo) -> Self:
         """Return this selection with a bare day in `since` or `until` taken as that zone's midnight, and not UTC's."""
@@ -52,33 +51,38 @@ class Selection:
 
         return replace(self, since=placed(self.since), until=placed(self.until))
 
-    def condition(self) -> pc.Expression:
-        """Return an Arrow filter for every field but `resolutions`."""
-        kept = pc.scalar(True)
-        for column in ("device", "subject", "label"):
-            if values := self.given(f"{column}s"):
-                kept &= pc.field(column).isin(values)
-        if self.since:
-            kept &= pc.field("time") >= parse_moment(self.since)
-        if self.until:
-            kept &= pc.field("time") < parse_moment(self.until)
-        return kept
+    def condition(self, *, of_totals: bool = False) -> tuple[str, dict[str, Any]]:
+        """Return an SQL condition for every field but `resolutions`, and the values of its parameters.
 
-    def apply(self, rows: pa.Table) -> pa.Table:
-        """Return the selected rows. Raise MixresError for a name that no row has, or if no row is left."""
-        kept = self.condition()
-        for column in ("device", "subject", "label", "resolution"):
-            if values := self.given(f"{column}s"):
-                known = rows[column].unique().drop_null().to_pylist()
-                if column == "resolution":
-                    values = [each for text in values for each in _matching(text, known)]
-                    kept &= pc.field(column).isin(values)
-                Pick(column, tuple(values)).check({column: each} for each in known or [None])
-        if not len(rows := rows.filter(kept)):
-            raise MixresError(
-                f"No window fits the whole selection: {self.describe()}. `ingest status` shows what is there."
-            )
-        return rows
+        With `of_totals`, it is true for each row of the store's totals that may count a selected window.
+        """
+        clauses, values = ["true"], dict[str, Any]()
+        for column in ("device", "subject", "label"):
+            if names := self.given(f"{column}s"):
+                clauses.append(f"list_contains(${column}s, {column})")
+                values[f"{column}s"] = names
+        if self.since:
+            clauses.append("end_us >= epoch_us($since)" if of_totals else "time >= $since")
+            values["since"] = parse_moment(self.since)
+        if self.until:
+            clauses.append("first_us < epoch_us($until)" if of_totals else "time < $until")
+            values["until"] = parse_moment(self.until)
+        return " AND ".join(clauses), values
+
+    def check(self, column: str, known: Collection[str]) -> list[str]:
+        """Return the selected values of a column, such as "label". Raise MixresError for one that is not `known`."""
+        values = self.given(f"{column}s")
+        if column == "resolution":
+            values = [each for text in values for each in _matching(text, known)]
+        if values:
+            Pick(column, tuple(values)).check([{column: None}, *({column: each} for each in known)])
+        return values
+
+    def takes_nothing(self) -> MixresError:
+        """Return the error to raise if no window is selected."""
+        return MixresError(
+            f"No window fits the whole selection: {self.describe()}. `ingest status` shows what is there."
+        )
 
     def describe(self) -> dict[str, object]:
         """Return the fields that were given, as data that JSON can hold."""
@@ -86,15 +90,15 @@ class Selection:
         return {name: str(value) if isinstance(value, str | datetime) else list(value) for name, value in given.items()}
 
 
-def _matching(text: str, known: list[str]) -> list[str]:
+def _matching(text: str, known: Collection[str]) -> list[str]:
     wanted = parse_resolution(text)
     if "@" in text or text == "full":
         return [str(wanted)]
     return [each for each in known if parse_resolution(each).method == wanted.method] or [str(wanted.method)]
 
 
-def parse_moment(given: datetime | str) -> pa.Scalar:
-    """Convert a time with its zone, or a bare day in UTC, to an Arrow timestamp."""
+def parse_moment(given: datetime | str) -> datetime:
+    """Read a time with its zone, or a bare day, which is taken as midnight in UTC."""
     try:
         moment = datetime.fromisoformat(given) if isinstance(given, str) else given
     except ValueError:
@@ -105,4 +109,4 @@ def parse_moment(given: datetime | str) -> pa.Scalar:
         raise MixresError(
             f"Write {str(given)!r} as a day in UTC, like 2024-01-31, or with its zone, like 2024-01-31T10:00+01:00."
         )
-    return pa.scalar(moment, pa.timestamp("us", "UTC"))
+    return moment

@@ -8,11 +8,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from mixres_ingest.datasets.catalogue import Catalogue
 from mixres_ingest.datasets.dataset import Dataset
-from mixres_ingest.datasets.erasing import Erased, erase
 from mixres_ingest.datasets.labelling import Labelled, apply_diary
 from mixres_ingest.datasets.predictions import read_predictions
+from mixres_ingest.datasets.queries import run_query
 from mixres_ingest.datasets.selection import Selection
 from mixres_ingest.fleet.ledger import Ledger, Publisher
 from mixres_ingest.fleet.policies import KEYS, describe_policies, set_policy
@@ -21,9 +20,11 @@ from mixres_ingest.fleet.requests import DEFAULT_LIMIT, SentRequest, request
 from mixres_ingest.fleet.rollouts import describe_releases
 from mixres_ingest.fleet.status import fleet_status
 from mixres_ingest.fleet.trust.enrolment import enroll, read_enrolments, revoke
+from mixres_ingest.keeping.erasure import Erased, erase, finish_erasures
 from mixres_ingest.store.erasures import Erasures
+from mixres_ingest.store.migration import open_store
 from mixres_ingest.store.roster import KnownDevices
-from mixres_ingest.store.storage import open_storage
+from mixres_ingest.store.snapshot import take_snapshot
 from mixres_ingest.store.store import Store
 from mixres_shared.errors import MixresError
 
@@ -58,11 +59,20 @@ class Fleet:
         `stream` may be left out if the store has only one. Give the `version` of an earlier dataset to read the store
         as it was then.
         """
-        return Dataset(Catalogue(self._store(), version), stream, selection or Selection())
+        return Dataset(self._store(), stream, version, selection or Selection())
+
+    def sql(self, query: str, *, version: str | None = None) -> pa.RecordBatchReader:
+        """Run one SELECT on the store's views, at a version or at the latest, and return a reader of its rows.
+
+        >>> from mixres_ingest import Fleet
+        >>> Fleet("fleet").sql("SELECT count(*) AS n FROM windows").read_all().to_pylist()
+        [{'n': 48}]
+        """
+        return run_query(self._store(), query, version)
 
     def predictions(self) -> pa.Table:
         """Return every prediction that devices have sent, each under the subject who had the device at the time."""
-        return read_predictions(self._store())
+        return read_predictions(take_snapshot(self._store())).drop_columns("period")
 
     def label(
         self,
@@ -71,6 +81,7 @@ class Fleet:
         timezone: str | None = None,
         dates: str | None = None,
         stream: str | None = None,
+        target: str | None = None,
         dry_run: bool = False,
     ) -> Labelled:
         """Label windows from a diary, and return what it covered and what in it looks wrong.
@@ -79,19 +90,30 @@ class Fleet:
         who had which device when. It corrects earlier diaries, and also applies to windows that arrive later.
 
         `timezone` is the zone of times that have none, such as "Europe/Berlin". `dates` is "day-first" or
-        "month-first". `stream` limits the labels to one stream. A dry run stores nothing.
+        "month-first". `stream` limits the labels to one stream. `target` names another column of values, such as "bpm".
+        A dry run stores nothing.
         """
         self._require_folder()
-        return apply_diary(self._store(), diary, timezone=timezone, dates=dates, stream=stream, dry_run=dry_run)
+        store = self._store() if dry_run else self._store_to_write()
+        return apply_diary(store, diary, timezone=timezone, dates=dates, stream=stream, target=target, dry_run=dry_run)
 
-    def erase(self, *, subject: str | None = None, device: str | None = None, dry_run: bool = False) -> Erased:
+    def erase(
+        self,
+        *,
+        subject: str | None = None,
+        device: str | None = None,
+        untimed: str | None = None,
+        dry_run: bool = False,
+    ) -> Erased:
         """Remove one subject or one device from every version of the store, and refuse what they send later.
 
-        Returns counts of what was removed, and warnings. A dry run only counts.
+        If a device that the subject shared has sent windows without a time, `untimed` must say whether to "erase" or
+        "keep" them. Returns counts of what was removed, and what could not be reached. A dry run only counts.
         """
         if bool(subject) == bool(device):
             raise MixresError("Name one --subject or one --device to erase.")
-        return erase(self._store(), "subject" if subject else "device", subject or device or "", dry_run=dry_run)
+        store, name = self._store() if dry_run else self._store_to_write(), subject or device or ""
+        return erase(self.folder, store, "subject" if subject else "device", name, untimed=untimed, dry_run=dry_run)
 
     def enroll(self, device: str, bundle: str | os.PathLike[str]) -> bool:
         """Let a device use the fleet's own broker, and write the file that its `device init` takes to `bundle`.
@@ -217,4 +239,9 @@ class Fleet:
             raise MixresError(f"There is no fleet {self.folder}. Name it with --fleet, or make it with `ingest init`.")
 
     def _store(self) -> Store:
-        return Store(open_storage(self.folder))
+        return open_store(self.folder)
+
+    def _store_to_write(self) -> Store:
+        """Open the store, and first finish any erasure that was cut short."""
+        finish_erasures(self.folder, store := self._store())
+        return store

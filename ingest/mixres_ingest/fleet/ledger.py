@@ -15,9 +15,8 @@ from pydantic import BaseModel
 
 from mixres_ingest.fleet.trust.enrolment import read_enrolments
 from mixres_ingest.fleet.trust.keys import ensure_identity, signing_key
+from mixres_ingest.store.migration import open_store
 from mixres_ingest.store.roster import KnownDevices, Sighting
-from mixres_ingest.store.storage import open_storage
-from mixres_ingest.store.store import Store
 from mixres_ingest.store.table import Table
 from mixres_shared.errors import MixresError
 from mixres_shared.wire.control import fingerprint
@@ -208,7 +207,9 @@ class Ledger:
 
     def _read_model(self, digest: str) -> bytes:
         version = self._models[digest]
-        content: bytes = self._control.read(["payload"], after=version - 1, version=version)["payload"][0].as_py()
+        content: bytes = self._control.read(["payload"], {"document": [digest]}, after=version - 1, version=version)[0][
+            0
+        ].as_py()
         return content
 
 
@@ -216,7 +217,7 @@ class Publisher:
     """What a command needs in order to sign documents for a fleet: its store, its ledger, its devices and its key."""
 
     def __init__(self, fleet_folder: Path, *, dry_run: bool = False) -> None:
-        self.store = Store(open_storage(fleet_folder))
+        self.store = open_store(fleet_folder)
         self.ledger = Ledger(self.store.control)
         self.devices = KnownDevices(self.store.storage, read_enrolments(fleet_folder))
         self.dry_run = dry_run

@@ -2,18 +2,17 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mixres_ingest.datasets.catalogue import Catalogue
-from mixres_ingest.datasets.dataset import best_copies, merge_copies
 from mixres_ingest.datasets.selection import Selection, parse_moment
 from mixres_ingest.fleet.ledger import Ledger, Publisher, Row, Signer
 from mixres_ingest.store.roster import Sighting
+from mixres_ingest.store.snapshot import take_snapshot
 from mixres_ingest.store.store import Store
 from mixres_shared.errors import MixresError
 from mixres_shared.picks import natural_order
@@ -21,10 +20,6 @@ from mixres_shared.wire.documents import MAX_WINDOWS, Request, Runs, to_runs
 from mixres_shared.wire.signed import Targets
 
 DEFAULT_LIMIT = 1000
-_COLUMNS = pa.schema(
-    {"device": pa.string(), "time": pa.timestamp("us", "UTC"), "is_full": pa.bool_()}
-    | dict.fromkeys(("recording", "start", "raw_bytes"), pa.int64())
-)
 
 
 @dataclass(frozen=True)
@@ -51,7 +46,9 @@ def request(publisher: Publisher, stream: str | None, wanted: Selection, limit: 
         raise MixresError("Say which windows to ask for, with --label, --since or --until.")
     if not 1 <= limit <= MAX_WINDOWS:
         raise MixresError(f"A request is for 1 to {MAX_WINDOWS:,} windows a device, not {limit:,}.")
-    since, until = (parse_moment(each).value if each else None for each in (wanted.since, wanted.until))
+    since, until = (
+        round(parse_moment(each).timestamp() * 1e6) if each else None for each in (wanted.since, wanted.until)
+    )
     if since is not None and until is not None and since >= until:
         raise MixresError("--since must be before --until.")
     named = publisher.devices.named(wanted.devices)
@@ -62,10 +59,14 @@ def request(publisher: Publisher, stream: str | None, wanted: Selection, limit: 
     if not (devices := [name for name in publisher.devices.listening(stream) if named is None or name in named]):
         raise MixresError(f"No such device has the stream '{stream}' and the fleet's release_key.")
 
-    stored, requests, results = _stored_windows(publisher.store, stream, wanted), {}, []
+    stored, requests, results = (
+        _stored_windows(publisher.store, stream, replace(wanted, devices=devices), limit),
+        {},
+        [],
+    )
     for device in sorted(devices, key=natural_order):
         own = stored.filter(pc.field("device") == device)
-        listed, held = own.filter(~pc.field("is_full"))[:limit], own.filter(pc.field("is_full"))[:MAX_WINDOWS]
+        listed, held = own.filter(~pc.field("is_full")), own.filter(pc.field("is_full"))
         # A device knows nothing of diaries, so it cannot find a subject's windows by itself: they must be listed.
         search = {"since_us": since, "until_us": until, "labels": wanted.given("labels"), "held": _runs(held)}
         if len(listed) or not wanted.subjects:
@@ -99,18 +100,31 @@ def describe_requests(ledger: Ledger, sightings: Mapping[str, Sighting]) -> list
     return sorted(described, key=lambda each: each["number"])
 
 
-def _stored_windows(store: Store, name: str, wanted: Selection) -> pa.Table:
-    """Return the selected windows of every form of a stream, newest first, with diaries applied."""
-    catalogue, found = Catalogue(store), []
-    for stored in catalogue.streams.values():
-        if stored.stream.name == name:
-            rows = best_copies(merge_copies(catalogue.rows(stored, "held_out")), stored.stream)
-            rows = rows.filter(wanted.condition())
-            size = pa.repeat(2 * len(stored.stream.channels) * math.prod(stored.stream.shape), len(rows))
-            rows = rows.append_column("is_full", pc.equal(rows["resolution"], "full")).append_column("raw_bytes", size)
-            found.append(rows.select(_COLUMNS.names))
-    rows = pa.concat_tables([_COLUMNS.empty_table(), *(each.cast(_COLUMNS) for each in found)])
-    return rows.sort_by([("time", "descending"), ("start", "descending")])
+def _stored_windows(store: Store, stream: str, wanted: Selection, limit: int) -> pa.Table:
+    """Return each device's newest selected windows: `limit` of those that are summaries, and more of the rest."""
+    snapshot, definitions = take_snapshot(store), store.definitions()
+    condition, values = wanted.condition(of_totals=True)
+    snapshot.open_index(snapshot.sql.column(f"SELECT file FROM totals WHERE {condition}", **values))
+    sizes = [2 * len(each.channels) * math.prod(each.shape) for each in definitions.values()]
+    condition, values = wanted.condition()
+    return snapshot.sql.read(
+        f"""
+        WITH newest AS (
+            SELECT device, resolution = 'full' AS is_full,
+                max_by(struct_pack(recording, start, definition), (coalesce(epoch_us(time), 0), start), $most)
+                    AS own
+            FROM indexed WHERE rank = 1 AND stream = $stream AND {condition} GROUP BY ALL
+        )
+        SELECT device, is_full, recording, start, raw_bytes
+        FROM (SELECT device, is_full, unnest(if(is_full, own, own[:$limit]), recursive := true) FROM newest)
+        JOIN sizes USING (definition)
+        """,
+        sizes=pa.table({"definition": pa.array(definitions, pa.string()), "raw_bytes": pa.array(sizes, pa.int64())}),
+        stream=stream,
+        most=MAX_WINDOWS,
+        limit=limit,
+        **values,
+    )
 
 
 def _runs(rows: pa.Table) -> Runs:

@@ -1,23 +1,17 @@
 """The fleet's status as plain data: what the store holds, who sent it, and how each device is doing."""
 
 import time
-from collections import Counter, defaultdict
 from datetime import UTC, datetime
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-
-from mixres_ingest.datasets.catalogue import Catalogue
-from mixres_ingest.datasets.dataset import is_first_copy, merge_copies
+from mixres_ingest.datasets.catalogue import Catalogue, StoredStream
 from mixres_ingest.fleet.ledger import Ledger
 from mixres_ingest.fleet.policies import describe_policies
 from mixres_ingest.fleet.requests import describe_requests
 from mixres_ingest.fleet.rollouts import describe_releases
-from mixres_ingest.store.erasures import Erasures
 from mixres_ingest.store.quarantine import Quarantine
 from mixres_ingest.store.roster import Sighting, last_sightings
+from mixres_ingest.store.snapshot import Snapshot, take_snapshot
 from mixres_ingest.store.store import Store
 from mixres_shared.amounts import about_seconds
 from mixres_shared.picks import natural_order
@@ -85,45 +79,24 @@ def _utc(seconds: float) -> str:
 
 def fleet_status(store: Store, enrolled: dict[str, bool]) -> dict[str, Any]:
     """Return the report that `ingest status --json` prints. `enrolled` is what `read_enrolments` returns."""
-    catalogue = Catalogue(store)
-    totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    streams = []
-    for name, stored in catalogue.streams.items():
-        rows = merge_copies(catalogue.rows(stored, "held_out", "wire_bytes"))
-        lengths, labels = rows["length"].filter(is_first_copy(rows)), _totals_by(rows, "label")
-        for device, share in _totals_by(rows, "device").items():
-            totals[device].update(share)
-        for each in rows["device"].value_counts().to_pylist():
-            totals[each["values"]]["summaries"] += each["counts"]
-        streams.append(
-            {
-                "name": name,
-                "description": str(stored.stream),
-                "windows": len(lengths),
-                "raw_bytes": 2 * len(stored.stream.channels) * pc.sum(lengths).as_py(),
-                "unlabelled": labels.pop(None, {"windows": 0, "wire_bytes": 0}),
-                "labels": labels,
-                "resolutions": _totals_by(rows, "resolution"),
-            }
-        )
-    for piece in store.predictions.scan(["device"]):
-        for each in piece["device"].value_counts().to_pylist():
-            totals[each["values"]]["predictions"] += each["counts"]
-
-    sightings, erasures, ledger = last_sightings(store.storage), Erasures(store), Ledger(store.control)
+    snapshot = take_snapshot(store)
+    streams = [_describe_stream(snapshot, *each) for each in Catalogue(snapshot).streams.items()]
+    totals, erasures = device_totals(snapshot), snapshot.erasures
+    sightings, ledger = last_sightings(store.storage), Ledger(store.control)
     devices = [
-        {"name": name, **{key: totals[name][key] for key in _TOTALS}, "revoked": enrolled.get(name) is False}
+        {"name": name, **totals.get(name, dict.fromkeys(_TOTALS, 0)), "revoked": enrolled.get(name) is False}
         | describe_device(name, sightings.get(name), ledger)
         for name in sorted({*totals, *sightings, *enrolled}, key=natural_order)
-        if name in totals or not erasures.has("device", name)
+        if not erasures.has("device", name)
     ]
     return {
-        "version": catalogue.version,
+        "version": str(snapshot.version),
         "windows": sum(stream["windows"] for stream in streams),
         **{key: sum(device[key] for device in devices) for key in _TOTALS[1:]},
         "stored_bytes": sum(file.size for file in store.summaries.log.files()),
         "raw_bytes": sum(stream["raw_bytes"] for stream in streams),
         "quarantined": len(Quarantine(store.storage).batches()),
+        "unfinished_erasures": len(erasures.pending),
         "streams": streams,
         "devices": devices,
         "releases": describe_releases(ledger, sightings),
@@ -132,15 +105,43 @@ def fleet_status(store: Store, enrolled: dict[str, bool]) -> dict[str, Any]:
     }
 
 
-def _totals_by(rows: pa.Table, by: str) -> dict[Any, dict[str, int]]:
-    """Return the windows and the wire bytes for each value of a column. The rows must be sorted by window."""
-    is_first, rows = is_first_copy(rows), rows.select([by, "recording", "start", "wire_bytes"])
-    # Grouping by window takes much memory, so only the few windows that have several copies are grouped.
-    is_alone = is_first & np.append(is_first[1:], True)
-    copies = rows.filter(~is_alone).group_by([by, "recording", "start"]).aggregate([("wire_bytes", "sum")])
-    alone = rows.select([by, "wire_bytes"]).filter(is_alone).rename_columns([by, "wire_bytes_sum"])
-    windows = pa.concat_tables([alone, copies.select(alone.column_names)])
-    grouped = windows.group_by(by).aggregate([([], "count_all"), ("wire_bytes_sum", "sum")]).sort_by(by)
+def device_totals(snapshot: Snapshot) -> dict[str, dict[str, int]]:
+    """Return the windows, summaries, wire bytes and predictions of each device that has any.
+
+    An imported copy of a device's window counts as a summary of "(imported)", and as a window of that device.
+    """
+    rows = snapshot.sql.rows(
+        """
+        SELECT name, sum(windows)::BIGINT AS windows, sum(summaries)::BIGINT AS summaries,
+            sum(wire_bytes)::BIGINT AS wire_bytes, sum(predictions)::BIGINT AS predictions
+        FROM (
+            SELECT device AS name, coalesce(windows, 0) AS windows, 0 AS summaries, 0 AS wire_bytes, predictions
+            FROM totals
+            UNION ALL SELECT sender, 0, summaries, wire_bytes, 0 FROM totals
+        )
+        WHERE name IS NOT NULL GROUP BY name
+        """
+    )
+    return {row.pop("name"): row for row in rows if any(row[key] for key in _TOTALS)}
+
+
+def _describe_stream(snapshot: Snapshot, name: str, stored: StoredStream) -> dict[str, Any]:
+    """Return a stream's windows and wire bytes, in all and by label and resolution."""
+
+    def by(column: str, counted: str) -> dict[Any, dict[str, int]]:
+        query = f"""
+            SELECT {column} AS key, sum({counted})::BIGINT AS windows, sum(wire_bytes)::BIGINT AS wire_bytes
+            FROM totals WHERE summaries > 0 AND list_contains($ids, definition) GROUP BY key ORDER BY key
+        """
+        return {row.pop("key"): row for row in snapshot.sql.rows(query, ids=stored.definitions)}
+
+    labels, samples = by("label", "windows"), by("stream", "samples")[stored.stream.name]["windows"]
     return {
-        row[by]: {"windows": row["count_all"], "wire_bytes": row["wire_bytes_sum_sum"]} for row in grouped.to_pylist()
+        "name": name,
+        "description": str(stored.stream),
+        "windows": sum(each["windows"] for each in labels.values()),
+        "raw_bytes": 2 * len(stored.stream.channels) * samples,
+        "unlabelled": labels.pop(None, {"windows": 0, "wire_bytes": 0}),
+        "labels": labels,
+        "resolutions": by("resolution", "copies"),
     }

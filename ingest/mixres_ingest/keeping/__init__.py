@@ -1,1 +1,6 @@
-"""Keeping and losing data. `runs.py` carries an erasure into the runs that the trainer has written."""
+"""Keeping data, and losing it on purpose.
+
+`backup` copies a fleet while it runs, and `verification` checks a store or a copy. `retention` lets old resolutions
+expire. `erasure` removes a person, and with the help of `runs`, `backup` and `exports` follows their data out of the
+store.
+"""

@@ -1,111 +1,40 @@
 """The intake turns batches into receipts: it validates them, drops repeats, commits them, and only then answers.
 
-Every stored row names the batch that brought it. So the record of which batches have arrived is committed together with
-the data, and cannot disagree with it. Nothing here touches a socket.
+Nothing here touches a socket. `batch_ledger` explains how a repeat is recognised.
 """
 
-import bisect
 import logging
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from mixres_ingest.receive.validation import check_rows, open_batch, read_rows
-from mixres_ingest.store.erasures import Erasures
+from mixres_ingest.store.batch_ledger import BatchLedger, RangeSet
+from mixres_ingest.store.erasures import WHOSE, Erasures, Mask
 from mixres_ingest.store.quarantine import Quarantine
-from mixres_ingest.store.store import Sender, Store, stored_rows
+from mixres_ingest.store.store import TIME, Sender, Store, conform, stored_rows
 from mixres_ingest.store.table import Table
 from mixres_shared.errors import MixresError
-from mixres_shared.wire.batch import BatchHeader, TableName
+from mixres_shared.wire.batch import BatchHeader
 from mixres_shared.wire.control import Receipt
 from mixres_shared.wire.message import Damaged, Invalid, NewerFormat, check_digest
 
-RECENT_BATCHES = 100_000
-_KEY = ["device", "epoch", "number", "digest"]
 _log = logging.getLogger(__name__)
 
 _CANNOT_WRITE = "ingest cannot write its store"
+_ERASED = "its device or its subject has been erased"
+_WHOSE = pa.schema(
+    {"device": pa.string(), "subject": pa.string(), "time": TIME, "recording": pa.int64(), "start": pa.int64()}
+)
 _Status = Literal["stored", "retry", "rejected"]
 Receipts = list[tuple[str, Receipt]]
 """Receipts, each with the device that it goes to."""
-
-
-class RangeSet:
-    """A set of integers that takes memory only for each run of consecutive ones."""
-
-    __slots__ = ("edges",)
-
-    def __init__(self) -> None:
-        self.edges: list[int] = []
-        """The first number of each run and the first number after it, in rising order."""
-
-    def __contains__(self, number: int) -> bool:
-        return bisect.bisect_right(self.edges, number) % 2 == 1
-
-    def add(self, number: int) -> None:
-        """Add a number, joining it to the runs on either side."""
-        if number in self:
-            return
-        for edge in (number, number + 1):  # where an edge exists already, two runs meet and it goes
-            at = bisect.bisect_left(self.edges, edge)
-            if self.edges[at : at + 1] == [edge]:
-                del self.edges[at]
-            else:
-                self.edges.insert(at, edge)
-
-
-class BatchIndex:
-    """An index of the batches that one table holds, by which repeats are recognised.
-
-    It keeps ranges of batch numbers, which grow with gaps and restarts but not with batches, and a fixed number of
-    recent digests.
-    """
-
-    def __init__(self, table: Table) -> None:
-        self.ranges: defaultdict[tuple[str, str], RangeSet] = defaultdict(RangeSet)
-        """The numbers of the stored batches, by device and epoch."""
-        self._table = table
-        self._version = 0
-        self._recent: OrderedDict[str, None] = OrderedDict()
-        table.log.refresh()
-        self.catch_up()
-
-    def catch_up(self) -> None:
-        """Index the commits that the table's log has seen since the last call, whichever worker made them."""
-        log = self._table.log
-        if (version := log.version) != self._version:
-            log.sync()  # they must be on the disk before a receipt relies on them
-            for rows in self._table.scan(_KEY, after=self._version, version=version):
-                batches = rows.filter(pc.is_valid(rows["epoch"])).group_by(_KEY, use_threads=False).aggregate([])
-                for device, epoch, number, digest in zip(*(batches[name].to_pylist() for name in _KEY), strict=True):
-                    self.ranges[device, epoch].add(number)
-                    self._remember(device, digest)
-            self._version = version
-
-    def is_recent(self, device: str, digest: str) -> bool:
-        """Return whether this batch is among the last ones that were seen in the table."""
-        return f"{device}/{digest}" in self._recent
-
-    def holds(self, device: str, epoch: str, number: int, digest: str) -> bool:
-        """Return whether the table has this batch. Its digest must match too, since a cloned device reuses numbers."""
-        if number not in self.ranges.get((device, epoch), ()):
-            return False
-        if self.is_recent(device, digest):
-            return True
-        if found := any(map(len, self._table.scan(["number"], {"digest": [digest], "device": [device]}))):
-            self._table.log.sync()
-            self._remember(device, digest)
-        return found
-
-    def _remember(self, device: str, digest: str) -> None:
-        self._recent[f"{device}/{digest}"] = None
-        if len(self._recent) > RECENT_BATCHES:
-            self._recent.popitem(last=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,8 +59,23 @@ class Intake:
         """Why the last commit failed, or None if it did not."""
         self._store = store
         self._quarantine = Quarantine(store.storage)
-        self._indexes = {name: BatchIndex(table) for name, table in store.device_tables.items()}
+        self._ledgers = {table.name: BatchLedger(store, table) for table in store.device_tables}
         self._waiting: dict[tuple[str, str], _PendingBatch] = {}
+
+    def catch_up(self) -> None:
+        """Take in what other workers have committed, so that `stored_numbers` is up to date."""
+        for table in self._store.device_tables:
+            table.log.refresh()
+            self._ledgers[table.name].catch_up()
+
+    def stored_numbers(self, epoch: str) -> RangeSet:
+        """Return the numbers of an epoch's batches that the store has, or had before they expired or were erased."""
+        numbers = RangeSet()
+        for ledger in self._ledgers.values():
+            edges = ledger.ranges[epoch].edges if epoch in ledger.ranges else []
+            for first, end in zip(edges[::2], edges[1::2], strict=True):
+                numbers.add(first, end - 1)
+        return numbers
 
     def offer(self, device: str, payload: bytes) -> Receipt | None:
         """Take a batch from a device. Return None if it is new and readable, since `commit` will answer it.
@@ -146,8 +90,11 @@ class Intake:
                 return None
             batch = open_batch(payload)
             header = batch.header
-            if self._indexes[header.table].holds(device, header.epoch, header.number, digest):
-                return _receipt("stored", digest, header)
+            if self._ledger_of(header).holds(header.epoch, header.number, digest):
+                is_erased = erased_rows(self.erasures, device, payload).all()
+                return (
+                    _receipt("rejected", digest, header, _ERASED) if is_erased else _receipt("stored", digest, header)
+                )
             rows = read_rows(batch)
         except (Damaged, NewerFormat) as error:
             return _receipt("retry", digest, header, error)
@@ -165,14 +112,27 @@ class Intake:
             alike[each.header.table, each.header.stream, *each.rows.column_names].append(each)
         self._waiting, self.waiting_bytes = {}, 0
         receipts: Receipts = []
-        for name in self._store.device_tables:
-            groups = (group for group in alike.values() if group[0].header.table == name)
-            if checked := [pair for group in groups for pair in self._check(group, receipts)]:
-                batches = [each for group, _ in checked for each in group]
-                receipts += self._store_batches(name, batches, pa.concat_tables(rows for _, rows in checked))
-        return receipts
+        checked = [pair for group in alike.values() for pair in self._check(group, receipts)]
+        batches = [each for group, _ in checked for each in group]
+        try:
+            for stream in {group[0].header.stream for group, _ in checked}:
+                self._store.define(stream)
+            for table in self._store.device_tables:
+                if parts := [rows[table.name] for _, rows in checked if len(rows.get(table.name, ()))]:
+                    self._append(table, batches, pa.concat_tables(parts))
+        except (OSError, MixresError) as error:
+            if self.problem is None:
+                _log.warning("cannot write the store, so devices keep their batches: %s", error)
+            self.problem = _CANNOT_WRITE
+            return receipts + [
+                (each.device, _receipt("retry", each.digest, each.header, _CANNOT_WRITE)) for each in batches
+            ]
+        self.problem = None if batches else self.problem
+        return receipts + [(each.device, self._outcome(each)) for each in batches]
 
-    def _check(self, group: list[_PendingBatch], receipts: Receipts) -> Iterator[tuple[list[_PendingBatch], pa.Table]]:
+    def _check(
+        self, group: list[_PendingBatch], receipts: Receipts
+    ) -> Iterator[tuple[list[_PendingBatch], dict[str, pa.Table]]]:
         """Yield the valid batches of a group with their rows as stored, and add a rejection to `receipts` for the rest.
 
         Many batches cost little more to check than one, so a group is checked whole, and halved only if it fails.
@@ -189,67 +149,79 @@ class Intake:
                 yield from self._check(group[len(group) // 2 :], receipts)
             return
         senders = [
-            Sender(each.device, len(each.rows), each.header.epoch, each.header.number, each.digest, len(each.payload))
+            Sender(
+                each.device,
+                len(each.rows),
+                each.header.edition,
+                each.header.epoch,
+                each.header.number,
+                each.digest,
+                len(each.payload),
+            )
             for each in group
         ]
         yield group, stored_rows(first.header.table, rows, first.header.stream, senders)
 
-    def _store_batches(self, name: TableName, batches: list[_PendingBatch], rows: pa.Table) -> Receipts:
-        """Append the rows of checked batches to a table, and return a receipt for each batch."""
-        table, index = self._store.device_tables[name], self._indexes[name]
+    def _append(self, table: Table, batches: list[_PendingBatch], rows: pa.Table) -> None:
+        """Commit the rows that checked batches have for a table."""
+        ledger, senders = self._ledgers[table.name], {each.digest: each.device for each in batches}
+        for each in batches:
+            if senders[each.digest] != each.device:  # two devices have a copy of one spool
+                rows = rows.filter((pc.field("digest") != each.digest) | (pc.field("device") != each.device))
 
         def revise(rows: pa.Table) -> pa.Table:
             """Drop the batches that another worker has stored meanwhile, and the rows of anyone who has been erased."""
-            index.catch_up()
+            ledger.catch_up()
             self.erasures.refresh()
-            held = [f"{each.device}/{each.digest}" for each in batches if index.is_recent(each.device, each.digest)]
-            if held:
-                keys = pc.binary_join_element_wise(rows["device"], rows["digest"], "/")
-                rows = rows.filter(pc.invert(pc.is_in(keys, pa.array(held))))
+            if held := [each.digest for each in batches if ledger.is_recent(each.digest)]:
+                rows = rows.filter(pc.invert(pc.is_in(rows["digest"], pa.array(held))))
+            for each in batches if self.erasures.records else ():
+                if (maker := each.header.device or each.device) != each.device:  # its spool was copied
+                    is_own = pc.equal(rows["digest"], each.digest).to_numpy().astype(bool)
+                    rows = rows.filter(~(is_own & self.erasures.mask(_as_from(maker, rows))))
             return self.erasures.without(rows)
 
-        try:
-            table.append(rows, revise)
-            index.catch_up()
-        except (OSError, MixresError) as error:
-            if self.problem is None:
-                _log.warning("cannot write the store, so devices keep their batches: %s", error)
-            self.problem = _CANNOT_WRITE
-            return [(each.device, _receipt("retry", each.digest, each.header, _CANNOT_WRITE)) for each in batches]
-        self.problem = None
-        return [(each.device, self._outcome(each, index)) for each in batches]
+        table.append(rows, revise)
+        ledger.catch_up()
 
-    def _outcome(self, batch: _PendingBatch, index: BatchIndex) -> Receipt:
-        """Return a batch's receipt after a commit. It counts as stored only if it was read back from the table."""
-        if index.is_recent(batch.device, batch.digest):
+    def _ledger_of(self, header: BatchHeader) -> BatchLedger:
+        """Return the ledger of the last table that such a batch is committed to."""
+        return self._ledgers["summaries" if header.table == "summaries" else "annotations"]
+
+    def _outcome(self, batch: _PendingBatch) -> Receipt:
+        """Return a batch's receipt after a commit. It counts as stored only if it was read back from the store."""
+        if self._ledger_of(batch.header).is_recent(batch.digest):
             return _receipt("stored", batch.digest, batch.header)
-        if holds_erased_data(self.erasures, batch.device, batch.payload):
-            return _receipt("rejected", batch.digest, batch.header, "its device or its subject has been erased")
+        if erased_rows(self.erasures, batch.device, batch.payload).any():
+            return _receipt("rejected", batch.digest, batch.header, _ERASED)
         return _receipt("retry", batch.digest, batch.header, _CANNOT_WRITE)
 
     def _reject(self, device: str, payload: bytes, digest: str, header: BatchHeader | None, why: Invalid) -> Receipt:
         """Quarantine an invalid batch and return its receipt. One that holds an erased person's data is not kept."""
         try:
             self.erasures.refresh()
-            if not holds_erased_data(self.erasures, device, payload):
+            if not erased_rows(self.erasures, device, payload).any():
                 self._quarantine.keep(device, digest, payload, str(why))
         except (OSError, MixresError):
             return _receipt("retry", digest, header, "ingest cannot write its quarantine")
         return _receipt("rejected", digest, header, why)
 
 
-def holds_erased_data(erasures: Erasures, device: str, payload: bytes) -> bool:
-    """Return whether a batch is from an erased device or has a row of an erased subject, as far as it can be read."""
-    if erasures.has("device", device) or erasures.has("subject", device):
-        return True
+def erased_rows(erasures: Erasures, device: str, payload: bytes) -> Mask:
+    """Return which of a batch's rows are of anyone erased. What cannot be read counts as one row."""
     with suppress(MixresError, pa.ArrowException, UnicodeDecodeError):
-        found = read_rows(open_batch(payload))
-        devices = pa.repeat(device, len(found))
-        subjects = pc.coalesce(found["subject"], devices) if "subject" in found.column_names else devices
-        times = found["time"] if "time" in found.column_names else pa.nulls(len(found), pa.timestamp("us", "UTC"))
-        whose = pa.table({"device": devices, "subject": subjects, "time": times})
-        return erasures.without(whose) is not whose
-    return False
+        if erasures.records:
+            rows = conform(read_rows(batch := open_batch(payload)), _WHOSE)
+            as_sent, as_made = _as_from(device, rows), _as_from(batch.header.device or device, rows)
+            return erasures.mask(as_sent) | erasures.mask(as_made)
+    return np.array([erasures.has_either(device)])
+
+
+def _as_from(device: str, rows: pa.Table) -> pa.Table:
+    """Return the columns that say whose rows are, as they would be if this device had sent them."""
+    names = pa.repeat(device, len(rows))
+    subjects = pc.if_else(pc.equal(rows["subject"], rows["device"]).fill_null(False), names, rows["subject"])
+    return pa.table({name: rows[name] for name in WHOSE} | {"device": names, "subject": pc.coalesce(subjects, names)})
 
 
 def _receipt(status: _Status, digest: str | None, header: BatchHeader | None, reason: object = None) -> Receipt:

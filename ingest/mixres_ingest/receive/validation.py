@@ -8,7 +8,9 @@ that a dataset could not decode.
 import json
 import math
 from dataclasses import dataclass
+from typing import get_args
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -16,6 +18,7 @@ import pyarrow.parquet as pq
 from mixres_ingest.receive.parquet_limits import MAX_EXPANDED_BYTES, check_expansion
 from mixres_ingest.store.erasures import ERASED
 from mixres_ingest.store.store import IMPORTED
+from mixres_shared.annotation import MAX_TAGS, SUBJECT, Source
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.quantisers.quantiser import LARGEST_VALUE, Quantised
 from mixres_shared.signal.resolution import Resolution, parse_resolution
@@ -92,6 +95,10 @@ def check_rows(found: pa.Table, table: TableName, stream: Stream) -> pa.Table:
     for column, each in zip(rows.columns, schema, strict=True):
         nested = pc.list_flatten(column).null_count if pa.types.is_list(each.type) else 0
         _require(each.nullable or not (column.null_count or nested), f"its column '{each.name}' has nulls")
+    _check_spans(rows)
+    if table == "annotations":
+        _check_annotations(rows)
+        return rows
     _check_windows(rows, stream)
     resolutions = _check_resolutions(rows["resolution"], stream)
     if table == "summaries":
@@ -149,17 +156,42 @@ def _within(column: pa.ChunkedArray, low: float, high: float) -> bool:
     return bool(low <= values.min() and values.max() <= high)
 
 
-def _check_windows(rows: pa.Table, stream: Stream) -> None:
-    """Check the columns that say which window a row is and whose, which summaries and predictions both have."""
-    _require(_within(rows["start"], 0, 2**62), "a window starts before its recording")
-    _require(_within(rows["length"], 1, math.prod(stream.shape)), "a length does not fit the stream's window")
+def _check_spans(rows: pa.Table) -> None:
+    """Check the columns that every batch has, which say where a row lies and whose it is."""
+    _require(_within(rows["start"], 0, 2**61), "a window starts before its recording")
     _require(_within(rows["time"].cast(pa.int64()), 0, _LATEST_TIME_US), "a time is not between 1970 and 9999")
-    for name in ("missing", "clipped"):
-        _require(_within(rows[name], 0, 2**31), f"a count of {name} values is negative")
-    for name, most in (("subject", MAX_TEXT_LENGTH), ("label", MAX_TEXT_LENGTH), ("fields", _MAX_FIELDS_LENGTH)):
-        _require(_within(pc.utf8_length(rows[name]), 1, most), f"a {name} is not 1 to {most} characters long")
+    for name in ("subject", "label"):
+        _check_text(rows[name], name)
     subjects = rows["subject"].unique().to_pylist()
     _require(ERASED not in subjects and IMPORTED not in subjects, "a subject has a name that ingest reserves")
+
+
+def _check_text(column: pa.ChunkedArray, name: str, most: int = MAX_TEXT_LENGTH) -> None:
+    _require(_within(pc.utf8_length(column), 1, most), f"a {name} is not 1 to {most} characters long")
+
+
+def _check_annotations(rows: pa.Table) -> None:
+    """Check that each annotation has a target and a source, and at most one value."""
+    _require(_within(rows["length"], 0, 2**60), "a span has a negative length, or an endless one")
+    tags = pc.list_flatten(rows["tags"])
+    for name, column in (("target", rows["target"]), ("tag", tags), ("resolution", rows["resolution"])):
+        _check_text(column, name)
+    _require(not tags.null_count, "a tag is null")
+    _require(_within(pc.list_value_length(rows["tags"]), 0, MAX_TAGS), f"a span has over {MAX_TAGS} tags")
+    _require(SUBJECT not in rows["target"].unique().to_pylist(), f"only a diary may set the target '{SUBJECT}'")
+    _require({*rows["source"].unique().to_pylist()} <= {*get_args(Source)}, "a source is not diary, person or model")
+    values = sum(pc.is_valid(rows[name]).to_numpy().astype(int) for name in ("label", "tags", "value"))
+    _require(np.max(values) <= 1, "a span has more than one of a label, tags and a value")
+    _require(_within(rows["value"], -LARGEST_VALUE, LARGEST_VALUE), "a value is not a finite number")
+    _require(_within(rows["confidence"], 0, 1), "a confidence is not between 0 and 1")
+
+
+def _check_windows(rows: pa.Table, stream: Stream) -> None:
+    """Check the columns that describe a window."""
+    _require(_within(rows["length"], 1, math.prod(stream.shape)), "a length does not fit the stream's window")
+    for name in ("missing", "clipped"):
+        _require(_within(rows[name], 0, 2**31), f"a count of {name} values is negative")
+    _check_text(rows["fields"], "fields", _MAX_FIELDS_LENGTH)
     for text in rows["fields"].unique().drop_null().to_pylist():
         try:
             fields = json.loads(text)

@@ -1,72 +1,216 @@
-"""The record of who has been erased, which keeps their data from being stored again."""
+"""The record of who has been erased, and the test of whether a row is theirs.
+
+That one test hides their rows from the moment that the erasure is recorded, picks the rows to delete, and keeps new
+ones from being stored. The record holds digests in place of names.
+"""
 
 import hashlib
-from datetime import UTC, datetime
+import unicodedata
+from collections import defaultdict
+from datetime import datetime
 from typing import Literal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
+from pydantic import BaseModel
 
+from mixres_ingest.store.sql import Sql, script
 from mixres_ingest.store.store import Store
-from mixres_ingest.store.timelines import Timelines
+from mixres_shared.annotation import SUBJECT
 
 Kind = Literal["subject", "device"]
+Mask = NDArray[np.bool_]
+Span = tuple[int, int]
+"""A span of time in microseconds since 1970, without its end."""
+
 ERASED = "(erased)"
 """Replaces an erased subject's name in the record of who had a device, so that late windows are still refused."""
+WHOSE = ["device", "subject", "time", "recording", "start"]
+"""The columns that say whose a row is."""
+ASSIGNMENTS = {"source": ["diary"], "target": [SUBJECT]}
+"""Picks the annotations that say who had which device."""
+LAST_START = 2**62
+_SLACK_US = 1000
+
+
+class Erasure(BaseModel):
+    """One subject or device that was erased."""
+
+    number: int
+    kind: Kind | None = None
+    """None for an erasure of the store's first format, which did not say."""
+    digest: str
+    created: datetime
+    devices: list[str] = []
+    """The digests of the devices that had any of their data."""
+    recordings: list[tuple[int, int, int]] = []
+    """Each run of their windows, as a recording and its first and last start. These are refused under any name."""
+    spared: list[str] = []
+    """The digests of devices that sent other people's windows of those recordings, as a file may hold two wearers."""
+    corrected: list[int] = []
+    """The recordings that were stored under their name by mistake. Those only lose the name."""
 
 
 class Erasures:
-    """The subjects and devices that have been erased. The control table keeps only a digest of each name."""
+    """A store's erasures, as of the last `refresh`."""
 
     def __init__(self, store: Store) -> None:
+        self.records: list[Erasure] = []
         self._store = store
-        self._version = 0
-        self._digests: set[str] = set()
-        self._timelines: Timelines | None = None
+        self._control_version = self._annotations_version = -1
+        self._by_digest: dict[str, Erasure] = {}
+        self._finished: set[int] = set()
+        self._worn: dict[str, dict[bool, list[Span]]] = {}
         self.refresh()
 
-    def refresh(self) -> None:
-        """Read the erasures that were added since the last call and, if anyone is erased, the latest diaries."""
-        control, labels = self._store.control, self._store.labels
-        if (version := control.log.refresh()) != self._version:
-            rows = control.read(["document"], {"kind": ["erasure"]}, after=self._version, version=version)
-            self._digests.update(rows["document"].to_pylist())
-            self._version = version
-        if self._digests and (self._timelines is None or self._timelines.version != labels.log.refresh()):
-            self._timelines = Timelines(labels)
+    @property
+    def pending(self) -> list[Erasure]:
+        """The erasures that have begun and have not finished."""
+        return [each for each in self.records if each.number not in self._finished]
 
-    def add(self, kind: Kind, name: str) -> None:
-        """Record that a subject or a device is erased. This does not remove their rows."""
-        if not self.has(kind, name):
-            row = {"kind": "erasure", "created": datetime.now(UTC), "document": _digest(kind, name)}
-            self._store.control.append(pa.Table.from_pylist([row], self._store.control.schema))
+    def refresh(self) -> None:
+        """Read the erasures that were added since the last call and, if anyone is erased, who had which device."""
+        store, known = self._store, (len(self.records), len(self._finished))
+        if (version := store.control.log.refresh()) != self._control_version:
+            span = {"after": self._control_version, "version": version}
+            self.records += [Erasure.model_validate_json(row["document"]) for row in store.records("erasure", **span)]
+            self._finished |= {int(row["document"]) for row in store.records("erased", **span)}
+            self._by_digest, self._control_version = {each.digest: each for each in self.records}, version
+        if self.records:
+            after, self._annotations_version = self._annotations_version, store.annotations.log.refresh()
+            is_changed = known != (len(self.records), len(self._finished))
+            if is_changed or len(store.annotations.read(["target"], ASSIGNMENTS, after=after)):
+                self._read_wearers()
+
+    def add(self, erasure: Erasure) -> None:
+        """Record an erasure under the next free number. That hides its rows, and does not delete them."""
+        control = self._store.control
+
+        def numbered(_: pa.Table) -> pa.Table:
             self.refresh()
+            document = erasure.model_copy(update={"number": len(self.records) + 1}).model_dump_json()
+            row = {"kind": "erasure", "created": erasure.created, "document": document}
+            return pa.Table.from_pylist([row], control.schema)
+
+        control.append(control.schema.empty_table(), numbered)
+        self.refresh()
+
+    def suppose(self, erasure: Erasure) -> None:
+        """Take an erasure as made, in this object alone, so as to count what it would remove."""
+        self.records.append(erasure)
+        self._by_digest[erasure.digest] = erasure
+        self._read_wearers()
+
+    def finish(self, erasures: list[Erasure]) -> None:
+        """Record that nothing is left of these."""
+        self._store.add_records("erased", *(str(each.number) for each in erasures))
+        self.refresh()
 
     def has(self, kind: Kind, name: str) -> bool:
-        """Return whether this subject or device was erased, as of the last refresh."""
-        return bool(self._digests) and (name == ERASED or _digest(kind, name) in self._digests)
+        """Return whether this subject or device was erased. An accent is the same, however it is encoded."""
+        return bool(self.records) and (name == ERASED or self._record(kind, name) is not None)
+
+    def has_either(self, name: str) -> bool:
+        """Return whether a subject or a device of this name was erased. A device is its own subject by default."""
+        return self.has("subject", name) or self.has("device", name)
+
+    def concerning(self, device: str) -> list[Erasure]:
+        """Return the erasures of a device, and of anyone whose data it has had."""
+        own = {digest("device", device), digest("subject", device)}
+        return [each for each in self.records if not own.isdisjoint([each.digest, *each.devices])]
+
+    def spans(self, device: str) -> list[Span]:
+        """Return the times at which, by a diary, someone erased had the device."""
+        return self._worn.get(device, {}).get(True, [])
+
+    def spared_spans(self, device: str) -> list[Span]:
+        """Return the times at which, by a diary, someone who is not erased had the device."""
+        return self._worn.get(device, {}).get(False, [])
+
+    def among(self, kind: Kind, names: pa.ChunkedArray) -> Mask:
+        """Return a mask that is true for each name that has been erased."""
+        return _is_in(names, [name for name in names.unique().drop_null().to_pylist() if self.has(kind, name)])
+
+    def mask(self, rows: pa.Table) -> Mask:
+        """Return a mask that is true for each row of anyone who is erased. The rows need the columns `WHOSE`.
+
+        A row is theirs if a diary says that they had its device at its time. If no diary speaks of that, it is theirs
+        if it bears their name or comes from one of their recordings.
+        """
+        if not self.records:
+            return np.zeros(len(rows), bool)
+        is_corrected = _is_in(rows["recording"], [each for erasure in self.records for each in erasure.corrected])
+        is_theirs = self.among("subject", rows["subject"]) & ~is_corrected
+        for erasure in self.records:
+            is_theirs |= _in_recordings(rows, erasure)
+        times = rows["time"].cast(pa.int64()).fill_null(-2 * _SLACK_US).to_numpy() + _SLACK_US
+        for device in self._worn.keys() & set(rows["device"].unique().to_pylist()):
+            own = np.flatnonzero(_is_in(rows["device"], [device]))
+            for is_erased, spans in self._worn[device].items():
+                is_theirs[own[np.ravel(spans).searchsorted(times[own], "right") % 2 == 1]] = is_erased
+        return is_theirs | self.among("device", rows["device"])
 
     def without(self, rows: pa.Table) -> pa.Table:
-        """Drop the rows of anyone who is erased. `rows` needs the columns `device`, `subject` and `time`.
+        """Drop the rows of anyone who is erased, and their name from the rest.
 
         If nothing has to change, the same table object is returned, and callers rely on that.
         """
-        if self._timelines is None:
+        if not self.records:
             return rows
-        is_erased = pc.or_(self.among("device", rows["device"]), self.among("subject", self._timelines.subjects(rows)))
-        rows = rows.filter(pc.invert(is_erased)) if pc.any(is_erased).as_py() else rows
+        if (is_erased := self.mask(rows)).any():
+            rows = rows.filter(~is_erased)
         # A device that has changed hands may still send its earlier subject's name.
-        if pc.any(is_misnamed := self.among("subject", rows["subject"])).as_py():
-            subjects = pc.if_else(is_misnamed, rows["device"], rows["subject"])
+        if (is_misnamed := self.among("subject", rows["subject"])).any():
+            subjects = pc.if_else(pa.array(is_misnamed), rows["device"], rows["subject"])
             if not subjects.equals(rows["subject"]):
                 return rows.set_column(rows.column_names.index("subject"), "subject", subjects)
         return rows
 
-    def among(self, kind: Kind, names: pa.ChunkedArray) -> pa.ChunkedArray:
-        """Return a mask that is true for each name that has been erased."""
-        erased = [name for name in names.unique().drop_null().to_pylist() if self.has(kind, name)]
-        return pc.is_in(names, pa.array(erased, pa.string()))
+    def erased_at(self, subject: str) -> int:
+        """Return when a subject was erased, in microseconds since 1970. Their time with any device ends then."""
+        erasure = self._record("subject", subject)
+        return round(erasure.created.timestamp() * 1e6) if erasure else LAST_START
+
+    def _record(self, kind: Kind, name: str) -> Erasure | None:
+        # The store's first format took the digest of the name as it was typed.
+        spellings = (unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name), name)
+        return next(filter(None, (self._by_digest.get(_digest(kind, each)) for each in spellings)), None)
+
+    def _read_wearers(self) -> None:
+        assignments = self._store.annotations.read(self._store.annotations.columns, ASSIGNMENTS)
+        worn: defaultdict[str, defaultdict[bool, list[Span]]] = defaultdict(lambda: defaultdict(list))
+        if len(assignments):
+            (sql := Sql()).run(script("macros"))
+            for row in sql.rows("FROM wearers('known') WHERE subject IS NOT NULL ORDER BY since", known=assignments):
+                if row["since"] < (until := min(row["until"], self.erased_at(row["subject"]))):
+                    worn[row["device"]][self.has("subject", row["subject"])].append((row["since"], until))
+        self._worn = {device: dict(spans) for device, spans in worn.items()}
+
+
+def digest(kind: Kind, name: str) -> str:
+    """Return the digest by which the store knows an erased subject or device."""
+    return _digest(kind, unicodedata.normalize("NFC", name))
 
 
 def _digest(kind: Kind, name: str) -> str:
     return hashlib.sha256(f"mixres erased {kind}\n{name}".encode(errors="replace")).hexdigest()
+
+
+def _is_in(column: pa.ChunkedArray, values: list[str] | list[int]) -> Mask:
+    if not values:
+        return np.zeros(len(column), bool)
+    return np.array(pc.is_in(column, pa.array(values, column.type)).to_numpy(), bool)
+
+
+def _in_recordings(rows: pa.Table, erasure: Erasure) -> Mask:
+    """Return a mask that is true for each row within the erasure's recordings, unless its device is spared."""
+    whole = [recording for recording, *starts in erasure.recordings if starts == [0, LAST_START]]
+    is_within, present = _is_in(rows["recording"], whole), set(rows["recording"].unique().to_pylist()) - set(whole)
+    if runs := [each for each in erasure.recordings if each[0] in present]:
+        recordings, starts = rows["recording"].fill_null(0).to_numpy(), rows["start"].fill_null(-1).to_numpy()
+        for recording, first, last in runs:
+            is_within |= (recordings == recording) & (first <= starts) & (starts <= last)
+    devices = rows["device"].unique().drop_null().to_pylist() if erasure.spared else []
+    return is_within & ~_is_in(rows["device"], [name for name in devices if digest("device", name) in erasure.spared])

@@ -9,10 +9,11 @@ import logging
 import os
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -28,9 +29,11 @@ _log = logging.getLogger(__name__)
 
 ACTIONS_KEY = "mixresActions"
 """Each commit records its number of actions under this key, since a commit that is cut at a line's end still parses."""
-FORMAT = 1
+FORMAT = 2
 KEEP_SECONDS = 600
 """How long old log entries and replaced files are kept, for readers and writers that are a little behind."""
+BOUNDED = ("version", "stream", "device", "time", "source", "epoch", "kind", "summaries_version", "annotations_version")
+"""The columns whose bounds the log records for each file."""
 
 _DESCRIPTION = "mixres store, format "
 _RETENTION = f"interval {KEEP_SECONDS} seconds"
@@ -81,11 +84,22 @@ def _points_to(pointer: Path, checkpoint: Path) -> bool:
         return False
 
 
+class Bounds(NamedTuple):
+    """A column's lowest and highest value in one file, or None if it has only nulls, and its number of nulls.
+
+    Times are text, as the log has them. They are written for other readers, and not read back.
+    """
+
+    low: Any
+    high: Any
+    nulls: int
+
+
 @dataclass(frozen=True, order=True)
 class DataFile:
     """One of a table's Parquet files, with its size in bytes and its number of rows.
 
-    It holds the rows that the versions from `first` to `last` added. No other file holds rows of those versions.
+    The rows' versions lie from `first` to `last`. Other files may hold rows of the same versions.
     """
 
     first: int
@@ -93,6 +107,25 @@ class DataFile:
     name: str
     size: int
     rows: int
+    bounds: Mapping[str, Bounds] = field(default_factory=dict, compare=False)
+
+    def may_hold(self, column: str, values: Collection[Any]) -> bool:
+        """Return whether any of the values, which may include None, lies within the column's bounds."""
+        if column not in self.bounds:
+            return True
+        low, high, nulls = self.bounds[column]
+        return any(nulls if each is None else low is not None and low <= each <= high for each in values)
+
+    def statistics(self) -> str:
+        """Return the file's statistics as a Delta log holds them."""
+        known = {name: each for name, each in self.bounds.items() if each.low is not None}
+        statistics = {
+            "numRecords": self.rows,
+            "minValues": {name: each.low for name, each in known.items()},
+            "maxValues": {name: each.high for name, each in known.items()},
+            "nullCount": {name: each.nulls for name, each in self.bounds.items()},
+        }
+        return json.dumps(statistics)
 
 
 class DeltaLog:
@@ -103,6 +136,8 @@ class DeltaLog:
 
     def __init__(self, storage: Storage, name: str, schema: pa.Schema) -> None:
         self.version = 0
+        self.format = FORMAT
+        """The format that the table was in when it was opened."""
         self._storage = storage
         self._name = name
         self._folder = f"{name}/_delta_log"
@@ -126,14 +161,19 @@ class DeltaLog:
         if self._delta is not None and self._files[0] != self.version:
             with self.explain_errors():
                 found = pa.table(self._delta.get_add_actions(flatten=True)) if self._delta.file_uris() else None
-            keys = ("min.version", "max.version", "path", "size_bytes", "num_records")
-            if found and any(key not in found.column_names or found[key].null_count for key in keys):
-                raise MixresError(f"Another program has written to {self}, so mixres cannot tell its rows' versions.")
-            rows = zip(*(found[key].to_pylist() for key in keys), strict=True) if found else ()
-            self._files = (self.version, sorted(DataFile(*row) for row in rows))
+            known = {each.name: each for each in self._files[1]}
+            names = found["path"].to_pylist() if found else []
+            if found and (new := [at for at, name in enumerate(names) if name not in known]):
+                known |= {each["path"]: self._data_file(each) for each in found.take(new).to_pylist()}
+            self._files = (self.version, sorted((known[name] for name in names), key=lambda each: each.first))
         return self._files[1]
 
-    def create(self) -> None:
+    @property
+    def columns(self) -> list[str]:
+        """The names of the columns that the table has as of the last refresh."""
+        return [] if self._delta is None else [each.name for each in self._delta.schema().fields]
+
+    def create(self, in_format: int = FORMAT) -> None:
         """Create the table, unless it exists or another writer creates it first."""
         if self._delta is None:
             self.refresh()
@@ -144,7 +184,7 @@ class DeltaLog:
                     f"{self._storage.url}/{self._name}",
                     self._schema,
                     mode="ignore",
-                    description=f"{_DESCRIPTION}{FORMAT}",
+                    description=f"{_DESCRIPTION}{in_format}",
                     configuration=_CONFIGURATION,
                     storage_options=self._storage.delta_options,
                     commit_properties=CommitProperties({ACTIONS_KEY: 2}, max_commit_retries=0),
@@ -152,27 +192,29 @@ class DeltaLog:
                 self._storage.sync(f"{self._folder}/{0:020}.json", self._folder, self._name)
             self.refresh()
 
-    def commit(self, added: DataFile | None, removed: Sequence[DataFile] = (), *, is_new: bool = True) -> bool:
-        """Add one file and remove others, durably. Return False if another writer has committed since the last refresh.
+    def commit(self, added: Sequence[DataFile], removed: Sequence[DataFile] = (), *, anew: bool = False) -> bool:
+        """Add some files and remove others, durably.
 
-        With `is_new`, the added file's rows take this commit's version. Without it, they are rewritten rows, which keep
-        their own.
+        Returns False if another writer has committed since the last refresh. With `anew`, the added files replace all
+        that the table has, and it takes the columns of this release.
         """
         assert self._delta is not None
         now, began = int(time.time() * 1000), time.monotonic()
-        changes_data = is_new or sum(each.rows for each in removed) != (added.rows if added else 0)
+        changes_data = anew or sum(each.rows for each in removed) != sum(each.rows for each in added)
         actions: list[AddAction | RemoveAction] = [RemoveAction(each.name, changes_data, now) for each in removed]
-        if added:
-            added = replace(added, first=self.version + 1, last=self.version + 1) if is_new else added
-            versions = {"minValues": {"version": added.first}, "maxValues": {"version": added.last}}
-            stats = {"numRecords": added.rows} | versions
-            actions.append(AddAction(added.name, added.size, {}, now, changes_data, json.dumps(stats)))
+        actions += [AddAction(each.name, each.size, {}, now, changes_data, each.statistics()) for each in added]
         self.sync()
-        properties = CommitProperties({ACTIONS_KEY: len(actions)}, max_commit_retries=0)
+        # Starting anew also removes each of the old files, and rewrites the table's metadata.
+        count = len(actions) + (len(self.files()) + 1 if anew else 0)
+        properties = CommitProperties({ACTIONS_KEY: count}, max_commit_retries=0)
         with self.explain_errors():
             try:
                 self._delta.create_write_transaction(
-                    actions, "append", self._schema, commit_properties=properties, post_commithook_properties=_NO_HOOKS
+                    actions,
+                    "overwrite" if anew else "append",
+                    self._schema,
+                    commit_properties=properties,
+                    post_commithook_properties=_NO_HOOKS,
                 )
             except CommitFailedError:
                 before = self.version
@@ -187,6 +229,19 @@ class DeltaLog:
         self.sync()
         return True
 
+    def raise_format(self) -> None:
+        """Mark the table as having this release's format, so that an earlier release refuses it."""
+        if self._delta is not None and self.format < FORMAT:
+            with self._storage.lock(self._name), self.explain_errors():
+                self._delta.alter.set_table_description(
+                    f"{_DESCRIPTION}{FORMAT}",
+                    commit_properties=CommitProperties({ACTIONS_KEY: 1}),
+                    post_commithook_properties=_NO_HOOKS,
+                )
+                self.refresh()
+                self.sync()
+            self.format = FORMAT
+
     def sync(self) -> None:
         """Make every commit seen so far survive a power cut, including one whose writer died before syncing it."""
         if self._delta is None or self._synced >= self.version or self._storage.folder is None:
@@ -197,8 +252,8 @@ class DeltaLog:
                 self._storage.sync(name)
         self._synced = self.version
 
-    def checkpoint(self) -> None:
-        """Write a checkpoint, and delete the old log entries that it replaces."""
+    def checkpoint(self) -> int:
+        """Write a checkpoint, delete the old log entries that it replaces, and return its version."""
         self.refresh()  # opening the table takes the lock, so do that first
         with self._storage.lock(self._name), self.explain_errors():
             self.refresh()
@@ -208,6 +263,27 @@ class DeltaLog:
             names = (f"{self.version:020}.checkpoint.parquet", "_last_checkpoint", "")
             self._storage.sync(*(f"{self._folder}/{name}" for name in names))
             self._delta.cleanup_metadata()
+        return self.version
+
+    def forget_removed(self) -> None:
+        """Take the bounds of files that the table no longer has out of its log, since they name devices."""
+        if not self.refresh():
+            return
+        latest = f"{self.checkpoint():020}"
+        with self._storage.lock(self._name), self.explain_errors():
+            live, entries = {each.name for each in self.files()}, self._storage.listing(self._folder)
+            for entry in sorted(each.base_name for each in entries if each.base_name < f"{self.version + 1:020}"):
+                name = f"{self._folder}/{entry}"
+                if entry.endswith(".checkpoint.parquet") and entry < latest:
+                    self._storage.delete(name)
+                elif entry.endswith(".json"):
+                    with suppress(FileNotFoundError):
+                        actions = list(map(json.loads, self._storage.read(name).splitlines()))
+                        gone = [each["add"] for each in actions if "add" in each and each["add"]["path"] not in live]
+                        if gone := [each for each in gone if each.get("stats")]:
+                            for each in gone:
+                                del each["stats"]
+                            self._storage.write(name, "\n".join(map(json.dumps, actions)).encode())
 
     @contextmanager
     def explain_errors(self, file: str = "") -> Iterator[None]:
@@ -227,6 +303,18 @@ class DeltaLog:
     def __str__(self) -> str:
         return f"{self._storage}/{self._name}"
 
+    def _data_file(self, action: dict[str, Any]) -> DataFile:
+        """Describe the file that one of the log's actions adds."""
+        first, last, rows = (action.get(key) for key in ("min.version", "max.version", "num_records"))
+        if first is None or last is None or rows is None:
+            raise MixresError(f"Another program has written to {self}, so mixres cannot tell its rows' versions.")
+        bounds = {
+            name: Bounds(action.get(f"min.{name}"), action.get(f"max.{name}"), nulls)
+            for name in BOUNDED
+            if name != "time" and (nulls := action.get(f"null_count.{name}")) is not None
+        }
+        return DataFile(first, last, action["path"], action["size_bytes"], rows, bounds)
+
     def _exists(self) -> bool:
         """Return whether the table has any commit, after repairing a local log that this process may write."""
         if self._storage.folder and os.access(log := self._storage.folder / self._folder, os.W_OK):
@@ -242,4 +330,5 @@ class DeltaLog:
             raise MixresError(f"{self} is a Delta table, but not one of mixres. Use another --fleet.")
         if int(found) > FORMAT:
             raise MixresError(f"{self} has format {found}, and this mixres reads {FORMAT}. Upgrade it.")
+        self.format = int(found)
         return delta

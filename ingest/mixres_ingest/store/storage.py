@@ -67,6 +67,11 @@ class Storage:
         with suppress(FileNotFoundError):
             self.files.delete_file(self.path(name))
 
+    def delete_folder(self, name: str) -> None:
+        """Delete a folder and all that is in it, if it exists."""
+        with suppress(FileNotFoundError):
+            self.files.delete_dir(self.path(name))
+
     def make_folder(self, name: str) -> None:
         """Make a folder that survives a power cut. S3 has no folders, so there this does nothing."""
 

@@ -1,9 +1,11 @@
 """The store's four tables, their columns, and how a batch's rows become stored rows."""
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,81 +13,68 @@ import pyarrow.compute as pc
 
 from mixres_ingest.store.storage import Storage
 from mixres_ingest.store.table import Table
+from mixres_shared.annotation import LABEL
+from mixres_shared.signal.quantisers.quantiser import Quantised
 from mixres_shared.signal.resolution import parse_resolution
 from mixres_shared.stream import Stream
 from mixres_shared.wire.batch import SCHEMAS, TableName
 
 IMPORTED = "(imported)"
 """The device name that imported recordings are stored under. No real device can have it."""
+TIME = pa.timestamp("us", "UTC")
+NOT_MODELS = ("diary", "person")
+"""The sources of the annotations that are not predictions."""
 
-_TIME = pa.timestamp("us", "UTC")
-_SOURCE = [("device", pa.string()), ("stream", pa.string()), ("definition", pa.dictionary(pa.int32(), pa.string()))]
-_ARRIVAL = [
-    ("epoch", pa.string()),
-    ("number", pa.int64()),
-    ("digest", pa.string()),
-    ("received", _TIME),
-    ("wire_bytes", pa.int64()),
-]
-_ONLY_SUMMARIES = [("shape", pa.list_(pa.int32())), ("held_out", pa.bool_())]
+_SOURCE = {"device": pa.string(), "stream": pa.string(), "definition": pa.string()}
+_BATCH = {"epoch": pa.string(), "number": pa.int64(), "digest": pa.string()}
+_ARRIVAL = {"edition": pa.int64(), **_BATCH, "received": TIME, "wire_bytes": pa.int64()}
 
 
-def _schema(name: TableName, own: list[tuple[str, pa.DataType]]) -> pa.Schema:
-    """Return a table's stored columns: a row's source, the batch's columns, the table's own, and how it arrived."""
-    from_wire = [
-        (column.name, pa.list_(column.type.value_type) if pa.types.is_list(column.type) else column.type)
-        for column in SCHEMAS[name]
-    ]
-    return pa.schema([*_SOURCE, *from_wire, *own, *_ARRIVAL])
+def _from_wire(name: TableName) -> dict[str, pa.DataType]:
+    """Return a batch's columns with the types that the store gives them."""
+    return {
+        each.name: pa.list_(each.type.value_type) if pa.types.is_list(each.type) else each.type
+        for each in SCHEMAS[name]
+    }
 
 
-_STORED: dict[TableName, pa.Schema] = {
-    "summaries": _schema("summaries", _ONLY_SUMMARIES),
-    "predictions": _schema("predictions", []),
-}
+_SUMMARIES = pa.schema(
+    _SOURCE
+    | {name: kind for name, kind in _from_wire("summaries").items() if name != "label"}
+    | {"shape": pa.list_(pa.int32()), "held_out": pa.bool_()}
+    | _ARRIVAL
+)
+_ANNOTATIONS = pa.schema(_SOURCE | _from_wire("annotations") | {"until": TIME, "migrated_at": pa.int64()} | _ARRIVAL)
+"""A row with a `recording` spans its samples. Any other spans the clock from `time` to `until`."""
+_BATCHES = pa.schema({**_BATCH, "summaries_version": pa.int64(), "annotations_version": pa.int64()})
 _CONTROL = pa.schema(
-    [
-        ("kind", pa.string()),
-        ("stream", pa.string()),
-        ("number", pa.int64()),
-        ("created", _TIME),
-        ("document", pa.string()),
-        ("payload", pa.binary()),
-    ]
+    {"kind": pa.string(), "stream": pa.string(), "number": pa.int64(), "created": TIME}
+    | {"document": pa.string(), "payload": pa.binary()}
 )
-_LABELS = pa.schema(
-    [
-        ("subject", pa.string()),
-        ("device", pa.string()),
-        ("stream", pa.string()),
-        ("start", _TIME),
-        ("end", _TIME),
-        ("label", pa.string()),
-        ("created", _TIME),
-    ]
-)
-"""The rows of diaries. One with a device says which subject had it then, and one without gives a subject's label."""
 
 
 class Store:
-    """A fleet's tables. Use one Store from one thread.
+    """A fleet's tables. Get one from `open_store`, and use it from one thread.
 
-    `summaries` and `predictions` hold what devices send, and `labels` the rows of diaries. `control` holds releases,
-    policies, requests, models and erasures.
+    `summaries` holds the signal, and `annotations` all that is known of it. `batches` lists the batches that have
+    arrived. `control` holds small records of many kinds, such as streams' definitions, releases and erasures.
     """
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
-        self.summaries = Table(storage, "summaries", _STORED["summaries"])
-        self.predictions = Table(storage, "predictions", _STORED["predictions"])
-        self.labels = Table(storage, "labels", _LABELS)
+        self.summaries = Table(storage, "summaries", _SUMMARIES, ("stream", "device", "time", "recording", "start"))
+        self.annotations = Table(storage, "annotations", _ANNOTATIONS, ("source", *self.summaries.order))
+        self.batches = Table(storage, "batches", _BATCHES, ("epoch", "number"))
         self.control = Table(storage, "control", _CONTROL)
-        self.device_tables: dict[TableName, Table] = {"summaries": self.summaries, "predictions": self.predictions}
-        """The tables that batches go to, by the name in a batch's header."""
+        self.device_tables = (self.annotations, self.summaries)
+        """The tables that batches go to, in the order of their commits, so that no window is seen before its label."""
+        self.tables = (*self.device_tables, self.batches, self.control)
+        self._definitions: dict[str, Stream] = {}
+        self._defined_at = -1
 
     def sync(self) -> None:
         """Make everything in a local store survive a power cut, even if it has only just been copied here."""
-        for table in (self.summaries, self.predictions, self.labels, self.control):
+        for table in self.tables:
             if self.storage.folder and table.log.refresh():
                 log = f"{table.name}/_delta_log"
                 files = [f"{table.name}/{each.name}" for each in table.log.files()]
@@ -94,12 +83,33 @@ class Store:
                     with suppress(FileNotFoundError):  # another worker has cleaned it up
                         self.storage.sync(name)
 
-    def definitions(self, version: int | None = None) -> dict[str, Stream]:
-        """Return the streams that have summaries at a version, by default the latest, keyed by their stored JSON."""
-        texts: set[str] = set()
-        for rows in self.summaries.scan(["definition"], version=version):
-            texts.update(rows["definition"].unique().dictionary_decode().to_pylist())
-        return {text: Stream.model_validate_json(text) for text in sorted(texts)}
+    def records(self, kind: str, **versions: Any) -> list[dict[str, Any]]:
+        """Return the control table's rows of one kind, oldest first. `versions` are those of `Table.scan`."""
+        return list(self.control.read(["number", "created", "document"], {"kind": [kind]}, **versions).to_pylist())
+
+    def add_records(self, kind: str, *documents: str) -> None:
+        """Add rows of one kind to the control table, in one commit."""
+        rows = [{"kind": kind, "created": datetime.now(UTC), "document": each} for each in documents]
+        self.control.append(pa.Table.from_pylist(rows, self.control.schema))
+
+    def definitions(self) -> dict[str, Stream]:
+        """Return every stream that was ever defined, by the id that its rows have in their column `definition`."""
+        if (version := self.control.log.refresh()) != self._defined_at:
+            for row in self.records("stream", after=self._defined_at, version=version):
+                self._definitions[definition_id(row["document"])] = Stream.model_validate_json(row["document"])
+            self._defined_at = version
+        return self._definitions
+
+    def define(self, stream: Stream) -> None:
+        """Record a stream's definition if it is new. This must come before any of its rows is committed."""
+        text = stream.model_dump_json()
+        if definition_id(text) not in self._definitions and definition_id(text) not in self.definitions():
+            self.add_records("stream", text)
+
+
+def definition_id(definition: str) -> str:
+    """Return the id of a stream's definition, which is given as JSON."""
+    return hashlib.sha256(definition.encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,6 +118,7 @@ class Sender:
 
     device: str
     rows: int
+    edition: int = 0
     epoch: str | None = None
     number: int | None = None
     digest: str | None = None
@@ -116,26 +127,74 @@ class Sender:
 
 def stored_rows(
     table: TableName, rows: pa.Table, stream: Stream, senders: Sequence[Sender], *, held_out: bool = False
-) -> pa.Table:
-    """Extend rows that have a batch's columns to the store's, so that each can be decoded and traced by itself.
+) -> dict[str, pa.Table]:
+    """Turn rows that have a batch's columns into rows of the store's tables, which are returned by name.
 
     `senders` cover the rows in order. Each batch's wire bytes are divided evenly among its rows.
     """
-    schema, count = _STORED[table], len(rows)
-    counts = np.array([each.rows for each in senders])
+    count, counts = len(rows), np.array([each.rows for each in senders])
     owner = np.arange(len(senders)).repeat(counts)
     columns = {name: rows[name] for name in rows.column_names}
-    for name in ("device", "epoch", "number", "digest"):
-        columns[name] = pa.array([getattr(each, name) for each in senders], schema.field(name).type).take(owner)
-    for name, value in (("stream", stream.name), ("received", datetime.now(UTC)), ("held_out", held_out)):
+    for name in ("device", "edition", *_BATCH):
+        columns[name] = pa.array([getattr(each, name) for each in senders], _SUMMARIES.field(name).type).take(owner)
+    alike = {"stream": stream.name, "definition": definition_id(stream.model_dump_json()), "held_out": held_out}
+    for name, value in (alike | {"received": datetime.now(UTC)}).items():
         columns[name] = pa.repeat(value, count)
-    columns["definition"] = pa.DictionaryArray.from_arrays(np.zeros(count, np.int32), [stream.model_dump_json()])
     columns["subject"] = pc.coalesce(rows["subject"], columns["device"])
-    columns["missing"], columns["clipped"] = rows["missing"].fill_null(0), rows["clipped"].fill_null(0)
     share, extra = np.divmod([each.wire_bytes for each in senders], counts)
     columns["wire_bytes"] = share[owner] + (np.arange(count) - (counts.cumsum() - counts)[owner] < extra[owner])
     if table == "summaries":
         texts = rows["resolution"].unique()
         shapes = [(len(stream.channels), *parse_resolution(text).shape(stream)) for text in texts.to_pylist()]
         columns["shape"] = pa.array(shapes, pa.list_(pa.int32())).take(pc.index_in(rows["resolution"], texts))
-    return pa.Table.from_arrays([columns[name] for name in schema.names], schema=schema)
+        columns["missing"], columns["clipped"] = rows["missing"].fill_null(0), rows["clipped"].fill_null(0)
+    parts = part_rows(table, pa.table(columns))
+    return {name: conform(parts[name], _SUMMARIES if name == "summaries" else _ANNOTATIONS) for name in parts}
+
+
+def part_rows(table: TableName, rows: pa.Table) -> dict[str, pa.Table]:
+    """Part rows into summaries and annotations, by the names of those tables. A window's `label` is an annotation."""
+    if table == "annotations":
+        return {"annotations": rows}
+    labels = label_spans(rows.drop_columns([*{"steps", "offsets", "codes", "shape"} & {*rows.column_names}]))
+    if table == "summaries":
+        return {"annotations": labels, "summaries": rows}
+    predictions = _with(rows, label=rows["prediction"], target=LABEL, source="model")
+    return {"annotations": pa.concat_tables([labels, predictions], promote_options="permissive")}
+
+
+def label_spans(windows: pa.Table) -> pa.Table:
+    """Return a person's annotation for each run of windows that have one label, come from one batch, and touch.
+
+    Rounding may leave one sample between two windows that touch.
+    """
+    rows = windows.filter(pc.is_valid(windows["label"]))
+    starts = rows["start"].to_numpy()
+    ends = starts + rows["length"].to_numpy()
+    goes_on = (starts[1:] <= ends[:-1] + 1) & (starts[1:] >= starts[:-1])
+    for name in {"recording", "label", "subject", "device", "definition", "digest", "version"} & {*rows.column_names}:
+        goes_on &= pc.equal(rows[name][1:], rows[name][:-1]).fill_null(True).to_numpy().astype(bool)
+    firsts = np.flatnonzero(np.append(True, ~goes_on)[: len(rows)])
+    lengths = np.maximum.reduceat(ends, firsts) - starts[firsts]
+    spans = rows.take(firsts).drop_columns([*{"resolution", "release", "confidence"} & {*rows.column_names}])
+    return _with(spans, length=pa.array(lengths), target=LABEL, source="person", wire_bytes=0)
+
+
+def quantised_rows(rows: pa.Table) -> Iterator[Quantised]:
+    """Yield each stored summary's steps, offsets and codes."""
+    columns = (rows[name].combine_chunks() for name in Quantised._fields)
+    pieces = (np.split(each.flatten().to_numpy(), each.value_lengths().to_numpy().cumsum()[:-1]) for each in columns)
+    return map(Quantised, *pieces)
+
+
+def conform(rows: pa.Table, schema: pa.Schema) -> pa.Table:
+    """Return the rows with exactly a schema's columns and types. A column that they lack is all nulls."""
+    given = set(rows.column_names)
+    columns = [rows[each.name] if each.name in given else pa.nulls(len(rows), each.type) for each in schema]
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
+def _with(rows: pa.Table, **columns: Any) -> pa.Table:
+    """Return the rows with some columns added or replaced. A plain value stands for itself in every row."""
+    filled = {name: pa.repeat(each, len(rows)) for name, each in columns.items() if isinstance(each, str | int)}
+    return pa.table({name: rows[name] for name in rows.column_names} | columns | filled)

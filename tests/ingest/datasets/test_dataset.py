@@ -38,7 +38,7 @@ def test_a_selection_takes_each_window_once_at_its_best(fleet, filled, selection
         ({"selection": Selection(subjects=["anne"])}, "There are ann, bo"),
         ({"selection": Selection(subjects=["bo"], labels=["sit"])}, "No window fits"),
         ({"selection": Selection(since="2024-01-31 12:00")}, "with its zone"),
-        ({"version": "99.0"}, "Its latest is 4.0"),
+        ({"version": "99.0"}, "Its latest is 4.3"),
     ],
 )
 def test_a_selection_that_takes_nothing_says_why(fleet, filled, options, message):

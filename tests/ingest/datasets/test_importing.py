@@ -49,7 +49,7 @@ def test_the_test_pick_marks_windows_as_held_out(fleet, add):
 def test_another_window_length_is_not_mixed_into_a_stream(fleet, add):
     add()
     with pytest.raises(MixresError, match="name a new --stream"):
-        add(window_seconds=1)
+        add(window_seconds=1, full="subject=1")
     add(window_seconds=1, stream="short")
     with pytest.raises(MixresError, match="several streams"):
         fleet.dataset()

@@ -5,35 +5,41 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from making import sensor
+from making import EPOCH, sensor
 from mixres_ingest import MixresError, Selection, export_predictions
-from mixres_ingest.store.store import Sender, stored_rows
-from mixres_shared.signal.resolution import FULL
+from mixres_shared.annotation import Annotation
 from mixres_shared.stream import Origin
-from mixres_shared.wire.batch import Prediction, prediction_rows
+from mixres_shared.wire.batch import BatchHeader, annotation_rows, encode_batch
 from running import run_json
 
 BEFORE_MIDNIGHT = datetime(2025, 3, 1, 22, 59, 55, tzinfo=UTC).timestamp()
 """In Berlin."""
 
 
+def predicted(origin, label, confidence=0.9, release=1):
+    return Annotation(origin, label, source="model", confidence=confidence, release=release, resolution="full")
+
+
+def batch_of(predictions):
+    header = BatchHeader(table="annotations", epoch=EPOCH, number=0, stream=sensor(100))
+    return encode_batch(header, pa.table(annotation_rows(predictions)))
+
+
 @pytest.fixture
-def add(open_store):
+def add(deliver):
     def add(labels, *, device="pi", recording=1, release=1, hop=2, at=BEFORE_MIDNIGHT, subject="anna"):
         """Windows of 2 s. A capital is a sure prediction, a small letter an unsure one, and a space is missing."""
         predictions = [
-            Prediction(
+            predicted(
                 Origin(recording, 50 * hop * n, 100, at and round((at + hop * n) * 1e6), subject),
-                FULL,
-                release,
                 label.upper(),
                 0.9 if label == label.upper() else 0.4,
+                release,
             )
             for n, label in enumerate(labels)
             if label != " "
         ]
-        rows = pa.table(prediction_rows(predictions))
-        open_store().predictions.append(stored_rows("predictions", rows, sensor(100), [Sender(device, len(rows))]))
+        deliver(batch_of(predictions), device=device)
 
     return add
 
@@ -100,11 +106,10 @@ def test_a_bad_export_is_refused(fleet, add, tmp_path, name, options, message):
         export_predictions(fleet, tmp_path / name, **options)
 
 
-def test_daily_totals_for_a_span_of_days_cover_the_whole_days_of_their_zone(tmp_path, fleet, open_store):
+def test_daily_totals_for_a_span_of_days_cover_the_whole_days_of_their_zone(tmp_path, fleet, deliver):
     start = datetime(2025, 3, 1, tzinfo=UTC).timestamp()
     hourly = [Origin(1, 180_000 * hour, 100, round((start + 3600 * hour) * 1e6), "anna") for hour in range(72)]
-    rows = pa.table(prediction_rows([Prediction(origin, FULL, 1, "walk", 0.9) for origin in hourly]))
-    open_store().predictions.append(stored_rows("predictions", rows, sensor(100), [Sender("pi", len(rows))]))
+    deliver(batch_of([predicted(origin, "walk") for origin in hourly]))
     days = ["--since", "2025-03-02", "--until", "2025-03-03", "--timezone", "America/Los_Angeles"]
     run_json("ingest", "export", tmp_path / "days.csv", "--what", "daily", *days, "--fleet", fleet.folder)
     found = csv.DictReader((tmp_path / "days.csv").read_text().splitlines())

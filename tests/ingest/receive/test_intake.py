@@ -6,9 +6,6 @@ from deltalake import DeltaTable
 
 from making import EPOCH, batch, sensor
 from mixres_ingest import MixresError
-from mixres_ingest.receive.intake import BatchIndex
-from mixres_ingest.store.storage import open_storage
-from mixres_ingest.store.store import Store
 from mixres_shared.wire.message import check_digest
 
 
@@ -20,7 +17,15 @@ def test_a_batch_is_in_a_delta_table_before_its_receipt_exists(fleet, deliver):
     (receipt,) = deliver(batch(4, label="walk"))
     assert (receipt.status, receipt.number, receipt.batch) == ("stored", 4, check_digest(batch(4, label="walk")))
     rows = DeltaTable(fleet.folder / "store/summaries").to_pyarrow_dataset().to_table().to_pylist()
-    assert [(row["device"], row["subject"], row["label"]) for row in rows] == [("pi", "pi", "walk")] * 3
+    assert [(row["device"], row["subject"], row["version"]) for row in rows] == [("pi", "pi", 1)] * 3
+    (span,) = DeltaTable(fleet.folder / "store/annotations").to_pyarrow_dataset().to_table().to_pylist()
+    assert [span[name] for name in ("target", "label", "source", "start", "length")] == [
+        "label",
+        "walk",
+        "person",
+        1536,
+        384,
+    ]
 
 
 def test_repeats_are_stored_once_also_after_a_restart(fleet, deliver):
@@ -56,8 +61,7 @@ def test_a_gap_left_by_eviction_holds_nothing_up_and_memory_grows_only_with_gaps
     for number in (*range(20), *range(30, 50)):
         intake.offer("pi", batch(number, count=1))
     assert statuses(receipt for _, receipt in intake.commit()) == ["stored"] * 40
-    index = BatchIndex(Store(open_storage(fleet.folder)).summaries)
-    assert {key: each.edges for key, each in index.ranges.items()} == {("pi", EPOCH): [0, 20, 30, 50]}
+    assert start_intake().stored_numbers(EPOCH).edges == [0, 20, 30, 50]
 
 
 def test_a_reimaged_device_begins_again_at_zero_and_is_stored(fleet, deliver):
@@ -66,7 +70,7 @@ def test_a_reimaged_device_begins_again_at_zero_and_is_stored(fleet, deliver):
 
 
 def test_a_device_restored_from_a_backup_repeats_nothing_however_long_ago(fleet, deliver, monkeypatch):
-    monkeypatch.setattr("mixres_ingest.receive.intake.RECENT_BATCHES", 2)
+    monkeypatch.setattr("mixres_ingest.store.batch_ledger.RECENT_BATCHES", 2)
     deliver(*map(batch, range(6)))
     assert statuses(deliver(batch(0), batch(1), batch(1, recording=2))) == ["stored"] * 3
     assert fleet.status()["summaries"] == 21

@@ -199,7 +199,8 @@ def test_whatever_is_done_to_a_batch_it_is_refused_or_decodes(payload, edits):
         reason = str(error)
     else:
         reason = "none"
-        for row in stored_rows("summaries", rows, opened.header.stream, [Sender("pi", len(rows))]).to_pylist():
+        stored = stored_rows("summaries", rows, opened.header.stream, [Sender("pi", len(rows))])
+        for row in stored["summaries"].to_pylist():
             quantised = Quantised(np.array(row["steps"]), np.array(row["offsets"]), np.array(row["codes"], np.int32))
             values = parse_resolution(row["resolution"]).decode(quantised, row["shape"][1:])
             assert np.isfinite(values.astype(np.float32)).all()

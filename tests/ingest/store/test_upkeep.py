@@ -18,8 +18,8 @@ def test_merging_and_clean_up_keep_every_version_and_do_not_break_a_reader(fleet
     first = next(reading)
     deliver(*map(batch, range(3, 6)))
 
-    job = Upkeep(open_store().summaries)
-    assert [job.run(), job.run()] == [True, False]
+    job = Upkeep(open_store())
+    assert [job.run(), job.run()] == [1, 0]
     assert len(list(fleet.folder.glob("store/summaries/part-*"))) == 1
     for found in ([first, *reading], fleet.dataset(version=pinned.version).values()):
         assert np.array_equal([values for _, values in found], expected)
@@ -39,15 +39,14 @@ def test_serve_merges_small_files(fleet, deliver, open_store, monkeypatch):
 
 @pytest.mark.parametrize("size", [7_000, 300_000, 3_000_000])
 def test_files_stay_few_and_a_row_is_rewritten_only_a_few_times(size):
+    def file(version, size):
+        return DataFile(version, version, f"part-{version}-{size}.parquet", size, 1)
+
     files, rewritten = [], 0
     for version in range(3000):
-        files.append(DataFile(version, version, "", size, 1))
+        files.append(file(version, size))
         if run := files_to_merge(files):
-            at, merged = (
-                files.index(run[0]),
-                DataFile(run[0].first, run[-1].last, "", sum(each.size for each in run), 1),
-            )
-            files[at : at + len(run)] = [merged]
-            rewritten += merged.size
+            files = [*(each for each in files if each not in run), file(version, sum(each.size for each in run))]
+            rewritten += files[-1].size
     assert len(files) < 2 * upkeep.MERGE_FILES + 3000 * size / 8e6
     assert rewritten < 7 * 3000 * size

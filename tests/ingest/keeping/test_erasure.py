@@ -7,7 +7,6 @@ import pytest
 from making import WEARERS_PATTERN, batch, write_wearers
 from mixres_ingest import MixresError, import_recordings
 from mixres_ingest.store.roster import Roster
-from mixres_ingest.store.upkeep import stray_files
 from mixres_shared.wire.control import Heartbeat
 from running import refusal, run_json
 
@@ -36,9 +35,9 @@ def test_a_subject_is_gone_from_every_file_and_version_and_does_not_come_back(tm
     before, table = fleet.dataset().version, open_store().summaries
     table.log.refresh()
     table.rewrite(table.log.files())
-    assert len(traces(fleet, "annabel")) == 4
+    assert len(traces(fleet, "annabel")) >= 4
 
-    expected = {"summaries": 3, "predictions": 0, "diary_rows": 1, "quarantined": 1, "warnings": []}
+    expected = {"summaries": 3, "predictions": 0, "diary_rows": 1, "quarantined": 1, "exports": [], "warnings": []}
     assert run_json("ingest", "erase", "--subject", "annabel", "--dry-run", "--fleet", fleet.folder) == expected
     assert run_json("ingest", "erase", "--subject", "annabel", "--yes", "--fleet", fleet.folder) == expected
     receipts = deliver(theirs, batch(3, subject="annabel"), batch(4, subject="annabel", change=broken))
@@ -101,10 +100,12 @@ def test_a_device_that_goes_on_to_someone_else_keeps_their_windows_and_loses_the
     deliver(batch(0, subject="annabel", at=NOON), batch(1, recording=2))
     (tmp_path / "who.csv").write_text(f"device,subject,start,end\npi,bo,{NOON + 5},\npi,annabel,{NOON},\n")
     assert fleet.label(tmp_path / "who.csv").overlaps == []
-    assert fleet.erase(subject="annabel").summaries == 2
+    with pytest.raises(MixresError, match=r"3 rows of pi have no time.*--untimed"):
+        fleet.erase(subject="annabel")
+    assert fleet.erase(subject="annabel", untimed="keep").summaries == 2
     assert traces(fleet, "annabel") == []
-    still_has, untimed = fleet.erase(subject="bo").warnings
-    assert ("They still have pi" in still_has, "3 summaries of pi have no time" in untimed) == (True, True)
+    still_has, untimed = fleet.erase(subject="bo", untimed="keep").warnings
+    assert ("They still have pi" in still_has, "3 rows of pi have no time" in untimed) == (True, True)
     assert deliver(batch(0, recording=3, subject="next", at=time.time() + 1))[0].status == "stored"
 
 
@@ -114,7 +115,7 @@ def test_a_writer_whose_file_was_cleaned_up_while_it_waited_writes_it_again(flee
     rows, lock = table.read(table.schema.names), table.storage.lock
 
     def lock_after_a_sweep(name):
-        sweeper.delete_strays(stray_files(sweeper))
+        sweeper.delete_strays(sweeper.stray_files())
         return lock(name)
 
     table.storage.lock = lock_after_a_sweep

@@ -1,0 +1,35 @@
+"""Tables as CSV that a spreadsheet opens rightly, and in which text stays text."""
+
+import csv
+import io
+import json
+from collections.abc import Iterable, Sequence
+from datetime import datetime, tzinfo
+from typing import BinaryIO
+
+import pyarrow as pa
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+
+
+def write_csv(file: BinaryIO, headings: Sequence[str], pieces: Iterable[pa.Table], zone: tzinfo) -> int:
+    """Write the pieces of a table as UTF-8, with times in a zone, and return the number of rows."""
+
+    def cell(value: object) -> object:
+        if isinstance(value, datetime):
+            return (value.astimezone(zone) if value.tzinfo else value).isoformat(timespec="milliseconds")
+        if isinstance(value, float):
+            return float(f"{value:.15g}") if abs(value) < 1e-3 else round(value, 6)
+        if isinstance(value, list | dict):
+            return json.dumps(value, default=str, ensure_ascii=False)
+        # A spreadsheet would run such text as a formula.
+        return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS) else value
+
+    writer, count = csv.writer(text := io.TextIOWrapper(file, "utf-8", newline="")), 0
+    writer.writerow(map(cell, headings))
+    for piece in pieces:
+        for rows in piece.to_batches(10_000):
+            writer.writerows(map(cell, row) for row in zip(*(each.to_pylist() for each in rows.columns), strict=True))
+        count += len(piece)
+    text.detach()
+    return count

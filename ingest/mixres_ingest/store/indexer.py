@@ -1,0 +1,198 @@
+"""Computing the index at one version: which of its files are stale, and what takes their place.
+
+The rules themselves are in `copies.sql`, `annotated.sql` and `stale.sql`. This module feeds them a few files at a time.
+"""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mixres_ingest.store.erasures import WHOSE, Erasures
+from mixres_ingest.store.index import COPIES, TOTALS, Index, Version, write_index_file
+from mixres_ingest.store.sql import Sql, script
+from mixres_ingest.store.storage import Storage
+from mixres_ingest.store.store import NOT_MODELS, Store
+from mixres_shared.signal.quantisers.uniform import Exact
+from mixres_shared.signal.resolution import parse_resolution
+
+_GROUP_ROWS = 400_000
+"""Files are indexed in groups of about this many rows, which bounds the memory that it takes."""
+_DESCRIBING = ["stream", "definition", "length", "fields", "missing", "clipped", "resolution", "held_out"]
+_STORED = [*WHOSE, *_DESCRIBING, "edition", "wire_bytes", "version", "steps"]
+_COUNTED_BY = ", ".join(TOTALS.names[: TOTALS.names.index("summaries")])
+_FORMS = pa.schema({"definition": pa.string(), "form": pa.int64(), "period_us": pa.float64()})
+
+
+class Indexer:
+    """Works out what the store says of its windows at one version."""
+
+    def __init__(self, store: Store, version: Version, erasures: Erasures, sql: Sql) -> None:
+        self.files = {each.name: each for each in store.summaries.log.files() if each.first <= version.summaries}
+        """The files that hold summaries at this version, by name."""
+        self._store, self._version, self._erasures, self._sql = store, version, erasures, sql
+        self._definitions = store.definitions()
+        forms = {stream.form: number for number, stream in enumerate(self._definitions.values())}
+        rows = [
+            {"definition": key, "form": forms[stream.form], "period_us": 1e6 / (stream.rate_hz or float("inf"))}
+            for key, stream in self._definitions.items()
+        ]
+        self._forms = pa.Table.from_pylist(rows, _FORMS)
+        sql.run(script("macros"))
+
+    def update(self, saved: Index, into: Storage) -> Index:
+        """Return the index at this version. What `saved` cannot give is computed, and its files are written `into`."""
+        kept = pa.array(self.files.keys() - (stale := self._find_stale(saved)), pa.string())
+        totals = [saved.totals.filter(pc.is_in(saved.totals["file"], kept)), *self.compute(stale, into)]
+        totals += self._count_predictions(saved)
+        return Index(pa.concat_tables(totals), self._version, len(self._erasures.records))
+
+    def compute(self, files: Collection[str], into: Storage) -> Iterator[pa.Table]:
+        """Write the index of some files of summaries, and yield their totals. `update` must have been called."""
+        for group in self._groups(files):
+            self._rank_copies(group)
+            self.annotate()
+            query = f"SELECT {', '.join(COPIES.names)} FROM annotated WHERE rank > 0 AND file = $file ORDER BY row"
+            written = [write_index_file(into, self._sql.read(query, file=file)) for file in group]
+            totals = self._sql.read(
+                f"""
+                SELECT {_COUNTED_BY},
+                    count(*) FILTER (is_current) AS summaries, count(rank) AS copies,
+                    count(*) FILTER (rank = 1) AS windows, sum(if(rank = 1, length, 0))::BIGINT AS samples,
+                    sum(if(is_current, wire_bytes, 0))::BIGINT AS wire_bytes, 0 AS predictions,
+                    first_sample(edition, start) AS first_sample, end_sample(edition, start, length) AS end_sample,
+                    epoch_us(min(time)) AS first_us, max(end_us) AS end_us
+                FROM annotated JOIN written USING (file)
+                GROUP BY {_COUNTED_BY}
+                """,
+                written=pa.table({"file": group, "index_file": written}),
+            )
+            self._sql.run("DROP TABLE copies; DROP TABLE annotated")
+            yield totals.cast(TOTALS)
+
+    def annotate(self) -> None:
+        """Make the table `annotated` from the table `copies`, which needs the columns that `annotated.sql` reads."""
+        recordings = self._sql.column("SELECT DISTINCT recording FROM copies")
+        self._sql.run(script("annotated"), known=self.known({"recording": [None, *recordings]}), forms=self._forms)
+
+    def known(self, where: dict[str, Collection[Any]]) -> pa.Table:
+        """Return the annotations of people and diaries that are there at this version, and that pass a filter."""
+        table = self._store.annotations
+        columns = [name for name in table.columns if name not in ("epoch", "number", "digest", "resolution")]
+        rows = table.read(columns, {"source": NOT_MODELS, **where}, version=self._version.annotations)
+        return rows.filter(pc.less_equal(rows["migrated_at"].fill_null(0), self._version.summaries))
+
+    def _find_stale(self, saved: Index) -> set[str]:
+        """Return the files for which the saved index does not hold at this version. Also make the table `extents`."""
+        indexed, versions = saved.files(), {self._version.summaries, saved.version.summaries}
+        agreed = min(versions) if len(versions) > 1 else float("inf")
+        changed = {name for name, file in self.files.items() if name not in indexed or file.last > agreed}
+        self._sql.run(
+            """
+            CREATE TABLE extents AS
+            SELECT file, recording, min(first_sample) AS first_sample, max(end_sample) AS end_sample,
+                file NOT IN (SELECT unnest($unchanged::TEXT[])) AS is_changed
+            FROM saved WHERE recording IS NOT NULL GROUP BY file, recording, resolution
+            """,
+            saved=saved.totals,
+            unchanged=list(self.files.keys() - changed),
+        )
+        for group in self._groups(changed):
+            self._sql.run(
+                """
+                INSERT INTO extents
+                SELECT file, recording, first_sample(edition, start), end_sample(edition, start, length), true
+                FROM stored GROUP BY file, recording, resolution
+                """,
+                stored=self._read(group, ["recording", "start", "length", "edition", "resolution"]),
+            )
+        if changed == self.files.keys():
+            return changed
+        first, last = sorted((self._version.annotations, saved.version.annotations))
+        columns = [*WHOSE, "until", "length", "edition"]
+        news = self._store.annotations.read(columns, {"source": NOT_MODELS}, after=first, version=last)
+        erasures, names = self._erasures.records[saved.erasures :], list[str]()
+        if erasures:
+            names = self._sql.column("SELECT DISTINCT unnest([subject, named, device, sender]) FROM saved")
+        touched = self._sql.column(
+            script("stale"),
+            news=news,
+            erased_recordings=[recording for each in erasures for recording, _, _ in each.recordings],
+            erased_names=[name for name in names if name and self._erasures.has_either(name)],
+        )
+        return changed | (self.files.keys() & touched)
+
+    def _rank_copies(self, group: list[str]) -> None:
+        """Make the table `copies` of some files' rows, in view of all other rows that may be of the same windows."""
+        rivals = self._sql.rows(
+            """
+            SELECT other.file, list(DISTINCT other.recording) AS recordings
+            FROM extents AS own JOIN extents AS other ON own.recording = other.recording
+                AND own.first_sample < other.end_sample AND other.first_sample < own.end_sample
+            WHERE list_contains($group, own.file) AND NOT list_contains($group, other.file)
+            GROUP BY other.file
+            """,
+            group=group,
+        )
+        parts = [self._read(group, _STORED)]
+        for rival in (each for each in rivals if each["file"] in self.files):
+            rows = self._read([rival["file"]], _STORED)
+            parts.append(rows.filter(pc.is_in(rows["recording"], pa.array(rival["recordings"], pa.int64()))))
+        rows = pa.concat_tables(parts)
+        rows = rows.append_column("is_wanted", pa.array(np.arange(len(rows)) < len(parts[0])))
+        rows = rows.append_column("is_erased", pa.array(self._erasures.mask(rows)))
+        if pc.max(rows["version"]).as_py() > self._version.summaries:
+            rows = rows.filter(pc.less_equal(rows["version"], self._version.summaries))
+        self._sql.run(script("copies"), stored=rows, grades=self._grades(rows), forms=self._forms)
+        self._sql.run("DROP VIEW stored")
+
+    def _grades(self, rows: pa.Table) -> pa.Table:
+        """Return what `copies.sql` needs to know of each pair of a definition and a resolution in the rows."""
+        grades = []
+        for definition, text in self._sql.tuples("SELECT DISTINCT definition, resolution FROM stored", stored=rows):
+            resolution = parse_resolution(text)
+            is_full, size, precision = resolution.fineness(self._definitions[definition])
+            grades.append(
+                {"definition": definition, "resolution": text, "is_full": is_full, "size": size, "precision": precision}
+                | {"is_exact": resolution.quantiser == Exact()}
+            )
+        return pa.Table.from_pylist(grades)
+
+    def _read(self, files: list[str], columns: list[str]) -> pa.Table:
+        """Read columns of some files of summaries, with each row's `file` and `row`. Its `steps` become one `step`."""
+        parts = []
+        for name in files:
+            rows = pa.concat_tables(self._store.summaries.read_file(self.files[name], columns))
+            if "steps" in columns:
+                steps = rows["steps"].combine_chunks()
+                sums = np.add.reduceat(steps.flatten().to_numpy(), steps.offsets.to_numpy()[:-1])
+                rows = rows.drop_columns("steps").append_column("step", pa.array(sums))
+            rows = rows.append_column("row", pa.array(np.arange(len(rows))))
+            parts.append(rows.append_column("file", pa.repeat(name, len(rows))))
+        return pa.concat_tables(parts)
+
+    def _groups(self, files: Collection[str]) -> Iterator[list[str]]:
+        """Yield the files in groups of about `_GROUP_ROWS` rows, oldest first."""
+        group, rows = list[str](), 0
+        for file in sorted(self.files[name] for name in files):
+            group, rows = [*group, file.name], rows + file.rows
+            if rows >= _GROUP_ROWS:
+                yield group
+                group, rows = [], 0
+        if group:
+            yield group
+
+    def _count_predictions(self, saved: Index) -> Iterator[pa.Table]:
+        """Yield each device's number of predictions in each file of annotations, whatever their versions."""
+        table, counted = self._store.annotations, set(saved.totals["file"].unique().to_pylist())
+        files = [each for each in table.log.files() if each.may_hold("source", ["model"])]
+        yield saved.totals.filter(pc.is_in(saved.totals["file"], pa.array([each.name for each in files], pa.string())))
+        for file in (each for each in files if each.name not in counted):
+            rows = [
+                {"file": file.name, "device": each["values"], "predictions": each["counts"]}
+                for piece in table.read_file(file, ["device"], {"source": ["model"]})
+                for each in piece["device"].value_counts().to_pylist()
+            ]
+            yield pa.Table.from_pylist(rows or [{"file": file.name}], TOTALS)
