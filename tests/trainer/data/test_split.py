@@ -118,3 +118,15 @@ def test_a_fine_tuned_model_is_never_tested_on_what_its_start_trained_on():
     assert sides(marked, split_windows(marked, test=None, seed=0, earlier=grown), "subject") == [{"0", "1", "2"}, {"3"}]
     with pytest.raises(MixresError, match="has trained on all of these"):
         split_windows(given, test="subject=1", seed=0, earlier=earlier)
+
+
+def test_subjects_whose_devices_sent_one_file_never_share_its_samples_across_the_split(caplog):
+    shared = {"device": lambda row: f"pi-{row['subject']}", "recording": lambda row: row["recording"] % 100}
+    given = windows(4, **shared)
+    train, test = sides(given, split_windows(given, test=None, seed=0), "recording")
+    assert (len(train), len(test), train & test) == (4, 2, set())
+    with pytest.raises(MixresError, match=r"No window can train beside subject=0: .* may hold the same signal"):
+        split_windows(given, test="subject=0", seed=0)
+    given = windows(3, **shared | {"recording": lambda row: row["recording"] % 200})
+    assert sides(given, split_windows(given, test="subject=0", seed=0), "subject") == [{"1"}, {"0"}]
+    assert "left out 24 windows of other subjects" in caplog.text

@@ -6,8 +6,6 @@ from typer.testing import CliRunner
 
 from making import mean_model, sensor, write_csv
 from mixres_ingest import import_recordings
-from mixres_ingest.fleet.ledger import Ledger
-from mixres_ingest.fleet.responder import Responder
 from mixres_ingest.store.roster import Roster
 from mixres_ingest.store.storage import open_storage
 from mixres_ingest.store.store import Store
@@ -43,9 +41,9 @@ def holding(run, model):
 def hear(fleet, **releases):
     """Each device reports the release that it runs; 0 is none."""
     store = Store(open_storage(fleet.folder))
-    answering = Responder(Ledger(store.control), roster := Roster(store.storage, "worker"))
+    roster = Roster(store.storage, "worker")
     for name, number in releases.items():
-        list(answering.on_heartbeat(name, Heartbeat(has_key=True, streams={"sensor": StreamState(release=number)})))
+        roster.note(name, Heartbeat(has_key=True, streams={"sensor": StreamState(release=number)}))
     roster.save()
 
 

@@ -7,5 +7,6 @@ Read in this order:
 3. `split.py` decides which windows train and which test.
 4. `examples.py` loads the values of those windows, and turns them into a model's inputs.
 
+`split_record.py` remembers a split, and finds it again among other windows.
 `archives.py` reads and writes the .npz files in which splits, weights and checkpoints are kept.
 """

@@ -1,6 +1,5 @@
 """`Arrays`: windows that a program already holds, so that it can fit a model without a store."""
 
-import hashlib
 import math
 import statistics
 from collections import Counter
@@ -17,7 +16,7 @@ from mixres_shared.signal.methods.lowpass import Lowpass
 from mixres_shared.signal.quantisers.uniform import Bits
 from mixres_shared.signal.resolution import FULL, Resolution
 from mixres_shared.stream import MAX_TEXT_LENGTH, Kind, Samples, Stream
-from mixres_trainer.data.windows import NO_SUBJECT, Integers, window_keys
+from mixres_trainer.data.windows import NO_SUBJECT, Integers, digest, signal_keys
 
 _PerWindow = Sequence[Any] | NDArray[Any]
 _LEAST_OVERLAP = 8
@@ -110,9 +109,10 @@ class Arrays:
             }
         )
 
-    def values(self) -> Iterator[tuple[int, Samples]]:
-        """Yield each window's index and its values as float64, as a dataset of the store does."""
-        return ((number, window.astype(np.float64)) for number, window in enumerate(self._windows))
+    def values(self, indices: Integers | None = None) -> Iterator[tuple[int, Samples]]:
+        """Yield the index and the float64 values of each window, or of those in `indices`, as a dataset does."""
+        numbers = range(len(self._windows)) if indices is None else indices.tolist()
+        return ((number, self._windows[number].astype(np.float64)) for number in numbers)
 
     def _resolution(self, shape: tuple[int, ...]) -> Resolution:
         """Return the resolution that a window of this shape stands for, or refuse the shape."""
@@ -150,11 +150,11 @@ def _locate(
     A window with no named recording is a recording by itself. If none is named, a window that slides on from the one
     before it, and has the same `traits`, joins that one's recording.
     """
-    contents = [_digest(window.astype(np.float32).tobytes()) for window in windows]
+    contents = [digest(window.astype(np.float32).tobytes()) for window in windows]
     names = _texts("recordings", recordings, len(windows))
-    recording = np.array([_digest(name.encode()) if name else contents[row] for row, name in enumerate(names)])
+    recording = np.array([digest(name.encode()) if name else contents[row] for row, name in enumerate(names)])
     start, length = np.array(contents) >> 2, np.ones(len(windows), np.int64)
-    keys = window_keys(recording, start)  # by content, so that a run knows a window among any neighbours
+    keys = signal_keys(recording, start)  # by content, so that a run knows a window among any neighbours
     for row in range(1, len(windows) if recordings is None else 0):
         if traits[row - 1] == traits[row] and (hop := _hop(windows[row - 1], windows[row])):
             recording[row], start[row] = recording[row - 1], start[row - 1] + hop
@@ -190,8 +190,3 @@ def _texts(name: str, given: _PerWindow | None, count: int) -> list[str | None]:
     if any(text and len(text) > MAX_TEXT_LENGTH for text in texts):
         raise MixresError(f"An entry of {name} may have {MAX_TEXT_LENGTH} characters at most.")
     return texts
-
-
-def _digest(content: bytes) -> int:
-    """Hash bytes into a signed 64-bit number."""
-    return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)

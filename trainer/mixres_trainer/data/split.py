@@ -15,7 +15,7 @@ _log = logging.getLogger(__name__)
 
 _TEST_SHARE = 0.2
 _FEWEST_SUBJECTS = 4
-_CLOCK_SLACK_US = 1000
+CLOCK_SLACK_US = 1000
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,13 @@ class Split:
     test: Mask
     how: str
     """How the test windows were chosen, in words for the user, such as 'subject=7,8'."""
+    overlapping: Mask | None = None
+    """In an earlier run's split, the windows that overlap a trained one, which itself need not be among them."""
+
+    @property
+    def seen(self) -> Mask:
+        """The windows that cannot test the model that this split trained."""
+        return self.train if self.overlapping is None else self.train | self.overlapping
 
 
 def labelled(windows: Windows) -> Mask:
@@ -63,11 +70,18 @@ def split_windows(windows: Windows, *, test: str | None, seed: int, earlier: Spl
         split = Split(apart_from(windows, split.train & ~chosen, chosen), chosen, earlier.how)
     elif not test and not split.test.any():
         chosen, how = _choose_test(
-            windows, split.train & ~earlier.train if earlier else split.train, random.Random(seed)
+            windows, split.train & ~earlier.seen if earlier else split.train, random.Random(seed)
         )
         split = Split(apart_from(windows, split.train & ~chosen, chosen), chosen, how)
     if earlier:
-        split = Split(split.train, unseen(windows, split.test, earlier.train), split.how)
+        split = Split(split.train, unseen(windows, split.test, earlier), split.how)
+    if shared := _sharing_recordings(windows, split):
+        reason = "they are of recordings that also gave a test subject's windows, and so may hold the same signal"
+        if not split.train.any():
+            raise MixresError(
+                f"No window can train beside {split.how}: {reason}. Give each subject a file, or leave out --test."
+            )
+        _log.warning("left out %s windows of other subjects: %s", f"{shared:,}", reason)
     if not split.train.any():
         raise MixresError(f"Every labelled window is held out ({split.how}). Hold out less, or add recordings.")
     if not split.test.any():
@@ -77,9 +91,9 @@ def split_windows(windows: Windows, *, test: str | None, seed: int, earlier: Spl
     return split
 
 
-def unseen(windows: Windows, test: Mask, trained: Mask) -> Mask:
-    """Return the `test` windows that neither are nor overlap `trained` ones, and warn of how many that leaves out."""
-    kept = apart_from(windows, test & ~trained, trained)
+def unseen(windows: Windows, test: Mask, earlier: Split) -> Mask:
+    """Return the `test` windows that neither are nor overlap those that trained `earlier`, and warn of the others."""
+    kept = apart_from(windows, test & ~earlier.seen, earlier.train)
     if test.any() and not kept.any():
         raise MixresError("The run has trained on all of these test windows. Choose others with --test.")
     if (count := int(test.sum() - kept.sum())) > 0:
@@ -93,7 +107,7 @@ def fold_windows(windows: Windows, usable: Mask, folds: int, seed: int, earlier:
     Folds keep subjects apart if there are enough subjects, and otherwise recordings. Windows that the `earlier` run
     trained on only train.
     """
-    trainable, usable = usable, unseen(windows, usable, earlier.train) if earlier else usable
+    trainable, usable = usable, unseen(windows, usable, earlier) if earlier else usable
     by_subject = len(windows.subject.among(usable)) >= folds
     groups = windows.subject.codes if by_subject else windows.recording
     labels_of = _labels_of(groups[usable], windows.label.codes[usable])
@@ -113,22 +127,37 @@ def fold_windows(windows: Windows, usable: Mask, folds: int, seed: int, earlier:
 def apart_from(windows: Windows, mask: Mask, others: Mask) -> Mask:
     """Return the windows of `mask` that do not overlap any of `others`.
 
-    Two windows overlap if they share a sample of one recording. They also overlap if they have the same subject and
-    label at the same time, as when a person wears two devices.
+    Two windows overlap if they share a sample of one recording, even if two devices sent them, since both may have read
+    the same columns. They also overlap if they have the same subject and label at the same time, as when a person wears
+    two devices.
     """
     mask = mask & ~_overlapping(windows.recording, windows.start, windows.start + windows.length, others)
-    is_placed = windows.is_timed & ~windows.subject.is_in([NO_SUBJECT])
-    if not windows.stream.rate_hz or not (is_placed & others).any():
+    is_placed, ends = time_spans(windows)
+    if not (is_placed & others).any():
         return mask
     # One group for each pair of a subject and a label.
     groups = windows.subject.codes * (len(windows.label.names) + 1) + windows.label.codes
-    ends = windows.time_us + (windows.length * 1e6 / windows.stream.rate_hz).astype(np.int64) - _CLOCK_SLACK_US
     same_moment = mask & is_placed & _overlapping(groups, windows.time_us, ends, others & is_placed)
     if 2 * same_moment.sum() > mask.sum() and (doubtful := same_moment & ~_worn_together(windows)).any():
         # One device cannot record a moment twice, so its clock must start anew with each recording.
         _log.warning("most recordings of a subject claim the same time, so their times were not used to split them")
         same_moment &= ~doubtful
     return mask & ~same_moment
+
+
+def time_spans(windows: Windows) -> tuple[Mask, Integers]:
+    """Return the windows that cover a known time of a known subject, and when each ends, less the clocks' slack."""
+    if not (rate_hz := windows.stream.rate_hz):
+        return np.zeros(len(windows), bool), windows.time_us
+    ends = windows.time_us + (windows.length * 1e6 / rate_hz).astype(np.int64) - CLOCK_SLACK_US
+    return windows.is_timed & ~windows.subject.is_in([NO_SUBJECT]), ends
+
+
+def _sharing_recordings(windows: Windows, split: Split) -> int:
+    """Count the labelled windows that are left out, and whose recording has test windows of other subjects only."""
+    tested = windows.subject.is_in(windows.subject.among(split.test))
+    left_out = labelled(windows) & ~split.train & ~tested & ~windows.held_out
+    return int(np.isin(windows.recording[left_out], windows.recording[split.test]).sum())
 
 
 def _worn_together(windows: Windows) -> Mask:
@@ -161,7 +190,10 @@ def _choose_test(windows: Windows, usable: Mask, rng: random.Random) -> tuple[Ma
     labels_of = _labels_of(windows.subject.codes[usable], labels)
     if len(labels_of) >= _FEWEST_SUBJECTS and (subjects := _sample_groups(labels_of, rng)):
         chosen = usable & np.isin(windows.subject.codes, subjects)
-        return chosen, _name_subjects(windows, chosen)
+        rest = usable & ~chosen
+        # Subjects whose devices sent the same files cannot be kept apart.
+        if 2 * apart_from(windows, rest, chosen).sum() >= rest.sum():
+            return chosen, _name_subjects(windows, chosen)
 
     labels_of, together = _labels_of(windows.recording[usable], labels), usable & _worn_together(windows)
     # Recordings with the same set of labels are sampled together, so that the test set has every label.
@@ -179,6 +211,8 @@ def _choose_test(windows: Windows, usable: Mask, rng: random.Random) -> tuple[Ma
     chosen = np.zeros(len(windows), bool)
     for label in np.unique(labels):
         rows = np.flatnonzero(usable & (windows.label.codes == label))
+        if len(windows.device.names) > 1:  # cut a recording at the same place for all devices that sent it
+            rows = rows[np.lexsort((windows.start[rows], windows.recording[rows]))]
         if together.any():
             rows = rows[windows.time_us[rows].argsort(kind="stable")]
         chosen[rows[len(rows) - int(_TEST_SHARE * len(rows)) :]] = True

@@ -3,6 +3,7 @@
 Throughout the trainer, a window's *row* is its index in these columns, and a set of windows is a mask over them.
 """
 
+import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from mixres_shared.errors import MixresError
 from mixres_shared.picks import Pick, natural_order
 from mixres_shared.signal.resolution import Resolution, parse_resolution
 from mixres_shared.stream import Samples, Stream, View
@@ -23,7 +25,10 @@ Mask = NDArray[np.bool_]
 Integers = NDArray[np.int64]
 
 NO_SUBJECT = "(imported)"
-"""The store gives this subject to imported recordings that name none."""
+"""The store gives this subject to imported recordings that name none, and this device to all imported ones."""
+MAX_WINDOWS = 1_000_000
+"""Of a dataset with more windows than this, the trainer works on a sample, unless a recipe allows more."""
+START_FACTOR = 0x1E3779B97F4A7C15
 
 
 class Source(Protocol):
@@ -41,8 +46,11 @@ class Source(Protocol):
     def table(self) -> pa.Table:
         """One row for each window, with the fields of ingest's `StoredWindow` as its columns."""
 
-    def values(self) -> Iterator[tuple[int, Samples]]:
-        """Yield each window's row and its values at the stored resolution, with the shape [channels, *size]."""
+    def values(self, indices: Integers | None = None) -> Iterator[tuple[int, Samples]]:
+        """Yield the row and the values of each window, or only of those in `indices`, which are sorted.
+
+        The values are at the stored resolution, with the shape [channels, *size]. The rows may come in any order.
+        """
 
 
 @dataclass(frozen=True)
@@ -77,10 +85,11 @@ class Windows:
     """The attributes of a source's windows as NumPy columns. The values stay in `source` until they are loaded.
 
     `start` and `length` count samples within the `recording`. `time_us` is in microseconds since 1970, and has meaning
-    only where `is_timed` is set.
+    only where `is_timed` is set. If the source is a sample, `sampled_from` counts the windows that it was taken from.
     """
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, sampled_from: int | None = None) -> None:
+        self.sampled_from = sampled_from
         self.source, self.stream, table = source, source.stream, source.table
         self.recording: Integers = table["recording"].to_numpy()
         self.start: Integers = table["start"].to_numpy()
@@ -96,10 +105,16 @@ class Windows:
         return len(self.recording)
 
     @cached_property
-    def keys(self) -> Integers:
-        """One number that identifies each window, by which a run remembers its split."""
+    def signal_keys(self) -> Integers:
+        """One number for each window's place in its recording, which is the same whichever device sent it."""
         table = self.source.table
-        return table["key"].to_numpy() if "key" in table.column_names else window_keys(self.recording, self.start)
+        return table["key"].to_numpy() if "key" in table.column_names else signal_keys(self.recording, self.start)
+
+    @cached_property
+    def keys(self) -> Integers:
+        """One number that identifies each window: its signal key, plus a hash of its device if one has sent it."""
+        hashes = [0 if name == NO_SUBJECT else digest(name.encode()) for name in self.device.names]
+        return self.signal_keys + np.array([*hashes, 0], np.int64)[self.device.codes]
 
     @cached_property
     def device(self) -> Column:
@@ -124,15 +139,25 @@ class Windows:
         columns = {"subject": self.subject, "label": self.label, "device": self.device}
         paths = Column.of(self.source.table["fields"])
         fields = [json.loads(text) for text in paths.names]
-        pick.check([*fields, *({name: each} for name, column in columns.items() for each in column.names)])
+        try:
+            pick.check([*fields, *({name: each} for name, column in columns.items() for each in column.names)])
+        except MixresError as error:
+            if self.sampled_from:
+                raise MixresError(f"{error} That is in a sample, which a recipe's max_windows can enlarge.") from None
+            raise
         if pick.field in columns:
             return columns[pick.field].is_in(pick.values)
         return np.array([*map(pick, fields), False])[paths.codes]
 
 
-def window_keys(recordings: Integers, starts: Integers) -> Integers:
+def signal_keys(recordings: Integers, starts: Integers) -> Integers:
     """Hash each window's recording and start into one 64-bit number. Runs store these, so it must never change."""
-    return recordings + starts * 0x1E3779B97F4A7C15
+    return recordings + starts * START_FACTOR
+
+
+def digest(content: bytes) -> int:
+    """Hash bytes into a signed 64-bit number. Runs store these too."""
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
 
 
 def finest_first(resolutions: list[Resolution], stream: Stream) -> list[Resolution]:

@@ -86,7 +86,7 @@ def complete(task: Task) -> Task:
             f"Every recording has the label '{labels.pop()}', and a classifier needs two or more. "
             "Add recordings of another class, or check --pattern."
         )
-    settings = StreamSettings.from_flags(window_seconds=task.window_seconds)
+    settings = StreamSettings.from_flags(window_seconds=task.window_seconds, hop_seconds=task.hop_seconds)
     stream = infer_stream(entries, task.reading.read_options(), settings, None)
     resolution = task.resolution or str(default_resolution(stream))
     if resolution != AUTO:

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from mixres_shared.annotation import Annotation
 from mixres_shared.signal.resolution import Summary
 from mixres_shared.stream import Stream
-from mixres_shared.wire.batch import BatchHeader, Prediction, TableName, encode_batch, prediction_rows, summary_rows
+from mixres_shared.wire.batch import BatchHeader, TableName, annotation_rows, encode_batch, summary_rows
 
 
 class Cost(NamedTuple):
@@ -27,9 +28,9 @@ def summary_cost(summaries: Sequence[Summary], stream: Stream) -> Cost:
     return _cost("summaries", summary_rows(summaries), summary_rows([blank]), stream)
 
 
-def prediction_cost(predictions: Sequence[Prediction], stream: Stream) -> Cost:
+def prediction_cost(predictions: Sequence[Annotation], stream: Stream) -> Cost:
     """Return the cost of sending these predictions in one batch."""
-    return _cost("predictions", prediction_rows(predictions), prediction_rows(predictions[:1]), stream)
+    return _cost("annotations", annotation_rows(predictions), annotation_rows(predictions[:1]), stream)
 
 
 def _cost(table: TableName, rows: pa.RecordBatch, least: pa.RecordBatch, stream: Stream) -> Cost:

@@ -17,13 +17,16 @@ from mixres_shared.signal.resolution import FULL, Resolution, Summary, default_r
 from mixres_shared.stream import Origin
 from mixres_trainer.data.examples import Examples
 from mixres_trainer.data.split import Split
-from mixres_trainer.data.windows import Integers, Windows, finest_first
+from mixres_trainer.data.windows import Integers, Mask, Windows, finest_first
 from mixres_trainer.evaluation.costs import summary_cost
 from mixres_trainer.evaluation.metrics import Breakdown, Evaluation, ResolutionScore, Scorer, TimedBreakdown
 
 Predict = Callable[[Tensor], Any]
 """A function from inputs of the shape [batch, channels, *size] to logits of the shape [batch, labels]."""
 
+MAX_TEST_WINDOWS = 50_000
+"""Of more test windows than this, only so many are decoded and scored."""
+_KEPT_A_KIND = 100
 _PROBED_WINDOWS = 256
 _FEW_WINDOWS = 100
 _BATCH_WINDOWS = 256
@@ -51,6 +54,9 @@ class Evaluator:
         self._mask = split.test & windows.feeding(front_end.view)
         if not self._mask.any():
             raise MixresError(f"No test window ({split.how}) can feed the {front_end.view} view. Choose with --test.")
+        self._available = int(self._mask.sum())
+        if self._available > MAX_TEST_WINDOWS:
+            self._mask = _thinned(windows, self._mask)
         self._scorer = Scorer(windows, labels)
         self.stored = windows.resolutions(self._mask)
         self.groups = [
@@ -142,6 +148,8 @@ class Evaluator:
     def _caveats(self, trained: Collection[Resolution], subjects: Collection[str]) -> list[str]:
         """Return a sentence for each thing that this test cannot show."""
         windows, caveats = self._windows, []
+        if (count := int(self._mask.sum())) < self._available:
+            caveats.append(f"The scores are of {count:,} of the {self._available:,} test windows, evenly spread.")
         if FULL not in self.stored:
             caveats.append(
                 "No test window is at full resolution, so the accuracy does not show what the summaries lose."
@@ -162,7 +170,7 @@ class Evaluator:
             )
         if missing := [label for label in self._labels if label not in tested]:
             caveats.append(f"No test window has the label {', '.join(missing)}.")
-        if (count := int(self._mask.sum())) < _FEW_WINDOWS:
+        if count < _FEW_WINDOWS:
             caveats.append(f"With {count} test windows, the accuracy may be off by {98 / count**0.5:.0f} points.")
         return caveats
 
@@ -202,6 +210,18 @@ def resolutions_to_test(trained: Sequence[Resolution], front_end: FrontEnd) -> l
     for _ in range(2):
         chosen.append(chosen[-1].coarser(stream))
     return chosen
+
+
+def _thinned(windows: Windows, mask: Mask) -> Mask:
+    """Keep an evenly spread share of the windows, and a few more of each label and resolution so that none is lost."""
+    rows, kept = np.flatnonzero(mask), np.zeros_like(mask)
+    kinds = windows.label.codes[rows] * len(windows.resolution.names) + windows.resolution.codes[rows]
+    parts = np.split(rows[kinds.argsort(kind="stable")], np.unique(kinds, return_counts=True)[1].cumsum()[:-1])
+    least = min(_KEPT_A_KIND, MAX_TEST_WINDOWS // (2 * len(parts)))
+    for part in parts:
+        count = least + (MAX_TEST_WINDOWS - least * len(parts)) * len(part) // len(rows)
+        kept[part[np.linspace(0, len(part) - 1, count).astype(np.int64)]] = True
+    return kept
 
 
 def _predicted_classes(group: Examples, predict: Predict, places: Integers | None = None) -> Integers:

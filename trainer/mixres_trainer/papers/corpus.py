@@ -138,8 +138,8 @@ def _windows(
             assert windower
             capture = open_capture(item, options)
             for window in (each for group in windower.windows(capture) for each in group):
-                if window.origin.label:
-                    found.append(_Labelled(window.origin.label, window.samples.astype(np.float32), capture.identity))
+                if label := capture.label_of(window.origin, windower.stream):
+                    found.append(_Labelled(label, window.samples.astype(np.float32), capture.identity))
             warnings.log(capture.recording)
         if found and len(found) * found[0].values.size > MOST_VALUES:
             raise MixresError(f"An experiment reads {MOST_VALUES:,} values at most. Give it fewer recordings.")

@@ -121,7 +121,7 @@ def plan(
     sample = Sample.of(stored, available.thinned(available.full, _MOST_WINDOWS, seed))
     current = CurrentPolicy.of(data, stored.stream.name)
     offered = as_options(given or [each for family in known for ladder in family for each in ladder], asked.full_share)
-    rate = rate or current.duty_share * DAY / (sample.stream.window_seconds or _IMAGE_SECONDS)
+    rate = rate or current.duty_share * DAY / (sample.stream.hop_seconds or _IMAGE_SECONDS)
     traffic = _traffic(sample, rate, asked, offered, current)
 
     def cost(option: Option) -> float:

@@ -10,7 +10,7 @@ from mixres_shared.amounts import about_bytes, about_seconds
 from mixres_shared.errors import MixresError
 from mixres_shared.model import Model
 from mixres_trainer.runs.release_checks import check_model
-from mixres_trainer.runs.run import Run, RunLike, fleet_runs, latest_run, model_file, open_run, run_elsewhere
+from mixres_trainer.runs.run import ERASED, Run, RunLike, fleet_runs, latest_run, model_file, open_run, run_elsewhere
 
 _log = logging.getLogger(__name__)
 
@@ -62,6 +62,11 @@ def deploy(
     planned = release(dry_run=True)
     if not force:
         check_model(fleet, opened, path, model, _replaced(fleet, planned, content))
+    if ERASED in opened.train_subjects:
+        _log.warning(
+            "%s trained on someone who has since been erased. Fit again, without --from, for a model that has not.",
+            opened.folder,
+        )
     log_cost(planned)
     return planned if dry_run else release()
 

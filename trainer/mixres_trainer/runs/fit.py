@@ -1,6 +1,7 @@
 """`fit`: splits the windows of a store or of arrays, trains a model, exports it, tests it, and writes the run."""
 
 import hashlib
+import logging
 import os
 from contextlib import nullcontext
 from datetime import UTC, datetime
@@ -13,18 +14,30 @@ from mixres_ingest import Fleet, Selection
 from mixres_shared.errors import MixresError
 from mixres_shared.model import ModelCard
 from mixres_trainer.data.arrays import Arrays
-from mixres_trainer.data.split import Split, fold_windows, held_out, split_windows
+from mixres_trainer.data.split import Split, fold_windows, held_out, labelled, split_windows
+from mixres_trainer.data.split_record import SplitRecord
 from mixres_trainer.evaluation.metrics import CurvePoint, Fold
 from mixres_trainer.models.arrn import ARRN
 from mixres_trainer.onnx_export.graph import finish, largest_error, trace, trial_batches
-from mixres_trainer.runs.origin import Data, check_data, check_seed, open_windows, pack_split, recorded_split
+from mixres_trainer.runs.origin import Data, check_data, check_seed, open_windows, recorded_split, sample_caveats
 from mixres_trainer.runs.report import render_report
-from mixres_trainer.runs.run import UNFINISHED, Run, RunConfig, RunLike, note_if_elsewhere, open_run, save_run
-from mixres_trainer.runs.workspace import find_folder, working_in
+from mixres_trainer.runs.run import (
+    UNFINISHED,
+    Run,
+    RunConfig,
+    RunLike,
+    StoreSample,
+    note_if_elsewhere,
+    open_run,
+    save_run,
+)
+from mixres_trainer.runs.workspace import check_not_erased, find_folder, working_in
 from mixres_trainer.training.checkpoint import pack
 from mixres_trainer.training.job import Job, JobSpec
 from mixres_trainer.training.process_group import joined
 from mixres_trainer.training.recipe import Recipe, RecipeGiven, load_recipe
+
+_log = logging.getLogger(__name__)
 
 
 def fit(
@@ -51,7 +64,7 @@ def fit(
 
     `model` is "cnn" (the default), "vit", "arrn", or a network of your own, of which a copy is trained. `recipe` says
     how to train, as a recipe's name, a TOML file or a dict, and `steps` overrides its length. `start_from` is a run to
-    fine-tune.
+    fine-tune. Of a store with more windows than the recipe's `max_windows`, the fit takes a sample, and says so.
 
     The run goes into the new or empty folder `out`. By default that is a new one in the fleet's `runs` or, for arrays,
     in `./runs`. A fit that was killed resumes when it is called again with the same arguments.
@@ -95,10 +108,10 @@ def fit(
             processes=processes.size,
         )
         folder, begun_at = processes.follow(lambda: find_folder(None if out is None else Path(out), runs, config))
-        windows = open_windows(data, stream, begun_at or version, selection)
+        windows = open_windows(data, stream, begun_at or version, selection, settings.max_windows)
         # The store may have grown between two processes' reads, and all must train on the same version.
         if (agreed := processes.follow(lambda: windows.source.version)) != windows.source.version:
-            windows = open_windows(data, stream, agreed, selection)
+            windows = open_windows(data, stream, agreed, selection, settings.max_windows)
         before = recorded_split(earlier, windows) if earlier else None
         split = split_windows(windows, test=test, seed=seed, earlier=before)
         splits = fold_windows(windows, held_out(windows, test).train, folds, seed, before) if folds else []
@@ -112,15 +125,21 @@ def fit(
             processes=processes,
         )
         job, workspace = Job(spec, split), folder / UNFINISHED
-        with working_in(folder, config, windows.source.version) if processes.leads else nullcontext():
+        subjects = sorted({*job.subjects, *windows.subject.among(labelled(windows))})
+        if processes.leads:
+            for caveat in _sample_caveats(job):
+                _log.warning("%s", caveat)
+            if isinstance(data, Fleet):
+                note_if_elsewhere(folder, data.folder)
+        with working_in(folder, config, windows.source.version, subjects) if processes.leads else nullcontext():
             if network is not None:  # find out now whether it exports, and not after hours of training
                 processes.follow(lambda: _export(job)[1])
             scores = [_run_fold(spec, each, workspace, number) for number, each in enumerate(splits, start=1)]
             with job.loaded(workspace if workspace.is_dir() else None):
                 curve = job.train(workspace / "checkpoint.npz")
                 run = processes.follow(lambda: _finish(job, earlier, folder, config, curve, scores))
-        if processes.leads and isinstance(data, Fleet):
-            note_if_elsewhere(run, data.folder)
+        if processes.leads and isinstance(data, Fleet) and not full_only:
+            note_if_elsewhere(folder, data.folder, is_latest=True)
         return run
 
 
@@ -141,6 +160,17 @@ def _choose_recipe(
     if settings.model is None:
         raise MixresError("The recipe is wrong: its model is None.")
     return settings
+
+
+def _sample_caveats(job: Job) -> list[str]:
+    """Say if a job works on a sample of the store, and if it is long enough to have learned from a larger one."""
+    recipe, caveats = job.spec.recipe, sample_caveats(job.spec.windows)
+    if caveats and (drawn := job.steps * recipe.batch_size) > (count := int(job.train_mask.sum())):
+        caveats.append(
+            f"The fit draws {drawn:,} windows from the sample's {count:,} training windows, and so repeats them. If "
+            f"the store has more with labels, raise the recipe's max_windows, now {recipe.max_windows:,}."
+        )
+    return caveats
 
 
 def _run_fold(spec: JobSpec, split: Split, folder: Path, number: int) -> Fold:
@@ -167,11 +197,12 @@ def _finish(
     content, error, card = _export(job)
     scores = job.test.evaluate(content, job.resolutions, job.subjects, classifier.enlarge if classifier.skips else None)
     run = Run(
-        **dict(scores),
+        **dict(scores) | {"caveats": [*_sample_caveats(job), *scores.caveats]},
         folder=folder,
         created=datetime.now(UTC),
         stream=windows.stream.name,
         store_version=windows.source.version,
+        sample=StoreSample(windows=len(windows), of_windows=windows.sampled_from) if windows.sampled_from else None,
         config=config,
         front_end=job.front_end,
         labels=job.labels,
@@ -183,8 +214,10 @@ def _finish(
         folds=folds,
         onnx_max_error=error,
     )
-    split = pack_split(windows, job.train_mask, job.split.test, earlier)
-    save_run(run, model=content, weights=pack(classifier.state_dict()), split=split, report=render_report(run))
+    split = SplitRecord.of(windows, job.train_mask, job.split.test, earlier.split_record() if earlier else None)
+    report = render_report(run)
+    check_not_erased(folder)
+    save_run(run, model=content, weights=pack(classifier.state_dict()), split=split.pack(), report=report)
     return run
 
 

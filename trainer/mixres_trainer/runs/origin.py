@@ -1,18 +1,16 @@
 """The data that a run comes from: opening a store or arrays, and finding the run's split in them again."""
 
 from collections.abc import Sequence
-
-import numpy as np
+from contextlib import suppress
 
 from mixres_ingest import Fleet, Selection
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.resolution import Resolution, parse_resolution
 from mixres_shared.stream import Stream
-from mixres_trainer.data.archives import pack, unpack
 from mixres_trainer.data.arrays import Arrays
 from mixres_trainer.data.split import Split
-from mixres_trainer.data.windows import Integers, Mask, Windows
-from mixres_trainer.runs.run import SPLIT, Run
+from mixres_trainer.data.windows import MAX_WINDOWS, Windows
+from mixres_trainer.runs.run import ERASED, Run
 
 Data = Fleet | Arrays
 """What a model can be fitted on."""
@@ -24,25 +22,45 @@ def check_data(data: object) -> None:
         raise MixresError(f"The data must be a Fleet or Arrays, not {type(data).__name__}.")
 
 
-def open_windows(data: Data, stream: str | None, version: str | None, selection: Selection | None) -> Windows:
-    """Return the windows of arrays, or the selected windows of one stream at one version of a fleet's store."""
-    check_data(data)
-    return Windows(data.dataset(stream, version=version, selection=selection) if isinstance(data, Fleet) else data)
+def open_windows(
+    data: Data, stream: str | None, version: str | None, selection: Selection | None, most: int | None = MAX_WINDOWS
+) -> Windows:
+    """Return the windows of arrays, or the selected windows of one stream at one version of a fleet's store.
 
-
-def reopen_windows(run: Run, data: Data, version: str | None) -> Windows:
-    """Open a run's stream again. At the run's own version of the store, take only the resolutions that it took."""
-    resolutions = run.config.selection.get("resolutions", ()) if version == run.store_version else ()
-    return open_windows(data, run.config.stream or run.stream, version, Selection(resolutions=resolutions))
-
-
-def pack_split(windows: Windows, train: Mask, test: Mask, start_from: Run | None) -> bytes:
-    """Return the content of a run's split.npz, which holds the keys of its training and its test windows.
-
-    A fine-tuned model has also seen all that `start_from` trained on, so those keys are included.
+    If the store has more than `most`, they are a sample of about so many, which is the same at the same version.
     """
-    trained = np.union1d(windows.keys[train], recorded_keys(start_from)[0]) if start_from else windows.keys[train]
-    return pack({"train": trained, "test": windows.keys[test]})
+    check_data(data)
+    if not isinstance(data, Fleet):
+        return Windows(data)
+    dataset = data.dataset(stream, version=version, selection=selection)
+    sample = dataset if most is None else dataset.sample(most)
+    return Windows(sample, len(dataset) if len(sample) < len(dataset) else None)
+
+
+def reopen_windows(run: Run, data: Data, version: str | None, *, as_fitted: bool = True) -> Windows:
+    """Open a run's stream again, at some version of the store.
+
+    At the run's own version these are the very windows that the fit had. Without `as_fitted` they are those of every
+    device, subject and label, at the resolutions that it took.
+    """
+    stream, given = run.config.stream or run.stream, run.config.selection if version == run.store_version else {}
+    if as_fitted and version and version == run.store_version:
+        selection = dict(given)
+        for field in {"subjects", "devices"} & given.keys():
+            selection[field] = [name for name in Selection(**given).given(field) if name != ERASED] or [ERASED]
+        with suppress(MixresError):  # what it selected may be gone
+            return open_windows(data, stream, version, Selection(**selection), run.max_windows if run.sample else None)
+    return open_windows(data, stream, version, Selection(resolutions=given.get("resolutions", ())), run.max_windows)
+
+
+def sample_caveats(windows: Windows) -> list[str]:
+    """Return a sentence that says that the windows are a sample of the store, if they are."""
+    if not windows.sampled_from:
+        return []
+    return [
+        f"This rests on a sample of {len(windows):,} of the {windows.sampled_from:,} windows, in which rare labels and "
+        "resolutions have more than their share."
+    ]
 
 
 def recorded_split(run: Run, windows: Windows) -> Split:
@@ -50,16 +68,7 @@ def recorded_split(run: Run, windows: Windows) -> Split:
     if not windows.stream.matches(stream := run.front_end.stream):
         given = f"'{windows.stream.name}' ({windows.stream})"
         raise MixresError(f"{run.folder} is for '{stream.name}' ({stream}), not {given}.")
-    train, test = (np.isin(windows.keys, keys) for keys in recorded_keys(run))
-    return Split(train, test & (windows.label.codes >= 0), run.test_split)
-
-
-def recorded_keys(run: Run) -> tuple[Integers, Integers]:
-    """Return the keys of a run's training windows, and those of its test windows."""
-    keys = unpack(run.folder / SPLIT)
-    if keys.keys() != {"train", "test"}:
-        raise MixresError(f"{run.folder / SPLIT} is damaged. Restore it, or fit again.")
-    return keys["train"], keys["test"]
+    return run.split_record().among(windows, run.test_split)
 
 
 def check_seed(seed: int) -> None:

@@ -15,8 +15,9 @@ from mixres_ingest import Fleet
 from mixres_shared.errors import MixresError
 from mixres_shared.model import Model
 from mixres_shared.signal.resolution import FULL, parse_resolution
+from mixres_trainer.data.split_record import SplitRecord
 from mixres_trainer.data.windows import Integers, Mask, Windows
-from mixres_trainer.runs.origin import recorded_keys
+from mixres_trainer.runs.origin import open_windows
 from mixres_trainer.runs.run import INT8_MODEL, MODEL, Run
 
 _log = logging.getLogger(__name__)
@@ -56,9 +57,9 @@ def check_model(fleet: Fleet, run: Run, path: Path, model: Model, replaced: Sequ
     `replaced` holds the releases that it would replace, as `Fleet.releases` gives them. Every model must also beat
     guessing, since it is the first model of any device that has none or that joins later.
     """
-    keys = recorded_keys(run)  # outside the `try`, as a damaged run is no reason to skip the store
+    record = run.split_record()  # outside the `try`, as a damaged run is no reason to skip the store
     try:
-        windows, test = _held_out(fleet, run, keys, model)
+        windows, test = _held_out(fleet, run, record, model)
     except MixresError as error:
         reason = f"{str(error).rstrip('.')}."
         if replaced:
@@ -117,7 +118,7 @@ def _bout_error(windows: Windows, rows: Integers, right: Mask) -> float:
 
     A bout's windows are alike, so a lucky guess at one is mostly right for all of them.
     """
-    order = np.lexsort((windows.start[rows], windows.recording[rows]))
+    order = np.lexsort((windows.start[rows], windows.device.codes[rows], windows.recording[rows]))
     recordings, labels = windows.recording[rows[order]], windows.label.codes[rows[order]]
     bouts = np.r_[0, np.cumsum((recordings[1:] != recordings[:-1]) | (labels[1:] != labels[:-1]))]
     excess = np.bincount(bouts, right[order] - right.mean())
@@ -138,18 +139,18 @@ def _check_not_worse(new: Mask, old: Mask, rival: _Rival) -> None:
     _log.info("the model scores %s", scores)
 
 
-def _held_out(fleet: Fleet, run: Run, keys: tuple[Integers, Integers], model: Model) -> tuple[Windows, Mask]:
-    """Return the store's windows, and the mask of those that can test the model. `keys` is the run's split."""
+def _held_out(fleet: Fleet, run: Run, record: SplitRecord, model: Model) -> tuple[Windows, Mask]:
+    """Return the store's windows, and the mask of those that can test the model. `record` is the run's split."""
     stream, remedy = run.config.stream or run.stream, f"To get some, {_MORE_WINDOWS}."
     try:
-        windows = Windows(fleet.dataset(stream))
+        windows = open_windows(fleet, stream, None, None, run.max_windows)
     except MixresError as error:
         raise MixresError(f"There are no held-out windows of '{stream}': {error} {remedy}") from None
     if not windows.stream.matches(model.stream):
         raise MixresError(f"It reads {model.stream}, and the store holds {windows.stream}. Fit again on the store.")
-    trained, tested = (np.isin(windows.keys, each) for each in keys)
+    split = record.among(windows, run.test_split)
     usable = windows.feeding(model.card.front_end.view) & (windows.label.codes >= 0)
-    test = (tested | windows.held_out) & ~trained & usable
+    test = (split.test | windows.held_out) & ~split.seen & usable
     if not test.any():
         raise MixresError(f"The store has no labelled, held-out windows of '{stream}' that it can read. {remedy}")
     return windows, test
@@ -172,7 +173,7 @@ def _rival(fleet: Fleet, windows: Windows, test: Mask, model: Model, release: di
     unseen = test & windows.held_out
     with suppress(MixresError):  # its run may be gone
         if release["run"]:
-            unseen = test & ~np.isin(windows.keys, recorded_keys(Run.open(release["run"]))[0])
+            unseen = test & ~Run.open(release["run"]).split_record().among(windows, "").seen
     if unseen.sum() >= min(_LEAST_UNSEEN, test.sum()):
         return _Rival(name, released, _thinned(unseen), _MARGIN)
     return _Rival(name, released, _thinned(test), _MARGIN_IF_TRAINED_ON)
@@ -185,12 +186,12 @@ def _thinned(mask: Mask) -> Integers:
 
 
 def _right_answers(windows: Windows, tests: Iterable[tuple[Model, Integers]]) -> list[Mask]:
-    """Return for each model the mask of those of its rows that it gets right, from one pass over the store.
+    """Return for each model the mask of those of its rows that it gets right, decoding each window once.
 
     A model reads a full-resolution window as a device would, and a summary as it is.
     """
     tallies = [(model, set(rows.tolist()), np.zeros(len(windows), bool)) for model, rows in tests]
-    for row, values in windows.source.values():
+    for row, values in windows.source.values(np.array(sorted(set().union(*(rows for _, rows, _ in tallies))))):
         for model, rows, right in tallies:
             if row in rows:
                 stored = parse_resolution(windows.resolution[row])

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import os
 from contextlib import suppress
 from datetime import datetime
@@ -10,11 +11,13 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
-from mixres_shared.disk import write_atomically
+from mixres_shared.disk import locked, write_atomically
 from mixres_shared.errors import MixresError, explain
 from mixres_shared.signal.front_end import FrontEnd
 from mixres_shared.signal.resolution import parse_resolution
-from mixres_trainer.evaluation.metrics import CurvePoint, Evaluation, Fold
+from mixres_trainer.data.split_record import SplitRecord
+from mixres_trainer.data.windows import MAX_WINDOWS
+from mixres_trainer.evaluation.metrics import CurvePoint, Evaluation, Figures, Fold
 
 if TYPE_CHECKING:  # deploying a run needs no torch
     from torch import nn
@@ -22,7 +25,9 @@ if TYPE_CHECKING:  # deploying a run needs no torch
     from mixres_trainer.models.classifier import Classifier
     from mixres_trainer.training.initialisation import Pretrained
 
-FORMAT = 1
+_log = logging.getLogger(__name__)
+
+FORMAT = 2
 MODEL = "model.onnx"
 INT8_MODEL = "model.int8.onnx"
 REPORT = "report.html"
@@ -30,6 +35,8 @@ RECORD = "run.json"
 WEIGHTS = "weights.npz"
 SPLIT = "split.npz"
 UNFINISHED = "unfinished"
+ERASED = "(erased)"
+"""`ingest erase` writes this in place of an erased subject's name. See `mixres_ingest.keeping.runs`."""
 _ELSEWHERE = "elsewhere.json"
 
 
@@ -56,6 +63,13 @@ class RunConfig(BaseModel, frozen=True, coerce_numbers_to_str=True):
     """How many processes trained together."""
 
 
+class StoreSample(Figures):
+    """The size of the sample that a fit took of a large dataset."""
+
+    windows: int
+    of_windows: int
+
+
 class Run(Evaluation):
     """A finished fit: its folder, what it was asked to do, and how the model scored on the held-out windows.
 
@@ -76,6 +90,8 @@ class Run(Evaluation):
     stream: str
     store_version: str | None
     """The version of the store that the fit read, or None if it was given arrays."""
+    sample: StoreSample | None = None
+    """The sample that the fit worked on, or None if it had every window."""
     config: RunConfig
     front_end: FrontEnd
     labels: list[str]
@@ -83,7 +99,7 @@ class Run(Evaluation):
     train_windows: dict[str, int] = Field(min_length=1)
     """The number of training windows at each resolution, the finest first."""
     train_subjects: list[str]
-    """The subjects that the model trained on, including those of the run that it started from."""
+    """The subjects that the model trained on, also through the run that it started from, or `ERASED`."""
     validated: list[str] = Field(min_length=1)
     """The resolutions at which devices may use the model, the finest first."""
     steps: int
@@ -101,6 +117,11 @@ class Run(Evaluation):
     def report(self) -> Path:
         """The path of the HTML report."""
         return self.folder / REPORT
+
+    @property
+    def max_windows(self) -> int:
+        """The most windows of a store that the run's recipe takes."""
+        return int(self.config.recipe.get("max_windows", MAX_WINDOWS))
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
@@ -130,6 +151,11 @@ class Run(Evaluation):
         if network is None and "model" not in self.config.recipe:
             raise MixresError(f"{self.folder} holds weights of your own {self.config.model}. Pass one as `network`.")
         return self.pretrained().load(network)
+
+    def split_record(self) -> SplitRecord:
+        """Read which windows trained and tested the model. This is internal."""
+        subjects = self.train_subjects if self.store_version else []
+        return SplitRecord.read(self.folder / SPLIT, subjects, round(self.created.timestamp() * 1e6))
 
     def pretrained(self) -> "Pretrained":
         """Describe the weights in the form that the training code takes. This is internal, and imports torch."""
@@ -186,14 +212,25 @@ def latest_run(fleet_folder: Path) -> Run:
     return runs[0]
 
 
-def note_if_elsewhere(run: Run, fleet_folder: Path) -> None:
-    """If a run lies outside the fleet's `runs`, note it there, so that no older run is taken for the latest."""
-    runs = fleet_folder / "runs"
-    if run.folder.resolve().parent != runs.resolve() and not run.config.full_only:
-        note = json.dumps({"format": FORMAT, "folder": str(run.folder.resolve())})
-        with suppress(OSError):  # fitting needs only to read the fleet
-            runs.mkdir(exist_ok=True)
-            write_atomically(runs / _ELSEWHERE, note.encode())
+def note_if_elsewhere(folder: Path, fleet_folder: Path, *, is_latest: bool = False) -> None:
+    """If a fit's folder lies outside the fleet's `runs`, note it there, so that an erasure finds it.
+
+    The folder that was last noted with `is_latest` also keeps an older run from being taken for the latest.
+    """
+    runs, name = fleet_folder / "runs", str(folder.resolve())
+    if folder.resolve().parent == runs.resolve():
+        return
+    try:
+        with locked(runs / f"{_ELSEWHERE}.lock"):
+            latest, folders = None, set()
+            with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+                noted = json.loads((runs / _ELSEWHERE).read_bytes())
+                latest, folders = noted["folder"], set(noted.get("folders") or [noted["folder"]])
+            note = {"format": FORMAT, "folder": name if is_latest else latest, "folders": sorted(folders | {name})}
+            write_atomically(runs / _ELSEWHERE, json.dumps(note).encode())
+    except OSError:  # fitting needs only to read the fleet
+        if not is_latest:
+            _log.warning("cannot write to %s, so `ingest erase` will not know of %s", runs, folder)
 
 
 def run_elsewhere(fleet_folder: Path) -> Run | None:

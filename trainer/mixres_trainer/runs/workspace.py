@@ -1,7 +1,8 @@
 """The folder of a fit that is under way, or that was killed.
 
 Until the run is finished, its subfolder `unfinished` holds a lock, the checkpoints, and the config that was asked for.
-A later fit with the same config finds them there and resumes.
+A later fit with the same config finds them there and resumes. Beside the config stand the fit's subjects, by which an
+erasure tells whether the fit concerns it.
 """
 
 import json
@@ -24,8 +25,12 @@ _log = logging.getLogger(__name__)
 _REQUEST = "request.json"
 _LOCK = "lock"
 _WORKING_FILES = re.compile(rf"{UNFINISHED}(/(lock|request\.json|(checkpoint|fold-[0-9]+)\.npz))?")
-_FREE_TO_CHANGE = ("recipe.cache_mb", "recipe.checkpoint_seconds")
-"""These keys do not affect the weights, so a resumed fit may change them."""
+_FREE_TO_CHANGE = ("recipe.cache_mb", "recipe.checkpoint_seconds", "recipe.max_windows")
+"""A resumed fit may change these keys. A checkpoint is refused anyway if the last one changes the training windows."""
+
+
+class Overtaken(MixresError):
+    """A subject was erased while the fit ran, and so nothing of the fit may be kept."""
 
 
 def find_folder(out: Path | None, runs: Path, config: RunConfig) -> tuple[Path, str | None]:
@@ -65,27 +70,33 @@ def find_folder(out: Path | None, runs: Path, config: RunConfig) -> tuple[Path, 
 
 
 @contextmanager
-def working_in(folder: Path, config: RunConfig, version: str | None) -> Iterator[None]:
+def working_in(folder: Path, config: RunConfig, version: str | None, subjects: list[str]) -> Iterator[None]:
     """Lock a fit's folder and note its config there, for the length of a `with` block.
 
     However the block ends, it leaves a finished run, a fit that can be resumed, or nothing.
     """
-    workspace, is_new, has_diverged = folder / UNFINISHED, not folder.exists(), False
+    workspace, is_new, is_void = folder / UNFINISHED, not folder.exists(), False
     with locked(workspace / _LOCK, if_taken=_taken(folder)):
         try:
             if (folder / RECORD).exists():  # another fit has just finished here
                 check_free(folder)
-            request = {"format": FORMAT, "config": config.model_dump(), "store_version": version}
+            request = {"format": FORMAT, "config": config.model_dump(), "store_version": version, "subjects": subjects}
             write_atomically(workspace / _REQUEST, json.dumps(request, indent=1).encode())
             yield
-        except Diverged:
-            has_diverged = True
+        except (Diverged, Overtaken):
+            is_void = True
             raise
         finally:
-            if has_diverged or (folder / RECORD).exists() or not _has_checkpoint(folder):
+            if is_void or (folder / RECORD).exists() or not _has_checkpoint(folder):
                 shutil.rmtree(workspace)
                 if is_new and not any(folder.iterdir()):
                     folder.rmdir()
+
+
+def check_not_erased(folder: Path) -> None:
+    """Raise Overtaken if an erasure has marked the fit that is working in this folder."""
+    if json.loads((folder / UNFINISHED / _REQUEST).read_bytes()).get("erased"):
+        raise Overtaken("A subject of this fit was erased while it ran, so its model was not kept. Fit again.")
 
 
 def _is_unfinished(folder: Path) -> bool:

@@ -54,8 +54,7 @@ class Batches:
         values = len(front_end.stream.channels) * math.prod(front_end.shape)
         self.group_steps = max(1, min(_MOST_GROUP_STEPS, _GROUP_VALUES // (recipe.batch_size * values)))
 
-        most = max(2, min(512, 4 * _GROUP_VALUES // values))
-        parts = [pool.examples.take(pool.examples.spaced(math.ceil(most * pool.share))) for pool in sampler.pools]
+        parts = [sampler.pools[number].examples.take(places) for number, places in sampler.sample.items()]
         self.sample = torch.cat([classifier.enlarge(part.to(device)) for part in parts])
         """Some inputs on the common grid, as they are before augmentation."""
         black, white = min(0.0, float(parts[0].min())), float(parts[0].max())

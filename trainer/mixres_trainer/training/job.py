@@ -59,7 +59,10 @@ class Job:
         if earlier and recipe.view not in (None, earlier.front_end.view):
             raise MixresError(f"The run to start from reads the {earlier.front_end.view} view, and the recipe another.")
         view = choose_view(windows, split.train, earlier.front_end.view if earlier else recipe.view)
-        self.front_end = earlier.front_end if earlier else FrontEnd.of(windows.stream, view)
+        self.front_end = FrontEnd.of(windows.stream, view)
+        if earlier:  # the model reads its input as before, but at the hop of the windows that it now learns from
+            stream = earlier.front_end.stream.model_copy(update={"hop": windows.stream.hop})
+            self.front_end = earlier.front_end.model_copy(update={"stream": stream})
         choose_augmentations(self.front_end, recipe.augment)  # refuses those that do not suit the stream
 
         self.train_mask = split.train & (windows.at(FULL) if spec.full_only else windows.feeding(view))
@@ -89,7 +92,9 @@ class Job:
 
     @contextmanager
     def loaded(self, scratch: Path | None) -> Iterator[None]:
-        """Load the job's windows for the length of a `with` block. What exceeds the cache goes to `scratch`."""
+        """Load what the job draws or tests, for a `with` block. What exceeds the cache goes to `scratch`."""
+        for pool, places in zip(self.sampler.pools, self.sampler.needed(self.spec.seed, self.steps), strict=True):
+            pool.examples.needed = places
         groups = [pool.examples for pool in self.sampler.pools] + (
             self.test.groups if self.spec.processes.leads else []
         )
@@ -132,6 +137,6 @@ class Job:
     def _fingerprint(self) -> str:
         """Hash the training windows and their labels, so that a checkpoint is never resumed on other data."""
         windows, digest = self.spec.windows, hashlib.sha256(repr((self.labels, self.resolutions)).encode())
-        for column in (windows.keys, windows.label.codes, windows.resolution.codes):
+        for column in (windows.signal_keys, windows.label.codes, windows.resolution.codes):
             digest.update(column[self.train_mask].tobytes())
         return digest.hexdigest()

@@ -28,7 +28,6 @@ _log = logging.getLogger(__name__)
 
 _POINTS = 60
 _PROBES = 12
-_SETTLING_BATCHES = 24
 _DIVERGED = 30
 """A fit has diverged when its loss is this many times that of guessing."""
 
@@ -107,8 +106,8 @@ class Loop:
         if running_statistics(self._classifier.network):
             torch.manual_seed(seed)
             self._classifier.train()
-            for size in self._sampler.sizes if self._recipe.feed == "own" else [None]:
-                for count, draw in enumerate(islice(self._sampler.draws(seed, size), _SETTLING_BATCHES), start=1):
+            for draws in self._sampler.settling_draws(seed):
+                for count, draw in enumerate(draws, start=1):
                     with with_momentum(self._classifier, 1 / count):
                         self._classifier(self._batches.prepare(0, [draw])[0].inputs)
         self._classifier.eval()

@@ -19,6 +19,7 @@ from torch import nn
 from mixres_shared.errors import MixresError, explain
 from mixres_shared.stream import View
 from mixres_shared.toml_file import read_toml
+from mixres_trainer.data.windows import MAX_WINDOWS
 from mixres_trainer.models import AnyModel
 from mixres_trainer.models.base import Rate, Settings
 
@@ -127,6 +128,8 @@ class Recipe(Settings):
     mix_probability: _Share = 0.0
     """The probability that a batch gets Mixup or CutMix."""
     precision: Literal["auto", "mixed", "float32"] = "auto"
+    max_windows: int = Field(MAX_WINDOWS, ge=100, strict=True)
+    """Of a store's dataset with more windows than this, the fit takes a sample of about so many."""
     cache_mb: float = Field(1024, ge=0)
     checkpoint_seconds: float = Field(20, ge=0)
 

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from mixres_trainer.training.process_group import ProcessGroup
 from mixres_trainer.training.recipe import Recipe
 
 _MOST_CLASS_REPEATS = 50
+_SETTLING_BATCHES = 24
+_SAMPLE_VALUES = 2**22
 
 Draw = dict[int, Integers]
 """The windows of one step. It maps a pool's number to indices into that pool's examples."""
@@ -63,6 +66,11 @@ class Sampler:
         ]
         self.low_batch_share = sum(pool.share for pool in self.pools if pool.is_low)
         self.sizes = list(dict.fromkeys(pool.examples.size for pool in self.pools))
+        most = max(2, min(512, _SAMPLE_VALUES // (len(front_end.stream.channels) * math.prod(front_end.shape))))
+        self.sample: Draw = {
+            number: pool.examples.spaced(math.ceil(most * pool.share)) for number, pool in enumerate(self.pools)
+        }
+        """Some windows of every pool, evenly spread, on which the inputs' range and scale are measured."""
 
     def draws(self, seed: int, only: Size | None = None) -> Iterator[Draw]:
         """Yield each step's windows, forever. `only` keeps to one size, for a recipe that feeds windows at their own.
@@ -82,6 +90,22 @@ class Sampler:
             counts = zip(kinds[kind], next(within[kind]), strict=True)
             yield {number: np.fromiter(orders[number], np.int64, count) for number, count in counts if count}
 
+    def settling_draws(self, seed: int) -> list[list[Draw]]:
+        """Return the draws on which a trained model's statistics are measured, in one list for each size it is fed."""
+        sizes = self.sizes if self._recipe.feed == "own" else [None]
+        return [list(islice(self.draws(seed, size), _SETTLING_BATCHES)) for size in sizes]
+
+    def needed(self, seed: int, steps: int) -> list[Integers]:
+        """Return for each pool the indices of all examples that a fit of so many steps reads, in ascending order."""
+        is_read = [np.zeros(len(pool.examples), bool) for pool in self.pools]
+        draws = chain([self.sample], *self.settling_draws(seed), islice(self.draws(seed), steps))
+        for count, draw in enumerate(draws, start=1):
+            for number, places in draw.items():
+                is_read[number][places] = True
+            if count % 256 == 0 and all(each.all() for each in is_read):
+                break
+        return list(map(np.flatnonzero, is_read))
+
     def _shard(self, rows: Integers) -> Integers:
         """Return this process's part of a pool's rows, or all of them if they are too few to share out evenly."""
         return rows[self._group.rank :: self._group.size] if len(rows) >= 16 * self._group.size else rows
@@ -91,7 +115,7 @@ class Sampler:
         indices = np.arange(len(pool.examples)).repeat(self._repeats[self._labels[pool.examples.rows]])
         rng = np.random.default_rng(seed)
         while True:
-            yield from rng.permutation(indices).tolist()
+            yield from map(int, rng.permutation(indices))
 
 
 def _in_proportion(shares: Sequence[float], count: int) -> Iterator[list[int]]:

@@ -11,7 +11,7 @@ from mixres_shared.errors import MixresError
 from mixres_shared.signal.resolution import FULL
 from mixres_trainer.data.split import Split, apart_from, split_windows
 from mixres_trainer.data.windows import Integers, Mask, Windows
-from mixres_trainer.runs.origin import Data, open_windows
+from mixres_trainer.runs.origin import Data, open_windows, sample_caveats
 
 _LEAST_WINDOWS_A_LABEL = 10
 _KEPT_A_LABEL = 30
@@ -43,7 +43,7 @@ class PlanningData:
         Without `test`, the test windows are those of a plain `trainer fit`, whatever the selection and the seed.
         """
         windows = whole = open_windows(data, stream, version, None)
-        split, caveats = split_windows(whole, test=test, seed=0), []
+        split, caveats = split_windows(whole, test=test, seed=0), sample_caveats(whole)
         if selection and selection.describe():
             windows = open_windows(data, stream, whole.source.version, selection)
         if not test and not (split.test & whole.held_out).any():

@@ -43,15 +43,15 @@ class Sample:
     @classmethod
     def of(cls, windows: Windows, mask: Mask) -> Self:
         """Load the windows that `mask` marks."""
-        found = {row: values for row, values in windows.source.values() if mask[row]}
+        found = dict(windows.source.values(np.flatnonzero(mask)))
         for row, values in found.items():
             check_values(windows, row, values)
         source = windows.source
         return cls(windows.stream, source.table.filter(mask), [found[row] for row in sorted(found)], source.version)
 
-    def values(self) -> Iterator[tuple[int, Samples]]:
-        """Yield each window's row and values, as every source of windows does."""
-        return enumerate(self.held)
+    def values(self, indices: Integers | None = None) -> Iterator[tuple[int, Samples]]:
+        """Yield the row and the values of each window, or of those in `indices`, as every source of windows does."""
+        return enumerate(self.held) if indices is None else ((row, self.held[row]) for row in indices.tolist())
 
     def inputs(self, front_end: FrontEnd, resolution: Resolution) -> Inputs:
         """Return the inputs of the windows that are stored at `resolution`, and of full ones reduced as on a device."""

@@ -7,9 +7,9 @@ from functools import cache, cached_property
 
 import numpy as np
 
+from mixres_shared.annotation import LABEL, Annotation
 from mixres_shared.signal.resolution import FULL, Resolution
 from mixres_shared.stream import Origin, Window
-from mixres_shared.wire.batch import Prediction
 from mixres_shared.wire.control import HEARTBEAT_BUDGET_SHARE, HEARTBEAT_SECONDS
 from mixres_shared.wire.documents import Budget, batch_target_bytes
 from mixres_trainer.evaluation.costs import Cost, prediction_cost, summary_cost
@@ -32,7 +32,7 @@ _BEGINNING_US = 1_800_000_000_000_000
 
 def window_bytes(sample: Sample, resolution: Resolution) -> float:
     """Return the bytes that one window takes at this resolution, with its share of a batch of 256."""
-    cost = _cost(sample, resolution, _USUAL_BATCH_WINDOWS, sample.stream.window_seconds)
+    cost = _cost(sample, resolution, _USUAL_BATCH_WINDOWS, sample.stream.hop_seconds)
     return round(cost.row_bytes + cost.batch_bytes / _USUAL_BATCH_WINDOWS, 1)
 
 
@@ -73,7 +73,7 @@ class Traffic:
         """The bytes a day of one prediction for each window."""
         rng = np.random.default_rng(0)
         origins = _origins(self.sample, range(_ENCODED_WINDOWS), DAY / self.windows_a_day)
-        rows = [Prediction(each, FULL, 1, each.label or "", rng.uniform(0.5, 1)) for each in origins]
+        rows = [Annotation(each, each.label or "", LABEL, "model", rng.uniform(0.5, 1), 1, "full") for each in origins]
         return self._sent(prediction_cost(rows[: math.ceil(self._rows_a_batch)], self.sample.stream), 1.0)
 
     @property
@@ -112,4 +112,6 @@ def _origins(sample: Sample, rows: Sequence[int], hop_seconds: float) -> Iterato
     labels, length = sample.table["label"].to_pylist(), math.prod(sample.stream.shape)
     for place, row in enumerate(rows):
         time_us = _BEGINNING_US + round(place * hop_seconds * 1e6)
-        yield Origin(_RECORDING, place * length, length, time_us, label=labels[row % len(labels)])
+        yield Origin(
+            _RECORDING, place * (sample.stream.hop or length), length, time_us, label=labels[row % len(labels)]
+        )
