@@ -24,6 +24,8 @@ NAMES = {
         "export_predictions": "fleet path what min_confidence timezone stream selection",
         "Selection": "devices subjects labels resolutions since until",
         "export": "dataset path",
+        "export_batches": "fleet path resolution stream version selection",
+        "import_batches": "fleet data device prefix same_names",
         "StoredWindow": "device recording start length time subject label fields resolution held_out",
         "import_recordings": "fleet data pattern stream rate_hz window_seconds hop_seconds resolution full test "
         "time_column time_unit label_column decimal timezone labels target",
@@ -53,6 +55,9 @@ READING = "--rate --time-column --time-unit --label-column --decimal"
 PICKING = f"--data --pattern --window --hop --resolution --full --test --labels --target --timezone {READING}"
 SELECTING = "--stream --version --device --subject --label --resolution --since --until"
 FLEET_METHODS = {
+    "backup": "folder",
+    "retain": "keep stream imported dry_run",
+    "verify": "",
     "dataset": "stream version selection",
     "enroll": "device bundle",
     "erase": "subject device dry_run",
@@ -90,8 +95,11 @@ FLAGS = {
         "policy": "file --resolution --full-share --budget --duty-cycle --batch-delay --send --device --stream --reset "
         "--fleet --json",
         "request": "--label --since --until --device --subject --stream --limit --dry-run --fleet --json",
+        "backup": "folder --fleet --json",
+        "verify": "folder --fleet --json",
+        "retain": "rules --stream --imported --yes --dry-run --fleet --json",
         "erase": "--subject --device --yes --dry-run --fleet --json",
-        "import": f"path {PICKING} --stream --fleet --json",
+        "import": f"path {PICKING} --stream --device --prefix --same-names --fleet --json",
         "status": "--fleet --json",
     },
     "trainer": {

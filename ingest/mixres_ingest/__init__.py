@@ -13,6 +13,8 @@ from mixres_shared.errors import MixresError
 from mixres_shared.lazy import lazy_names
 
 if TYPE_CHECKING:
+    from mixres_ingest.datasets.batch_export import export_batches
+    from mixres_ingest.datasets.batch_import import import_batches
     from mixres_ingest.datasets.dataset import Dataset, StoredWindow
     from mixres_ingest.datasets.export import export
     from mixres_ingest.datasets.importing import import_recordings
@@ -30,7 +32,9 @@ __all__ = [
     "Selection",
     "StoredWindow",
     "export",
+    "export_batches",
     "export_predictions",
+    "import_batches",
     "import_recordings",
     "serve",
 ]
@@ -44,7 +48,9 @@ __getattr__ = lazy_names(
         "Selection": "datasets.selection",
         "StoredWindow": "datasets.dataset",
         "export": "datasets.export",
+        "export_batches": "datasets.batch_export",
         "export_predictions": "datasets.predictions",
+        "import_batches": "datasets.batch_import",
         "import_recordings": "datasets.importing",
         "serve": "service",
     },

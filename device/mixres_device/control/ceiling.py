@@ -4,8 +4,8 @@ import math
 
 from mixres_device.config import DeviceConfig
 from mixres_shared.errors import MixresError
+from mixres_shared.signal.coarsening import is_within
 from mixres_shared.signal.methods.bands import Bands
-from mixres_shared.signal.methods.method import Full
 from mixres_shared.signal.resolution import FULL, Resolution, default_resolution, parse_resolution
 from mixres_shared.stream import Stream
 
@@ -85,9 +85,4 @@ class Ceiling:
         return parse_resolution(str(Bands(_PRIVATE_BANDS, min(math.floor(seconds), 1024))))
 
     def _is_within(self, resolution: Resolution, limit: Resolution) -> bool:
-        if isinstance(limit.method, Full):
-            return True
-        if resolution.method.family != limit.method.family:
-            return False
-        sizes = zip(resolution.shape(self._stream), limit.shape(self._stream), strict=True)
-        return all(size <= most for size, most in sizes)
+        return is_within(resolution.method, limit.method, self._stream)

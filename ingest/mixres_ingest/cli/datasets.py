@@ -1,20 +1,23 @@
 """The commands that add to the store and read from it: `import`, `label`, `export` and `sql`."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from mixres_ingest.cli.output import print_labelled, print_result, print_rows
+from mixres_ingest.datasets.batch_export import export_batches
+from mixres_ingest.datasets.batch_import import BatchImport, import_batches
 from mixres_ingest.datasets.export import export
 from mixres_ingest.datasets.importing import import_recordings
-from mixres_ingest.datasets.predictions import export_predictions
+from mixres_ingest.datasets.predictions import FORMS, export_predictions
 from mixres_ingest.datasets.selection import Selection
 from mixres_ingest.fleet.api import Fleet
 from mixres_shared import flags
 from mixres_shared.errors import MixresError, unreadable_files
 from mixres_shared.terminal import print_json
+from mixres_shared.wire.spool_folder import holds_batches
 
 
 class ExportFlags(flags.DatasetFlags):
@@ -28,14 +31,17 @@ class ExportFlags(flags.DatasetFlags):
 def import_files(
     collection: flags.MixedCollectionFlags,
     reading: flags.ReadingFlags,
-    path: Annotated[Path | None, Argument(help="A recording or a folder of them.", show_default=False)] = None,
+    path: Annotated[Path | None, Argument(help="Recordings, batches or a device's card.", show_default=False)] = None,
     data: Annotated[Path | None, Option(metavar="DIR", help="The same as PATH.")] = None,
-    resolution: Annotated[str, Option(metavar="R", help="Store the windows at this resolution.")] = "full",
+    resolution: Annotated[str | None, Option(metavar="R", help="Store at this resolution. [default: full]")] = None,
     stream: flags.StreamName = None,
+    device: Annotated[str | None, Option(metavar="NAME", help="The device of batches that do not name one.")] = None,
+    prefix: Annotated[str | None, Option(metavar="TEXT", help="Put this before batches' subjects and devices.")] = None,
+    same_names: Annotated[bool, Option("--same-names", help="An export's names mean what they do here.")] = False,
     fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
     as_json: flags.Json = False,
 ) -> None:
-    """Add recordings that you already hold to the store.
+    """Add recordings, an export of batches, or a copy of a device's spool to the store.
 
     Importing again adds only what is new. With --full, only the recordings that it or --test picks are added.
     """
@@ -43,7 +49,18 @@ def import_files(
     if source is None or (path and data):
         raise MixresError("Name one file or folder to import, as in `ingest import recordings/`.")
     options = asdict(collection) | asdict(reading)
-    result = import_recordings(Fleet(fleet), source, stream=stream, resolution=resolution, **options)
+    if holds_batches(source):
+        if any(each is not None for each in (stream, resolution, *options.values())):
+            raise MixresError(
+                f"{source} holds batches, which are stored as they are. "
+                "Leave out the flags for recordings, such as --pattern, --stream and --resolution."
+            )
+        added = import_batches(Fleet(fleet), source, device=device, prefix=prefix, same_names=same_names)
+        _report_batches(added, as_json=as_json)
+        return
+    if device or prefix or same_names:
+        raise MixresError(f"--device, --prefix and --same-names are for batches, and {source} holds none.")
+    result = import_recordings(Fleet(fleet), source, stream=stream, resolution=resolution or "full", **options)
     if as_json:
         print_json(asdict(result))
     elif result.recordings:
@@ -53,6 +70,15 @@ def import_files(
         print(f"Added {result.windows:,} windows of {result.recordings:,} recordings to '{result.stream}'{repeats}.")
     if result.problems:
         raise unreadable_files(result.problems, others_done=result.recordings > 0)
+
+
+def _report_batches(result: BatchImport, *, as_json: bool) -> None:
+    text = f"Added {result.windows:,} windows and {result.annotations:,} annotations from {result.batches:,} batches"
+    text += f"; {result.already_stored:,} windows were stored already" if result.already_stored else ""
+    text += f"; {result.erased:,} rows are of someone who was erased" if result.erased else ""
+    print_result(as_json, asdict(result), f"{text}.")
+    if result.problems:
+        raise MixresError(" ".join([*result.problems, "All the rest was imported."]))
 
 
 def label(
@@ -81,29 +107,35 @@ def label(
 
 
 def export_file(
-    out: Annotated[Path, Argument(help="The Parquet file to write; for predictions, also CSV.", show_default=False)],
+    out: Annotated[Path, Argument(help="A Parquet file; also CSV, or a folder for batches.", show_default=False)],
     chosen: ExportFlags,
     what: Annotated[
-        str, Option(metavar="windows|predictions|bouts|daily", help="The signal, or what models said of it.")
+        str, Option(metavar="windows|batches|predictions|bouts|daily", help="The signal, or what models said of it.")
     ] = "windows",
     min_confidence: Annotated[float | None, Option(metavar="P", help="A prediction below this is `unknown`.")] = None,
     timezone: Annotated[str | None, Option(metavar="ZONE", help="The zone of days and times. [default: UTC]")] = None,
     fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
     as_json: flags.Json = False,
 ) -> None:
-    """Write windows or predictions to a file.
+    """Write windows, batches or predictions to files.
 
     Windows are decoded, and written as Parquet. Predictions are written by window, as timed bouts or as daily totals.
+    Batches are summaries for another store to import. For them, --resolution names the finest that may go.
     """
     selection = chosen.selection()
+    if what in ("windows", "batches") and (min_confidence is not None or timezone):
+        raise MixresError("--min-confidence and --timezone are for --what predictions, bouts or daily.")
+    if what == "batches":
+        _export_batches(Fleet(fleet), out, chosen, as_json=as_json)
+        return
     if what == "windows":
-        if min_confidence is not None or timezone:
-            raise MixresError("--min-confidence and --timezone are for --what predictions, bouts or daily.")
         dataset = Fleet(fleet).dataset(chosen.stream, version=chosen.version, selection=selection)
         windows = export(dataset, out)
         text = f"Wrote {windows:,} windows to {out}, from version {dataset.version} of the store."
         print_result(as_json, {"path": str(out), "windows": windows, "version": dataset.version}, text)
         return
+    if what not in FORMS:
+        raise MixresError(f"--what is windows, batches, {', '.join(FORMS)}; not {what!r}.")
     if chosen.version:
         raise MixresError("Predictions have no versions. Leave out --version.")
     rows = export_predictions(
@@ -116,6 +148,26 @@ def export_file(
         selection=selection,
     )
     print_result(as_json, {"path": str(out), "rows": rows}, f"Wrote {rows:,} row{'' if rows == 1 else 's'} to {out}.")
+
+
+def _export_batches(fleet: Fleet, out: Path, chosen: ExportFlags, *, as_json: bool) -> None:
+    ceiling, *others = chosen.selection().resolutions or [""]
+    if others:
+        raise MixresError("For --what batches, give one --resolution: the finest that may go.")
+    selection = replace(chosen.selection(), resolutions=())
+    result = export_batches(
+        fleet, out, resolution=ceiling or None, stream=chosen.stream, version=chosen.version, selection=selection
+    )
+    resolutions = ", ".join(f"{count:,} at {text}" for text, count in sorted(result.resolutions.items()))
+    sentences = [
+        f"Wrote {result.windows:,} windows and {result.annotations:,} annotations to {out}, "
+        f"in {result.bytes:,} bytes, from version {result.version} of the store.",
+        f"The windows are {resolutions}.",
+        *result.left_out,
+    ]
+    if not ceiling:
+        sentences.append("Nothing went at full resolution. To choose the finest that may go, give --resolution.")
+    print_result(as_json, {"path": str(out), **asdict(result)}, " ".join(sentences))
 
 
 def sql(

@@ -5,4 +5,6 @@ and then `export`. `queries` runs users' own SQL. `predictions` exports what mod
 
 Two modules write. `importing` adds recordings, in view of what was `imported` before. `labelling` adds what `diary` has
 read.
+
+Summaries travel between stores as files through `batch_export` and `batch_import`, which also takes a device's card.
 """

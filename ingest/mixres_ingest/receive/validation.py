@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 from mixres_ingest.receive.parquet_limits import MAX_EXPANDED_BYTES, check_expansion
 from mixres_ingest.store.erasures import ERASED
 from mixres_ingest.store.store import IMPORTED
-from mixres_shared.annotation import MAX_TAGS, SUBJECT, Source
+from mixres_shared.annotation import LABEL, MAX_TAGS, SUBJECT, Source
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.quantisers.quantiser import LARGEST_VALUE, Quantised
 from mixres_shared.signal.resolution import Resolution, parse_resolution
@@ -82,7 +82,8 @@ def read_rows(batch: OpenedBatch) -> pa.Table:
 def check_rows(found: pa.Table, table: TableName, stream: Stream) -> pa.Table:
     """Check the values of one batch, or of several that share a stream and columns.
 
-    Returns the rows with every column of their table. An optional column that they left out is all nulls.
+    Returns the rows with every column of their table. An optional column that they left out is all nulls, except that
+    an annotation's `target` and `source` get their defaults.
     """
     schema, found = SCHEMAS[table], found.combine_chunks()
     try:
@@ -97,6 +98,7 @@ def check_rows(found: pa.Table, table: TableName, stream: Stream) -> pa.Table:
         _require(each.nullable or not (column.null_count or nested), f"its column '{each.name}' has nulls")
     _check_spans(rows)
     if table == "annotations":
+        rows = _with_defaults(rows)
         _check_annotations(rows)
         return rows
     _check_windows(rows, stream)
@@ -104,7 +106,7 @@ def check_rows(found: pa.Table, table: TableName, stream: Stream) -> pa.Table:
     if table == "summaries":
         for each in resolutions:
             own = rows.select(_LISTS).filter(pc.equal(rows["resolution"], str(each))) if resolutions[1:] else rows
-            _check_summaries(own, each, stream)
+            check_summaries(own, each, stream)
     else:
         _require(_within(rows["confidence"], 0, 1), "a confidence is not between 0 and 1")
         _require(_within(pc.utf8_length(rows["prediction"]), 1, MAX_TEXT_LENGTH), "a prediction is empty or too long")
@@ -170,6 +172,15 @@ def _check_text(column: pa.ChunkedArray, name: str, most: int = MAX_TEXT_LENGTH)
     _require(_within(pc.utf8_length(column), 1, most), f"a {name} is not 1 to {most} characters long")
 
 
+def _with_defaults(annotations: pa.Table) -> pa.Table:
+    """Fill in each missing target and source. An annotation that names a release is a model's."""
+    sources = pc.if_else(pc.is_valid(annotations["release"]), "model", "person")
+    for name, default in (("target", LABEL), ("source", sources)):
+        filled = pc.coalesce(annotations[name], default)
+        annotations = annotations.set_column(annotations.column_names.index(name), name, filled)
+    return annotations
+
+
 def _check_annotations(rows: pa.Table) -> None:
     """Check that each annotation has a target and a source, and at most one value."""
     _require(_within(rows["length"], 0, 2**60), "a span has a negative length, or an endless one")
@@ -216,7 +227,7 @@ def _check_resolutions(column: pa.ChunkedArray, stream: Stream) -> list[Resoluti
     return found
 
 
-def _check_summaries(rows: pa.Table, resolution: Resolution, stream: Stream) -> None:
+def check_summaries(rows: pa.Table, resolution: Resolution, stream: Stream) -> None:
     """Check that summaries of one resolution have steps, offsets and codes that its quantiser can decode."""
     counts = {name: pc.list_value_length(rows[name]).to_numpy() for name in _LISTS}
     for name in ("steps", "offsets"):

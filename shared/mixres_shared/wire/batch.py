@@ -3,19 +3,18 @@
 import io
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import Field
 
-from mixres_shared.annotation import Annotation
+from mixres_shared.annotation import LABEL, Annotation
 from mixres_shared.names import Name
 from mixres_shared.signal.quantisers.quantiser import Quantised
-from mixres_shared.signal.resolution import Resolution, Summary, parse_resolution
-from mixres_shared.stream import Origin, Stream
+from mixres_shared.signal.resolution import Summary, parse_resolution
+from mixres_shared.stream import Stream
 from mixres_shared.wire.message import Message, add_digest
 
 TableName = Literal["summaries", "annotations", "predictions"]
@@ -67,8 +66,8 @@ SCHEMAS: dict[TableName, pa.Schema] = {
             _required("length", pa.int64()),
             pa.field("time", pa.timestamp("us", "UTC")),
             pa.field("subject", pa.string()),
-            _required("target", pa.string()),
-            _required("source", pa.string()),
+            pa.field("target", pa.string()),
+            pa.field("source", pa.string()),
             pa.field("label", pa.string()),
             pa.field("tags", pa.list_(_required("element", pa.string()))),
             pa.field("value", pa.float64()),
@@ -88,21 +87,23 @@ SCHEMAS: dict[TableName, pa.Schema] = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Prediction:
-    """The label that a release's model gave one window at a resolution, with its confidence from 0 to 1."""
-
-    origin: Origin
-    resolution: Resolution
-    release: int
-    label: str
-    confidence: float
-
-
 def summary_rows(summaries: Sequence[Summary]) -> pa.RecordBatch:
     """Return the summaries as rows of the schema `summaries`."""
+    origins = [each.origin for each in summaries]
+    columns = {
+        "recording": [each.recording for each in origins],
+        "start": [each.start for each in origins],
+        "length": [each.length for each in origins],
+        "time": [each.time_us for each in origins],
+        "subject": [each.subject for each in origins],
+        "label": [each.label for each in origins],
+        "fields": [json.dumps(each.fields, separators=(",", ":")) if each.fields else None for each in origins],
+        "missing": [each.missing or None for each in origins],
+        "clipped": [each.clipped or None for each in origins],
+        "resolution": [str(each.resolution) for each in summaries],
+    }
     lists = {name: [getattr(each.quantised, name) for each in summaries] for name in Quantised._fields}
-    return pa.RecordBatch.from_pydict(_window_columns(summaries) | lists, SCHEMAS["summaries"])
+    return pa.RecordBatch.from_pydict(columns | lists, SCHEMAS["summaries"])
 
 
 def annotation_rows(annotations: Sequence[Annotation]) -> pa.RecordBatch:
@@ -115,33 +116,6 @@ def annotation_rows(annotations: Sequence[Annotation]) -> pa.RecordBatch:
     for name, kind in (("label", str), ("tags", tuple), ("value", float | int)):
         columns[name] = [each.value if isinstance(each.value, kind) else None for each in annotations]
     return pa.RecordBatch.from_pydict(columns, SCHEMAS["annotations"])
-
-
-def prediction_rows(predictions: Sequence[Prediction]) -> pa.RecordBatch:
-    """Return the predictions as rows of the schema `predictions`."""
-    answers = {
-        "release": [each.release for each in predictions],
-        "prediction": [each.label for each in predictions],
-        "confidence": [each.confidence for each in predictions],
-    }
-    return pa.RecordBatch.from_pydict(_window_columns(predictions) | answers, SCHEMAS["predictions"])
-
-
-def _window_columns(items: Sequence[Summary] | Sequence[Prediction]) -> dict[str, Any]:
-    """Return the columns that both schemas have, which identify and describe each window."""
-    origins = [item.origin for item in items]
-    return {
-        "recording": [each.recording for each in origins],
-        "start": [each.start for each in origins],
-        "length": [each.length for each in origins],
-        "time": [each.time_us for each in origins],
-        "subject": [each.subject for each in origins],
-        "label": [each.label for each in origins],
-        "fields": [json.dumps(each.fields, separators=(",", ":")) if each.fields else None for each in origins],
-        "missing": [each.missing or None for each in origins],
-        "clipped": [each.clipped or None for each in origins],
-        "resolution": [str(item.resolution) for item in items],
-    }
 
 
 class BatchHeader(Message):
@@ -160,10 +134,16 @@ class BatchHeader(Message):
     """The device's name when it made the batch. Over MQTT it proves nothing, since the topic says who the sender is."""
     edition: int = Field(default=0, ge=0, lt=2**63)
     """Summaries replace their recording's of a lower edition, and annotations its others of the same target."""
+    exported_by: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")] | None = None
+    """The id of the store that exported the batch. If such a batch names no device, its rows are of imported files."""
+    held_out: bool = False
+    """Whether no model may train on these windows. Only `ingest import` heeds this."""
 
 
 def encode_batch(header: BatchHeader, rows: pa.Table) -> bytes:
-    """Write a batch's payload, leaving out columns that are all null. The same rows always give the same bytes."""
+    """Write a batch's payload, without the columns that say nothing. The same rows always give the same bytes."""
+    if header.table == "annotations":
+        rows = _without_defaults(rows)
     rows = rows.select([name for name in rows.column_names if rows[name].null_count < len(rows)]).combine_chunks()
     encodings = {name: "DELTA_BINARY_PACKED" for name in _COUNTERS if name in rows.column_names}
     encodings["length"], level = "BYTE_STREAM_SPLIT", 19
@@ -188,6 +168,19 @@ def encode_batch(header: BatchHeader, rows: pa.Table) -> bytes:
         writer.write_table(rows)
         writer.add_key_value_metadata({HEADER_KEY: header.header()})
     return add_digest(file.getvalue())
+
+
+def _without_defaults(annotations: pa.Table) -> pa.Table:
+    """Drop the column `target` or `source` if every row has the default, which ingest fills in."""
+    names = annotations.column_names
+    releases = annotations["release"].to_pylist() if "release" in names else [None] * len(annotations)
+    defaults = {
+        "target": [LABEL] * len(annotations),
+        "source": ["person" if each is None else "model" for each in releases],
+    }
+    return annotations.drop_columns(
+        [name for name, values in defaults.items() if name in names and annotations[name].to_pylist() == values]
+    )
 
 
 def _entropy_coding(summaries: pa.Table) -> tuple[str, int]:

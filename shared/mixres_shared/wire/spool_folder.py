@@ -1,7 +1,9 @@
-"""The names of the batches in a spool's folder, and a way to read that folder without an agent."""
+"""The names of the batches in a spool's folder, and a way to read such a folder without an agent."""
 
+import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,12 +11,14 @@ import pyarrow as pa
 
 from mixres_shared.errors import MixresError
 from mixres_shared.wire.journal import read_journal
+from mixres_shared.wire.message import MAX_HEADER_BYTES
 
 BATCH_NAME = re.compile(
     r"(?P<number>[0-9]+)-(?P<epoch>[0-9a-f]{16})-(?P<kind>summaries|annotations|predictions|details)-(?P<rows>[0-9]+)"
     r"\.parquet"
 )
 _JOURNAL_NAME = re.compile(r"(?P<number>[0-9]+)-(?P<epoch>[0-9a-f]{16})\.journal")
+_HEADER = re.compile(rb'\{"format":[0-9]+,"table":"')
 
 
 @dataclass(frozen=True)
@@ -27,25 +31,46 @@ class SpooledFile:
     problem: str | None = None
 
 
-def is_spool(folder: Path) -> bool:
-    """Return whether a folder is a device's spool, or a copy of one."""
-    return (folder / "tally.json").is_file() or bool(_files(folder))
+def holds_batches(path: Path) -> bool:
+    """Return whether a path is a batch, a folder of them such as a spool, or a device's state folder."""
+    return any((path / name).is_file() for name in ("tally.json", "spool/tally.json")) or bool(_find(path))
 
 
-def read_spool(folder: Path) -> Iterator[SpooledFile]:
-    """Yield the batches that await a receipt, sealed or not, and change nothing in the folder.
+def read_batches(source: Path) -> Iterator[SpooledFile]:
+    """Yield the batches at a path that `holds_batches`, sealed or not, delivered or not, and change nothing there.
 
     A journal gives the very bytes that the device would seal from it. One that has no rows is passed over.
     """
-    for path in _files(folder):
+    for path in _find(source):
         try:
-            if path.suffix == ".parquet":
+            if path.suffix != ".journal":
                 yield SpooledFile(path, path.read_bytes())
             elif (content := read_journal(path)) and (len(content.rows) or content.lost):
                 problem = f"{content.lost:,} of its rows are damaged" if content.lost else None
                 yield SpooledFile(path, content.payload() if len(content.rows) else None, problem)
         except (OSError, MixresError, pa.ArrowException) as error:
             yield SpooledFile(path, None, str(error))
+
+
+def _find(path: Path) -> list[Path]:
+    """Return the files of the batches at a path, starting with the copies of those that were delivered."""
+    if not path.is_dir():
+        return [path] if _JOURNAL_NAME.fullmatch(path.name) or _is_batch(path) else []
+    folder = path / "spool" if (path / "spool").is_dir() else path
+    others = (each for pattern in ("delivered-*/*", "*") for each in sorted(folder.glob(pattern)))
+    return [*(each for each in others if not BATCH_NAME.fullmatch(each.name) and _is_batch(each)), *_files(folder)]
+
+
+def _is_batch(path: Path) -> bool:
+    """Return whether a file is a sealed batch, even a damaged one, by its name or by the header near its end."""
+    if path.suffix not in (".parquet", ".again") or not path.is_file():
+        return False
+    if BATCH_NAME.search(f"{path.stem}.parquet"):
+        return True
+    with suppress(OSError), path.open("rb") as file:
+        file.seek(-min(path.stat().st_size, MAX_HEADER_BYTES + 4096), os.SEEK_END)
+        return bool(_HEADER.search(file.read()))
+    return False
 
 
 def _files(folder: Path) -> list[Path]:

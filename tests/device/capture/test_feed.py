@@ -106,10 +106,10 @@ def test_predictions_are_annotations_and_a_label_travels_exactly_once(tmp_path, 
     write_csv(tmp_path / "data/walk.csv", SAMPLES[:, :128])
     source = {"pattern": "{label}.csv"}
     rows = replay(source, mean_model(HOPPING), send_summaries=send_summaries)
-    label = ("summaries", None) if send_summaries else ("annotations", "person")
+    label = ("summaries" if send_summaries else "annotations", None)
     assert told(rows, "table", "source", "label", "release") == [
         (*label, "walk", None),
-        ("annotations", "model", "high", 1),
+        ("annotations", None, "high", 1),  # a release implies the source
     ]
     assert (rows[1]["resolution"], 0.5 < rows[1]["confidence"] <= 1) == ("full", True)
 

@@ -14,7 +14,7 @@ from mixres_shared.errors import MixresError
 from mixres_shared.stream import Origin
 from mixres_shared.wire.batch import BatchHeader
 from mixres_shared.wire.message import add_digest
-from mixres_shared.wire.spool_folder import read_spool
+from mixres_shared.wire.spool_folder import read_batches
 from mixres_shared.wire.transport import MAX_PAYLOAD_BYTES
 
 LANE = Lane("summaries", SENSOR, "key")
@@ -96,7 +96,7 @@ def test_a_copy_of_a_spool_gives_the_batches_that_the_device_sends_and_stays_as_
     card = shutil.copytree(spool.folder, tmp_path / "card")
     (card / f"0000000009-{'a' * 16}.journal").write_bytes(b"not a journal, but long enough")
     before = {path: path.read_bytes() for path in card.iterdir() if path.is_file()}
-    *whole, damaged = read_spool(card)
+    *whole, damaged = read_batches(card)
     spool.tend(seal_all=True)
     assert [each.payload for each in whole] == list(map(spool.payload, spool.batches()))
     assert (damaged.payload, damaged.problem) == (None, "its header is damaged")

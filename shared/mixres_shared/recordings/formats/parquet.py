@@ -23,6 +23,8 @@ _BATCH_CELLS = 1 << 17
 def open_parquet(path: Path, options: ReadOptions) -> Recording:
     """Open a Parquet file that has one row for each sample."""
     with _open(path) as file:
+        if b'"epoch"' in (file.metadata.metadata or {}).get(b"mixres", b""):
+            raise MixresError("it is a batch, not a recording; `ingest import` takes batches, apart from recordings")
         schema = file.schema_arrow
         check_width(len(schema))
         first = next(file.iter_batches(batch_size=100, use_threads=False), None)
