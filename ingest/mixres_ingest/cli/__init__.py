@@ -15,4 +15,7 @@ app.add(datasets.import_files, name="import", example="ingest import digits/ --p
 app.add(datasets.label, example="ingest label diary.xlsx --timezone Europe/Berlin --dry-run")
 app.add(datasets.export_file, name="export", example="ingest export walks.parquet --label walking")
 app.add(datasets.sql, example='ingest sql "SELECT subject, label, count(*) FROM windows GROUP BY ALL"')
+app.add(keeping.backup, example="ingest backup /mnt/disk/fleet")
+app.add(keeping.verify, example="ingest verify /mnt/disk/fleet")
+app.add(keeping.retain, example="ingest retain full=30d --dry-run")
 app.add(keeping.erase, example="ingest erase --subject 7 --dry-run")

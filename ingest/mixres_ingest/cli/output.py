@@ -13,6 +13,7 @@ import pyarrow as pa
 from mixres_ingest.datasets.labelling import Labelled
 from mixres_ingest.datasets.spreadsheet import write_csv
 from mixres_ingest.keeping.erasure import Erased
+from mixres_ingest.keeping.retention import Retained
 from mixres_shared.errors import MixresError
 from mixres_shared.terminal import print_json, print_table, printable
 
@@ -94,6 +95,8 @@ def print_status(report: dict[str, Any]) -> None:
         )
     if report["unfinished_erasures"]:
         print("An erasure is unfinished. Its data is hidden, and `ingest serve` or `ingest erase` deletes the rest.")
+    for each in report["unconfirmed_erasures"]:
+        print(f"Erasure {each['number']} has yet to be confirmed by {', '.join(each['devices'])}.")
     if report["quarantined"]:
         print(f"Rejected batches in the store's quarantine: {report['quarantined']:,}.")
 
@@ -169,6 +172,25 @@ def print_labelled(result: Labelled, *, dry_run: bool) -> None:
     print(f"{verb} {result.rows:,} rows, which cover {result.windows:,} stored windows.")
 
 
+def describe_rules(retained: Retained) -> list[str]:
+    """Return a line for each rule of retention."""
+    lines = []
+    for rule in retained.rules:
+        where = f" in the stream {rule['stream']}" if rule["stream"] else ""
+        span = "for ever" if rule["keep"] == "forever" else f"for {rule['keep']} after it arrives"
+        lines.append(f"Keep {rule['resolution']}{where} {span}{', even if it was imported' * rule['imported']}.")
+    return lines or ["There is no rule, so everything is kept for ever."]
+
+
+def describe_expired(retained: Retained, verb: str) -> list[str]:
+    """Return the lines that report what has expired, after a verb such as "Deleted"."""
+    counts = (
+        f"{verb} {retained.summaries:,} summaries of about {retained.bytes:,} bytes, "
+        f"which leaves {retained.windows_lost:,} windows with no copy at all."
+    )
+    return [counts, *(f"This run can then not be repeated: {each}" for each in retained.runs), *retained.warnings]
+
+
 def describe_erased(erased: Erased, verb: str) -> list[str]:
     """Return the lines that report an erasure: its counts, after a verb such as "Erased", and then its warnings."""
     counts = (
@@ -176,4 +198,9 @@ def describe_erased(erased: Erased, verb: str) -> list[str]:
         f"and {erased.quarantined:,} quarantined batches."
     )
     exports = [f"This export holds their data, and cannot be recalled: {path}" for path in erased.exports]
-    return [counts, *map(printable, exports), *map(printable, erased.warnings)]
+    backups = [f"This includes the backup {path}" for path in erased.backups]
+    models = [f"This model has trained on erased data, and cannot be recalled: {each}" for each in erased.models]
+    devices = [f"`ingest serve` will tell these devices to forget them: {', '.join(erased.devices)}"] * bool(
+        erased.devices
+    )
+    return list(map(printable, (counts, *backups, *devices, *models, *exports, *erased.warnings)))

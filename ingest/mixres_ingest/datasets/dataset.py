@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from datetime import datetime
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 
 from mixres_ingest.datasets.catalogue import Catalogue
 from mixres_ingest.datasets.selection import Selection
+from mixres_ingest.keeping.retention import expired_resolutions
 from mixres_ingest.store.snapshot import Snapshot, take_snapshot
 from mixres_ingest.store.store import Store, quantised_rows
 from mixres_ingest.store.table import is_sorted, patiently
@@ -24,6 +26,7 @@ from mixres_shared.signal.quantisers.quantiser import Quantised
 from mixres_shared.signal.resolution import parse_resolution
 from mixres_shared.stream import Samples
 
+_log = logging.getLogger(__name__)
 _BLOCK_WINDOWS = 128
 """A sample takes this many consecutive windows at a time, so that it reads few files and neighbours stay together."""
 _RARE_SHARE = 0.1
@@ -75,6 +78,8 @@ class Dataset:
     def __init__(self, store: Store, stream: str | None, version: str | None, selection: Selection) -> None:
         self.store, self._selection = store, selection
         self._snapshot: Snapshot | None = take_snapshot(store, version)
+        if version and (expired := expired_resolutions(store, stream, self._snapshot.version.summaries)):
+            _log.warning("version %s is no longer whole: windows at %s have expired", version, ", ".join(expired))
         stored = Catalogue(self._snapshot).choose(stream)
         self.stream, self.version, self._definitions = stored.stream, str(self._snapshot.version), stored.definitions
         self._erasures = len(self._snapshot.erasures.records)

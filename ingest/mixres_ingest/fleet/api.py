@@ -13,14 +13,19 @@ from mixres_ingest.datasets.labelling import Labelled, apply_diary
 from mixres_ingest.datasets.predictions import read_predictions
 from mixres_ingest.datasets.queries import run_query
 from mixres_ingest.datasets.selection import Selection
+from mixres_ingest.fleet.forgetting import devices_yet_to_forget
 from mixres_ingest.fleet.ledger import Ledger, Publisher
 from mixres_ingest.fleet.policies import KEYS, describe_policies, set_policy
 from mixres_ingest.fleet.releases import SOAK_SECONDS, Release, release, rollback
 from mixres_ingest.fleet.requests import DEFAULT_LIMIT, SentRequest, request
 from mixres_ingest.fleet.rollouts import describe_releases
 from mixres_ingest.fleet.status import fleet_status
+from mixres_ingest.fleet.trust.audit import key_problems
 from mixres_ingest.fleet.trust.enrolment import enroll, read_enrolments, revoke
+from mixres_ingest.keeping.backup import BackedUp, back_up
 from mixres_ingest.keeping.erasure import Erased, erase, finish_erasures
+from mixres_ingest.keeping.retention import Retained, retain
+from mixres_ingest.keeping.verification import Verified, require_fleet, verify
 from mixres_ingest.store.erasures import Erasures
 from mixres_ingest.store.migration import open_store
 from mixres_ingest.store.roster import KnownDevices
@@ -113,7 +118,42 @@ class Fleet:
         if bool(subject) == bool(device):
             raise MixresError("Name one --subject or one --device to erase.")
         store, name = self._store() if dry_run else self._store_to_write(), subject or device or ""
-        return erase(self.folder, store, "subject" if subject else "device", name, untimed=untimed, dry_run=dry_run)
+        result = erase(self.folder, store, "subject" if subject else "device", name, untimed=untimed, dry_run=dry_run)
+        waiting = devices_yet_to_forget(store.storage, Erasures(store))
+        result.devices = list(dict.fromkeys(each for own in waiting.values() for each in own))
+        return result
+
+    def backup(self, folder: str | os.PathLike[str]) -> BackedUp:
+        """Copy the whole fleet, even while it is served, to a folder that is empty or that has its earlier backup.
+
+        Only new files are copied. The backup is a fleet's folder, with a local store. Returns how much was copied.
+        """
+        require_fleet(self.folder)
+        return back_up(self.folder, self._store_to_write(), Path(folder), list(key_problems(self.folder)))
+
+    def verify(self) -> Verified:
+        """Read all of the store and the keys, change nothing, and return the `problems` that were found."""
+        result = verify(self.folder)
+        result.problems += key_problems(self.folder)
+        return result
+
+    def retain(
+        self,
+        keep: Mapping[str, str] | None = None,
+        *,
+        stream: str | None = None,
+        imported: bool = False,
+        dry_run: bool = False,
+    ) -> Retained:
+        """Set how long resolutions are kept after they arrive, as in `{"full": "30d"}`, and delete what is due now.
+
+        "summaries" stands for every resolution but full, and "forever" ends a rule. With `stream`, the rules are for
+        that stream alone. Imported recordings expire only with `imported`. Returns all the rules, and what was deleted.
+        Without `keep`, it only returns the rules. A dry run counts what would go, and changes nothing.
+        """
+        self._require_folder()
+        store = self._store_to_write() if keep and not dry_run else self._store()
+        return retain(self.folder, store, keep or {}, stream, imported=imported, dry_run=dry_run)
 
     def enroll(self, device: str, bundle: str | os.PathLike[str]) -> bool:
         """Let a device use the fleet's own broker, and write the file that its `device init` takes to `bundle`.

@@ -32,7 +32,10 @@ ACTIONS_KEY = "mixresActions"
 FORMAT = 2
 KEEP_SECONDS = 600
 """How long old log entries and replaced files are kept, for readers and writers that are a little behind."""
-BOUNDED = ("version", "stream", "device", "time", "source", "epoch", "kind", "summaries_version", "annotations_version")
+BOUNDED = (
+    *("version", "stream", "device", "time", "received", "source", "epoch", "kind"),
+    *("summaries_version", "annotations_version"),
+)
 """The columns whose bounds the log records for each file."""
 
 _DESCRIPTION = "mixres store, format "
@@ -58,6 +61,16 @@ def recover(log: Path) -> None:
     pointer = log / "_last_checkpoint"
     if pointer.exists() and not (checkpoints and _points_to(pointer, checkpoints[-1])):
         pointer.unlink()  # readers can do without it: they list the folder instead
+
+
+def damaged_entries(log: Path) -> list[Path]:
+    """Return the commits and checkpoints in a log's folder that are not whole."""
+    damaged = []
+    for entry in sorted((*log.glob("[0-9]*.json"), *log.glob("*.checkpoint.parquet"))):
+        with suppress(FileNotFoundError):  # clean-up has deleted it
+            if not (_is_whole if entry.suffix == ".json" else _is_readable)(entry) and entry.exists():
+                damaged.append(entry)
+    return damaged
 
 
 def _is_whole(commit: Path) -> bool:
@@ -87,7 +100,7 @@ def _points_to(pointer: Path, checkpoint: Path) -> bool:
 class Bounds(NamedTuple):
     """A column's lowest and highest value in one file, or None if it has only nulls, and its number of nulls.
 
-    Times are text, as the log has them. They are written for other readers, and not read back.
+    Times are written as text, as the log has them. Only `received` is read back, as a datetime.
     """
 
     low: Any
@@ -172,6 +185,11 @@ class DeltaLog:
     def columns(self) -> list[str]:
         """The names of the columns that the table has as of the last refresh."""
         return [] if self._delta is None else [each.name for each in self._delta.schema().fields]
+
+    @property
+    def identity(self) -> str | None:
+        """The random id that the table was given when it was made, and that its copies have too."""
+        return None if self._delta is None else self._delta.metadata().id
 
     def create(self, in_format: int = FORMAT) -> None:
         """Create the table, unless it exists or another writer creates it first."""

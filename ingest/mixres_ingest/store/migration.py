@@ -27,19 +27,19 @@ from mixres_shared.disk import is_locked
 from mixres_shared.errors import MixresError
 
 _log = logging.getLogger(__name__)
-_RETIRED = ("labels", "predictions")
+RETIRED = ("labels", "predictions")
 _FILES = TypeAdapter(list[DataFile])
 
 
 def open_store(fleet_folder: Path) -> Store:
     """Open a fleet's store. One that does not exist yet is empty, and is not made until something is added."""
     storage = open_storage(fleet_folder)
-    if _is_old(store := Store(storage)):
+    if is_old(store := Store(storage)):
         if any(map(is_locked, (*fleet_folder.glob("serve-*.lock"), fleet_folder / "import.lock"))):
             raise MixresError(f"An earlier mixres is still writing to {storage}. Stop it, and run this again.")
         try:
             with storage.lock("migration"):
-                if _is_old(store := Store(storage)):
+                if is_old(store := Store(storage)):
                     _log.warning("bringing %s up to format %d, which is done once", storage, FORMAT)
                     _migrate(store)
         except OSError as error:
@@ -47,13 +47,13 @@ def open_store(fleet_folder: Path) -> Store:
     return store
 
 
-def _is_old(store: Store) -> bool:
+def is_old(store: Store) -> bool:
     """Return whether the migration has still to finish. Its last step raises the format of the control table."""
     for table in (store.control, store.summaries):
         table.log.refresh()
     if store.control.log.columns:
         return store.control.log.format < FORMAT
-    return store.summaries.log.format < FORMAT or any(store.storage.listing(f"{name}/_delta_log") for name in _RETIRED)
+    return store.summaries.log.format < FORMAT or any(store.storage.listing(f"{name}/_delta_log") for name in RETIRED)
 
 
 def _migrate(store: Store) -> None:
@@ -70,7 +70,7 @@ def _migrate(store: Store) -> None:
             _migrate_annotations(store)
         files = [each for file in store.summaries.log.files() for each in _migrated_summaries(store.summaries, file)]
         _commit(store.summaries, files, anew=True)
-    for name in (*_RETIRED, "migration"):
+    for name in (*RETIRED, "migration"):
         store.storage.delete_folder(name)
     for table in (*store.device_tables, store.control):
         table.delete_strays(table.stray_files())

@@ -14,6 +14,10 @@ from mixres_shared.disk import close_to_others, locked, make_private_folder, syn
 from mixres_shared.errors import MixresError, explain
 from mixres_shared.security import is_loopback
 
+NEXT_STORE = "store.next"
+"""The folder in which a backup's store is built."""
+PREVIOUS_STORE = "store.previous"
+"""The name of a backup's store for the moment in which the next one takes its place."""
 _SETTINGS_FILE = "store.json"
 _S3_URL = re.compile(r"s3://[a-z0-9][a-z0-9.-]+(/(?!\.\.?(/|$))[\w.=-]+)*/?", re.ASCII)
 
@@ -139,8 +143,12 @@ def open_storage(fleet_folder: Path) -> Storage:
         raise MixresError(
             "--fleet is a local folder. Put its store on S3 with `ingest init --store s3://BUCKET/PREFIX`."
         )
-    settings = _read_settings(fleet_folder)
-    return _open_s3(settings) if settings else LocalStorage(fleet_folder / "store")
+    if settings := _read_settings(fleet_folder):
+        return _open_s3(settings)
+    found = [each for each in (fleet_folder / "store", fleet_folder / PREVIOUS_STORE) if each.exists()]
+    if not found and (fleet_folder / NEXT_STORE).exists():
+        raise MixresError(f"{fleet_folder} is a backup that has not finished. Run `ingest backup` to it again.")
+    return LocalStorage(found[0] if found else fleet_folder / "store")
 
 
 def use_s3(fleet_folder: Path, url: str, *, instance_credentials: bool) -> None:
