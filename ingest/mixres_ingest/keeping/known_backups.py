@@ -14,7 +14,6 @@ from typing import Literal, Self
 import pyarrow.compute as pc
 from pydantic import BaseModel, ValidationError
 
-from mixres_ingest.keeping.runs import erase_from_runs
 from mixres_ingest.store.erasures import ASSIGNMENTS, Erasure, Erasures, Kind
 from mixres_ingest.store.migration import open_store
 from mixres_ingest.store.snapshot import take_snapshot
@@ -146,9 +145,7 @@ def erase_from_backup(folder: Path, store: Store, finish: FinishErasures) -> Non
             copy.annotations.append(rows.filter(pc.equal(rows["version"], version)).drop_columns("version"))
     for erasure in missing:
         erasures.add(erasure)
-    if erasures.records:
-        erase_from_runs(folder, erasures.has_either)
-        finish(folder, copy)
+    finish(folder, copy)
 
 
 def erasures_beyond(these: Erasures, those: Erasures) -> list[Erasure]:
