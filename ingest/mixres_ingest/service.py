@@ -25,6 +25,7 @@ from mixres_ingest.fleet.responder import Responder
 from mixres_ingest.fleet.trust.keys import ensure_identity
 from mixres_ingest.fleet.trust.mosquitto import FleetBroker
 from mixres_ingest.keeping.erasure import finish_erasures
+from mixres_ingest.keeping.retention import Retention
 from mixres_ingest.receive.broker import embedded_broker
 from mixres_ingest.receive.inbox import Inbox
 from mixres_ingest.receive.intake import Intake
@@ -150,7 +151,7 @@ class _Service:
         store.sync()
         self._intake = Intake(store)
         self._roster = Roster(storage, worker)
-        self._responder = Responder(Ledger(store.control), self._roster)
+        self._responder = Responder(Ledger(store.control), self._roster, self._intake)
         self._assembler = Assembler(max_bytes=96 * 2**20)
         self._was_connected = True
         self._last_turn = self._last_commit = self._last_refresh = time.monotonic()
@@ -220,7 +221,7 @@ class _Service:
                 self._send_receipt(topic.device, Receipt(status="retry", reason=str(error)[:500]))
 
     def _offer_new_documents(self, *, min_interval: float) -> None:
-        """Send newly signed documents to devices, unless the ledger was read in the last `min_interval` seconds."""
+        """Send new documents and erasures to devices, unless they were read in the last `min_interval` seconds."""
         if time.monotonic() - self._last_refresh >= min_interval:
             self._send(self._responder.refresh())
             self._last_refresh = time.monotonic()
@@ -233,7 +234,6 @@ class _Service:
         began = time.monotonic()
         with suppress(OSError, MixresError):  # a store that is full or away is reported when a batch meets it
             self._offer_new_documents(min_interval=0)
-            self._intake.erasures.refresh()
             self._roster.forget(lambda device: self._intake.erasures.has("device", device))
             self._roster.save()
             self._send(self._responder.steer(lambda: last_sightings(self._storage)))
@@ -252,10 +252,12 @@ class _Service:
     def _run_upkeep(self, ended: threading.Event) -> None:
         """Maintain the store until `ended` is set. It has a thread of its own, so no receipt waits on it."""
         upkeep = Upkeep(store := Store(self._storage))
+        retention = Retention(self._folder, store)
         while not ended.wait(_UPKEEP_SECONDS):
             try:
                 finish_erasures(self._folder, store)
                 self.metrics.merges.inc(upkeep.run())
+                retention.run()
             except (OSError, MixresError, duckdb.Error) as error:
                 _log.warning("cannot maintain the store now: %s", error)
                 ended.wait(60)
@@ -275,6 +277,8 @@ class _Service:
             verb = "rejected a batch" if receipt.status == "rejected" else "asked for a batch again"
             self._warn(device, f"{verb}: {receipt.reason}")
         self._send([(device, "receipt", receipt.encode())])
+        if receipt.erased:
+            self._send(self._responder.on_erased_rows(device))
 
     def _send(self, messages: Iterable[tuple[str, str, bytes]]) -> None:
         """Publish each (device, kind, payload), in parts if it is large. A device asks again for what is not sent."""

@@ -68,7 +68,7 @@ class Page:
             name: each for name, each in last_sightings(self._storage).items() if not erasures.has("device", name)
         }
         names = sorted({*sightings, *totals.summaries, *totals.predictions} - {IMPORTED}, key=natural_order)
-        devices = [{"name": name, **describe_device(name, sightings.get(name), ledger)} for name in names]
+        devices = [{"name": name, **describe_device(name, sightings.get(name), ledger, erasures)} for name in names]
         data = []
         for stream, cells in sorted(totals.cells.items()):
             by_label, by_resolution = Counter[str | None](), Counter[str]()

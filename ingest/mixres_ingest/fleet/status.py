@@ -5,10 +5,13 @@ from datetime import UTC, datetime
 from typing import Any
 
 from mixres_ingest.datasets.catalogue import Catalogue, StoredStream
+from mixres_ingest.fleet.forgetting import devices_yet_to_forget, unconfirmed, unknown
 from mixres_ingest.fleet.ledger import Ledger
 from mixres_ingest.fleet.policies import describe_policies
 from mixres_ingest.fleet.requests import describe_requests
 from mixres_ingest.fleet.rollouts import describe_releases
+from mixres_ingest.store.agents import run_at_once
+from mixres_ingest.store.erasures import Erasures
 from mixres_ingest.store.quarantine import Quarantine
 from mixres_ingest.store.roster import Sighting, last_sightings
 from mixres_ingest.store.snapshot import Snapshot, take_snapshot
@@ -18,14 +21,15 @@ from mixres_shared.picks import natural_order
 
 _OVERDUE_SECONDS = 900
 _CLOCK_SECONDS = 60
+_LOSS_MARK_SECONDS = 7 * 86_400
 _TOTALS = ("windows", "summaries", "wire_bytes", "predictions")
 
 
-def describe_device(name: str, sighting: Sighting | None, ledger: Ledger) -> dict[str, Any]:
+def describe_device(name: str, sighting: Sighting | None, ledger: Ledger, erasures: Erasures) -> dict[str, Any]:
     """Return a device's state as its last heartbeat reports it, as data that JSON can hold.
 
-    `marks` has a sentence for each of "offline", "stalled" and "behind" that applies. `notes` has its refusals, and
-    says if its clock is wrong.
+    `marks` has a sentence for each of "offline", "stalled", "behind", "duplicate", "erasing", "unerased", "restored"
+    and "lost" that applies. `notes` has its refusals, and says if its clock is wrong.
     """
     if sighting is None:
         return {"last_heard": None, "marks": {}, "notes": [], "streams": {}, "releases": {}, "counts": {}}
@@ -51,6 +55,9 @@ def describe_device(name: str, sighting: Sighting | None, ledger: Ledger) -> dic
         lags.append(f"its oldest batch has waited {about_seconds(heartbeat.overdue_seconds)}")
     if lags:
         marks["behind"] = "; ".join(lags)
+    if run_at_once(sighting.agents.values()):
+        marks["duplicate"] = "two agents are running under this name: stop one, or give it a name of its own"
+    marks |= _disagreements(name, sighting, erasures)
 
     offset = None if heartbeat.time is None else round(heartbeat.time - sighting.heard, 1)
     notes = [f"refused {each.kind} {each.number or '?'}: {each.reason}" for each in heartbeat.refusals]
@@ -73,6 +80,23 @@ def describe_device(name: str, sighting: Sighting | None, ledger: Ledger) -> dic
     }
 
 
+def _disagreements(name: str, sighting: Sighting, erasures: Erasures) -> dict[str, str]:
+    """Return the marks that say where a device and the store disagree on what is erased or stored."""
+    heartbeat, marks = sighting.heartbeat, {}
+    if due := ", ".join(str(each.number) for each in unconfirmed(erasures, name, heartbeat.erasures)):
+        marks["erasing"] = f"it has not confirmed erasure {due}" + ("" if heartbeat.agent else ": upgrade its agent")
+    if forgotten := ", ".join(map(str, unknown(erasures, heartbeat.erasures))):
+        marks["unerased"] = (
+            f"it has carried out erasure {forgotten}, which a restored store has forgotten: "
+            "whoever that was must be erased again"
+        )
+    if sighting.missing:
+        marks["restored"] = f"a restored store lacks at least {sighting.missing:,} of the batches that it delivered"
+    if heartbeat.lost_in_restore and time.time() - (sighting.last_loss or 0) < _LOSS_MARK_SECONDS:
+        marks["lost"] = f"a restore has lost {heartbeat.lost_in_restore:,} of its rows, which it no longer has"
+    return marks
+
+
 def _utc(seconds: float) -> str:
     return datetime.fromtimestamp(max(0, int(seconds)), UTC).isoformat()
 
@@ -85,7 +109,7 @@ def fleet_status(store: Store, enrolled: dict[str, bool]) -> dict[str, Any]:
     sightings, ledger = last_sightings(store.storage), Ledger(store.control)
     devices = [
         {"name": name, **totals.get(name, dict.fromkeys(_TOTALS, 0)), "revoked": enrolled.get(name) is False}
-        | describe_device(name, sightings.get(name), ledger)
+        | describe_device(name, sightings.get(name), ledger, erasures)
         for name in sorted({*totals, *sightings, *enrolled}, key=natural_order)
         if not erasures.has("device", name)
     ]
@@ -97,6 +121,10 @@ def fleet_status(store: Store, enrolled: dict[str, bool]) -> dict[str, Any]:
         "raw_bytes": sum(stream["raw_bytes"] for stream in streams),
         "quarantined": len(Quarantine(store.storage).batches()),
         "unfinished_erasures": len(erasures.pending),
+        "unconfirmed_erasures": [
+            {"number": number, "devices": names}
+            for number, names in (devices_yet_to_forget(store.storage, erasures) if erasures.records else {}).items()
+        ],
         "streams": streams,
         "devices": devices,
         "releases": describe_releases(ledger, sightings),

@@ -23,6 +23,7 @@ from mixres_ingest.store.table import Table
 from mixres_shared.errors import MixresError
 from mixres_shared.wire.batch import BatchHeader
 from mixres_shared.wire.control import Receipt
+from mixres_shared.wire.forget import name_digest
 from mixres_shared.wire.message import Damaged, Invalid, NewerFormat, check_digest
 
 _log = logging.getLogger(__name__)
@@ -49,17 +50,24 @@ class _PendingBatch:
 
 
 class Intake:
-    """Takes batches with `offer`, and stores them together with `commit`. Each batch is stored exactly once."""
+    """Takes batches with `offer`, and stores them together with `commit`. Each batch is stored exactly once.
 
-    def __init__(self, store: Store) -> None:
+    A batch can mark its windows as held out only with `heeds_held_out`, so that no device chooses a model's test.
+    """
+
+    def __init__(self, store: Store, *, heeds_held_out: bool = False) -> None:
         self.erasures = Erasures(store)
+        self.erased_subjects: defaultdict[str, set[str]] = defaultdict(set)
+        """For each device, the digests of the erased subjects that its batches have named."""
         self.waiting_bytes = 0
         """Roughly how much memory the batches that await a commit take."""
         self.problem: str | None = None
         """Why the last commit failed, or None if it did not."""
-        self._store = store
+        self._store, self._heeds_held_out = store, heeds_held_out
         self._quarantine = Quarantine(store.storage)
         self._ledgers = {table.name: BatchLedger(store, table) for table in store.device_tables}
+        self._has_dropped_rows = False
+        """Whether this commit has met anyone erased, so that it is worth finding out in which batches."""
         self._waiting: dict[tuple[str, str], _PendingBatch] = {}
 
     def catch_up(self) -> None:
@@ -91,10 +99,9 @@ class Intake:
             batch = open_batch(payload)
             header = batch.header
             if self._ledger_of(header).holds(header.epoch, header.number, digest):
-                is_erased = erased_rows(self.erasures, device, payload).all()
-                return (
-                    _receipt("rejected", digest, header, _ERASED) if is_erased else _receipt("stored", digest, header)
-                )
+                if (is_erased := self._erased_rows(device, payload)).all():
+                    return _receipt("rejected", digest, header, _ERASED, erased=True)
+                return _receipt("stored", digest, header, erased=is_erased.any())
             rows = read_rows(batch)
         except (Damaged, NewerFormat) as error:
             return _receipt("retry", digest, header, error)
@@ -109,8 +116,8 @@ class Intake:
         """Check and store the batches that are waiting, in one commit for each table, and return their receipts."""
         alike = defaultdict(list)
         for each in self._waiting.values():
-            alike[each.header.table, each.header.stream, *each.rows.column_names].append(each)
-        self._waiting, self.waiting_bytes = {}, 0
+            alike[each.header.table, each.header.stream, each.header.held_out, *each.rows.column_names].append(each)
+        self._waiting, self.waiting_bytes, self._has_dropped_rows = {}, 0, False
         receipts: Receipts = []
         checked = [pair for group in alike.values() for pair in self._check(group, receipts)]
         batches = [each for group, _ in checked for each in group]
@@ -160,7 +167,8 @@ class Intake:
             )
             for each in group
         ]
-        yield group, stored_rows(first.header.table, rows, first.header.stream, senders)
+        held_out = self._heeds_held_out and first.header.held_out
+        yield group, stored_rows(first.header.table, rows, first.header.stream, senders, held_out=held_out)
 
     def _append(self, table: Table, batches: list[_PendingBatch], rows: pa.Table) -> None:
         """Commit the rows that checked batches have for a table."""
@@ -175,11 +183,14 @@ class Intake:
             self.erasures.refresh()
             if held := [each.digest for each in batches if ledger.is_recent(each.digest)]:
                 rows = rows.filter(pc.invert(pc.is_in(rows["digest"], pa.array(held))))
+            offered = rows
             for each in batches if self.erasures.records else ():
                 if (maker := each.header.device or each.device) != each.device:  # its spool was copied
                     is_own = pc.equal(rows["digest"], each.digest).to_numpy().astype(bool)
                     rows = rows.filter(~(is_own & self.erasures.mask(_as_from(maker, rows))))
-            return self.erasures.without(rows)
+            rows = self.erasures.without(rows)
+            self._has_dropped_rows |= rows is not offered
+            return rows
 
         table.append(rows, revise)
         ledger.catch_up()
@@ -190,21 +201,31 @@ class Intake:
 
     def _outcome(self, batch: _PendingBatch) -> Receipt:
         """Return a batch's receipt after a commit. It counts as stored only if it was read back from the store."""
+        erased = self._has_dropped_rows and self._erased_rows(batch.device, batch.payload).any()
         if self._ledger_of(batch.header).is_recent(batch.digest):
-            return _receipt("stored", batch.digest, batch.header)
-        if erased_rows(self.erasures, batch.device, batch.payload).any():
-            return _receipt("rejected", batch.digest, batch.header, _ERASED)
+            return _receipt("stored", batch.digest, batch.header, erased=erased)
+        if erased:
+            return _receipt("rejected", batch.digest, batch.header, _ERASED, erased=True)
         return _receipt("retry", batch.digest, batch.header, _CANNOT_WRITE)
+
+    def _erased_rows(self, device: str, payload: bytes) -> Mask:
+        """Return what `erased_rows` does, and note whom the batch names, so that its device can be told."""
+        if (is_erased := erased_rows(self.erasures, device, payload)).any():
+            with suppress(MixresError, pa.ArrowException, UnicodeDecodeError, KeyError):
+                names = read_rows(open_batch(payload))["subject"].unique().drop_null().to_pylist()
+                erased = (name for name in names if self.erasures.has("subject", name))
+                self.erased_subjects[device].update(name_digest("subject", name) for name in erased)
+        return is_erased
 
     def _reject(self, device: str, payload: bytes, digest: str, header: BatchHeader | None, why: Invalid) -> Receipt:
         """Quarantine an invalid batch and return its receipt. One that holds an erased person's data is not kept."""
         try:
             self.erasures.refresh()
-            if not erased_rows(self.erasures, device, payload).any():
+            if not (erased := self._erased_rows(device, payload).any()):
                 self._quarantine.keep(device, digest, payload, str(why))
         except (OSError, MixresError):
             return _receipt("retry", digest, header, "ingest cannot write its quarantine")
-        return _receipt("rejected", digest, header, why)
+        return _receipt("rejected", digest, header, why, erased=erased)
 
 
 def erased_rows(erasures: Erasures, device: str, payload: bytes) -> Mask:
@@ -224,11 +245,14 @@ def _as_from(device: str, rows: pa.Table) -> pa.Table:
     return pa.table({name: rows[name] for name in WHOSE} | {"device": names, "subject": pc.coalesce(subjects, names)})
 
 
-def _receipt(status: _Status, digest: str | None, header: BatchHeader | None, reason: object = None) -> Receipt:
+def _receipt(
+    status: _Status, digest: str | None, header: BatchHeader | None, reason: object = None, *, erased: object = False
+) -> Receipt:
     return Receipt(
         status=status,
         batch=digest,
         epoch=header.epoch if header else None,
         number=header.number if header else None,
         reason=str(reason)[:500].encode(errors="replace").decode() if reason else None,
+        erased=True if erased else None,
     )

@@ -9,11 +9,13 @@ from contextlib import suppress
 
 from pydantic import BaseModel, ValidationError
 
+from mixres_ingest.store.agents import Agent, merge_agents, patience_seconds
 from mixres_ingest.store.storage import Storage
 from mixres_shared.errors import MixresError
 from mixres_shared.names import check_name
 from mixres_shared.picks import Pick
 from mixres_shared.wire.control import Heartbeat
+from mixres_shared.wire.forget import name_digest, short_digest
 
 MAX_DEVICES = 200_000
 _FOLDER = "roster"
@@ -25,16 +27,23 @@ class Sighting(BaseModel):
     heard: float
     """When the heartbeat arrived, in seconds since 1970 by ingest's clock."""
     heartbeat: Heartbeat
+    agents: dict[str, Agent] = {}
+    """The agents that have lately been heard under the device's name, by their ids."""
+    missing: int = 0
+    """How many of the batches that the device has just claimed as stored the store lacks."""
+    last_loss: float | None = None
+    """When the device last reported that a restore had lost more of its rows."""
 
     @property
     def is_online(self) -> bool:
         """Whether the device is running and its heartbeats come on time, allowing for one that is lost."""
-        return not self.heartbeat.stopping and time.time() - self.heard < 2.5 * self.heartbeat.every + 2
+        return not self.heartbeat.stopping and time.time() - self.heard < patience_seconds(self.heartbeat)
 
 
 class _File(BaseModel):
     format: int = 1
     devices: dict[str, Sighting] = {}
+    erased: dict[str, int] = {}
 
 
 class Roster:
@@ -45,27 +54,39 @@ class Roster:
         self._name = f"{_FOLDER}/{worker}.json"
         self._is_saved = True
         self.devices: dict[str, Sighting] = {}
+        self.erased: dict[str, int] = {}
+        """All that is kept of an erased device: by its name's digest, the number of that erasure once it confirms."""
         with suppress(FileNotFoundError, ValidationError):  # the next heartbeats fill it again
-            self.devices = _File.model_validate_json(storage.read(self._name)).devices
+            saved = _File.model_validate_json(storage.read(self._name))
+            self.devices, self.erased = saved.devices, saved.erased
 
-    def note(self, device: str, heartbeat: Heartbeat) -> None:
+    def note(self, device: str, heartbeat: Heartbeat, *, missing: int = 0) -> None:
         """Record a heartbeat that has just arrived. If the roster is full, drop the device that is longest silent."""
-        self.devices.pop(device, None)
-        self.devices[device] = Sighting(heard=time.time(), heartbeat=heartbeat)
+        now = time.time()
+        before = self.devices.pop(device, None) or Sighting(heard=now, heartbeat=Heartbeat())
+        self.devices[device] = Sighting(
+            heard=now,
+            heartbeat=heartbeat.model_copy(update={"stored": {}}) if heartbeat.stored else heartbeat,
+            agents=merge_agents(before.agents, {heartbeat.agent: Agent.of(heartbeat, now)} if heartbeat.agent else {}),
+            missing=before.missing if heartbeat.stopping else missing,
+            last_loss=now if heartbeat.lost_in_restore > before.heartbeat.lost_in_restore else before.last_loss,
+        )
         if len(self.devices) > MAX_DEVICES:
             del self.devices[next(iter(self.devices))]
         self._is_saved = False
 
     def forget(self, is_erased: Callable[[str], bool]) -> None:
-        """Drop every device for whose name `is_erased` returns true."""
+        """Drop every device for whose name `is_erased` returns true, and note whether it has confirmed that."""
         for device in list(filter(is_erased, self.devices)):
-            del self.devices[device]
+            digest, confirmed = name_digest("device", device), self.devices.pop(device).heartbeat.erasures
+            self.erased[digest] = confirmed.get(short_digest(digest), 0)
             self._is_saved = False
 
     def save(self) -> None:
         """Write the roster if it has changed. The file is not synced, since later heartbeats can fill it again."""
         if not self._is_saved:
-            self._storage.write(self._name, _File(devices=self.devices).model_dump_json().encode(), durable=False)
+            content = _File(devices=self.devices, erased=self.erased).model_dump_json()
+            self._storage.write(self._name, content.encode(), durable=False)
             self._is_saved = True
 
 
@@ -76,9 +97,14 @@ def all_rosters(storage: Storage) -> list[Roster]:
 
 
 def last_sightings(storage: Storage) -> dict[str, Sighting]:
-    """Return each device's latest heartbeat, whichever worker heard it."""
+    """Return each device's latest heartbeat, whichever worker heard it, with the agents that any has heard."""
     sightings = [pair for roster in all_rosters(storage) for pair in roster.devices.items()]
-    return dict(sorted(sightings, key=lambda pair: pair[1].heard))
+    latest: dict[str, Sighting] = {}
+    for device, sighting in sorted(sightings, key=lambda pair: pair[1].heard):
+        if device in latest:
+            sighting.agents = merge_agents(latest[device].agents, sighting.agents)
+        latest[device] = sighting
+    return latest
 
 
 class KnownDevices:

@@ -131,6 +131,11 @@ class Heartbeat(Message):
     audit: _Short | None = None
     """A token for the answer to repeat. It says that `stored` has all the batches that the device remembers."""
 
+    @property
+    def lost_in_restore(self) -> int:
+        """How many rows of all kinds a restored store lacks, and the device could not send again."""
+        return sum(count for name, count in self.counts.items() if name.startswith("lost_in_restore"))
+
     def refusal(self, payload_fingerprint: str) -> Refusal | None:
         """Return the device's refusal of the payload with this fingerprint, if it reports one."""
         return next((each for each in self.refusals if each.payload == payload_fingerprint), None)

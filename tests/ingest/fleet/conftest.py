@@ -2,6 +2,7 @@ import pytest
 
 from mixres_ingest.fleet.ledger import Ledger
 from mixres_ingest.fleet.responder import Responder
+from mixres_ingest.receive.intake import Intake
 from mixres_ingest.store.roster import Roster, last_sightings
 from mixres_shared.wire.control import Heartbeat, Refusal, StreamState
 
@@ -13,7 +14,7 @@ class Field:
 
     def __init__(self, store):
         self.store, self.ledger, self.roster = store, Ledger(store.control), Roster(store.storage, "worker")
-        self.responder = Responder(self.ledger, self.roster)
+        self.responder = Responder(self.ledger, self.roster, Intake(store))
         for name in NAMES:
             self.hear(name)
 
