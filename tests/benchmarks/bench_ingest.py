@@ -19,7 +19,7 @@ import numpy as np
 import pyarrow as pa
 
 from benchmarks.mqtt_packets import CONNECT, PUBLISH, SUBACK, SUBSCRIBE, after_topic, packet, take_packets, text
-from making import EPOCH, SENSOR
+from making import SENSOR
 from mixres_ingest.store.storage import open_storage
 from mixres_ingest.store.store import Store
 from mixres_shared import synthetic
@@ -51,6 +51,30 @@ client.subscribe("mixres/default/up/+/batch")
 client.loop_forever()
 print((len(times) - 1) / (times[-1] - times[0]))
 """
+FLOOR_SUBSCRIBER = """
+import os, sys, time
+import pyarrow as pa, pyarrow.parquet as pq
+from paho.mqtt.client import CallbackAPIVersion, Client
+times, group, client = [], [], Client(CallbackAPIVersion.VERSION2)
+def on_message(_, __, message):
+    times.append(time.perf_counter())
+    group.append(pq.ParquetFile(pa.BufferReader(message.payload)).read(use_threads=False))
+    is_last = len(times) == int(sys.argv[2])
+    if is_last or times[-1] - times[-len(group)] > 0.25:
+        with open(f"{sys.argv[3]}/{len(times)}.parquet", "wb") as file:
+            pq.write_table(pa.concat_tables(group).combine_chunks(), file, compression="zstd")
+            file.flush()
+            os.fsync(file.fileno())
+        group.clear()
+    if is_last:
+        client.disconnect()
+client.on_message, client.on_subscribe = on_message, lambda *_: print(flush=True)
+client.connect("127.0.0.1", int(sys.argv[1]))
+client.subscribe("mixres/default/up/+/batch")
+client.loop_forever()
+print(len(times) / (time.perf_counter() - times[0]))
+"""
+"""The least that any ingest must do: it checks nothing, recognises no repeat, keeps no log and sends no receipt."""
 
 
 def template(wearer, seconds):
@@ -66,7 +90,9 @@ def template(wearer, seconds):
         for index, (label, piece) in enumerate(pieces)
     ]
     rows = pa.table(summary_rows(default_resolution(SENSOR).summarise(windows, SENSOR)))
-    payload = encode_batch(BatchHeader(table="summaries", epoch=EPOCH, number=_FIRST_NUMBER, stream=SENSOR), rows)
+    payload = encode_batch(
+        BatchHeader(table="summaries", epoch=f"{wearer:016x}", number=_FIRST_NUMBER, stream=SENSOR), rows
+    )
     return payload.replace(check_digest(payload).encode(), b"0" * 32), count
 
 
@@ -138,16 +164,16 @@ class Devices:
         return len(prepared) / (time.perf_counter() - began), waits
 
 
-def bare_rate(devices, port, prepared):
-    """Return the batches a second that a paho subscriber receives when it does nothing with them."""
-    command = [sys.executable, "-c", BARE_SUBSCRIBER, str(port), str(len(prepared))]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as subscriber:
+def rate_of(subscriber, devices, port, prepared, folder):
+    """Return the batches a second that one of the plain subscribers takes, when they are all sent at once."""
+    command = [sys.executable, "-c", subscriber, str(port), str(len(prepared)), folder]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         try:
-            subscriber.stdout.readline()
+            process.stdout.readline()
             devices.blast(prepared)
-            return float(subscriber.communicate(timeout=120)[0])
+            return float(process.communicate(timeout=120)[0])
         finally:
-            subscriber.kill()
+            process.kill()
 
 
 @contextmanager
@@ -183,7 +209,7 @@ def main(folder, seconds):
     settings, fleet, peaks = "allow_anonymous true\nmax_queued_messages 1000000", folder / "fleet", []
     with Mosquitto(folder, settings) as broker, closing(Devices(broker.port, seconds)) as devices:
         first = devices.prepare(ROUND_BATCHES)
-        bare = bare_rate(devices, broker.port, first)
+        bare = rate_of(BARE_SUBSCRIBER, devices, broker.port, first, folder)
         with ingest(broker, fleet, peaks):
             rate = devices.deliver(first)[0]
         shutil.copytree(fleet, folder / "one-round")
@@ -191,20 +217,23 @@ def main(folder, seconds):
             waits = devices.deliver(devices.prepare(ROUND_BATCHES), rate / 2)[1]
             for _ in range(8):
                 print(f"{devices.deliver(devices.prepare(ROUND_BATCHES))[0]:,.0f} batches a second", file=sys.stderr)
-        # A machine's speed drifts, so the small store and the large one take turns.
-        seconds_taken = [0, 0]
+        # A machine's speed drifts, so the floor, the small store and the large one take turns.
+        seconds_taken, floor_seconds = [0, 0], 0
         for turn in range(TURNS):
+            floor_seconds += 1 / rate_of(FLOOR_SUBSCRIBER, devices, broker.port, first, folder)
             for side, each in enumerate((shutil.copytree(folder / "one-round", folder / f"copy-{turn}"), fleet)):
                 with ingest(broker, each, peaks):
-                    seconds_taken[side] += 1 / devices.deliver(devices.prepare(ROUND_BATCHES // 2))[0]
+                    seconds_taken[side] += 1 / devices.deliver(devices.prepare(ROUND_BATCHES))[0]
     log = Store(open_storage(fleet)).summaries.log
     log.refresh()
-    windows = (10 + TURNS // 2) * ROUND_BATCHES * devices.windows
+    windows = (10 + TURNS) * ROUND_BATCHES * devices.windows
     assert sum(file.rows for file in log.files()) == windows
 
     figures = {
-        "throughput_ratio": round(rate / bare, 3),
-        "stored_per_s": round(rate),
+        "floor_ratio": round(floor_seconds / seconds_taken[0], 2),
+        "throughput_ratio": round(TURNS / seconds_taken[0] / bare, 3),
+        "stored_per_s": round(TURNS / seconds_taken[0]),
+        "floor_per_s": round(TURNS / floor_seconds),
         "bare_per_s": round(bare),
         "receipt_p99_s": round(np.percentile(waits, 99), 2),
         "rss_mb": round(max(peaks)),

@@ -14,13 +14,13 @@ import pyarrow as pa
 
 from mixres_ingest.datasets.catalogue import Catalogue
 from mixres_ingest.datasets.diary import Diary, Entry, read_diary
+from mixres_ingest.store.annotator import SLACK_US
 from mixres_ingest.store.snapshot import Snapshot, refresh_index, take_snapshot
 from mixres_ingest.store.store import Store
 from mixres_shared.annotation import LABEL, Value
 from mixres_shared.errors import MixresError
 from mixres_shared.picks import natural_order
 
-_SLACK_US = 1000
 _ALIKE = 0.85
 _MOST_LABELS_COMPARED = 500
 _LONGEST_CODE_LETTERS = 2
@@ -158,8 +158,8 @@ def _match(snapshot: Snapshot, diary: Diary, column: str, stream: str | None, re
                 lasts = group["length"] * periods[group["definition"]]
                 if diary.target == LABEL or diary.assigns_devices:
                     since, until = (
-                        since - _SLACK_US,
-                        until - (_SLACK_US if diary.assigns_devices else lasts - _SLACK_US),
+                        since - SLACK_US,
+                        until - (SLACK_US if diary.assigns_devices else lasts - SLACK_US),
                     )
                 else:
                     since, until = since - lasts + 1, np.maximum(until, since + 1)

@@ -40,7 +40,10 @@ def read_predictions(snapshot: Snapshot, devices: Collection[str] | None = None)
     where = {"source": ["model"], "target": [LABEL]} | ({} if devices is None else {"device": list(devices)})
     rows = snapshot.store.annotations.read([*_COLUMNS, "label"], where, version=snapshot.version.annotations)
     rows = snapshot.erasures.without(rows.rename_columns({"label": "prediction"}))
-    rows = snapshot.annotate(rows.filter(pc.is_valid(rows["prediction"]))).drop_columns("annotations")
+    rows = snapshot.indexer.annotate(rows.filter(pc.is_valid(rows["prediction"]))).drop_columns(
+        ["annotations", "end_us"]
+    )
+    rows = rows.cast(pa.schema([each.with_type(getattr(each.type, "value_type", each.type)) for each in rows.schema]))
     periods = {key: 1 / each.rate_hz if each.rate_hz else 0.0 for key, each in snapshot.store.definitions().items()}
     places = pc.index_in(rows["definition"], pa.array(periods, pa.string()))
     return rows.append_column("period", pa.array(periods.values(), pa.float64()).take(places))

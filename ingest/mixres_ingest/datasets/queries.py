@@ -71,10 +71,11 @@ def _define_views(snapshot: Snapshot, *, with_annotations: bool) -> None:
     )
     if with_annotations:
         _define_annotations(snapshot)
-    # While an erasure is unfinished, the totals still have its names.
-    sql.run(
-        "DROP TABLE totals; DROP VIEW counted; DROP VIEW saved; DROP VIEW IF EXISTS known; DROP VIEW IF EXISTS news"
-    )
+    # What the snapshot worked with may still have the names of an unfinished erasure.
+    kept = ["streams", "summaries", "windows", "indexed", "annotations", "stored_annotations", "worn", "rates"]
+    query = "SELECT table_name, table_type FROM information_schema.tables WHERE NOT list_contains($kept, table_name)"
+    for name, kind in sql.tuples(query, kept=kept):
+        sql.run(f"DROP {'VIEW' if kind == 'VIEW' else 'TABLE'} {name}")
 
 
 def _define_annotations(snapshot: Snapshot) -> None:

@@ -5,6 +5,8 @@ from every reader. `finish_erasures` then deletes them. It needs only the record
 writes to the store finishes an erasure that was cut short.
 """
 
+import json
+import logging
 import unicodedata
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,6 +18,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mixres_ingest.keeping.exports import exports_with
+from mixres_ingest.keeping.known_backups import erase_from_backups, is_in_backups
+from mixres_ingest.keeping.runs import erase_from_runs
 from mixres_ingest.receive.intake import erased_rows
 from mixres_ingest.store.batch_ledger import record_batches
 from mixres_ingest.store.erasures import ASSIGNMENTS, ERASED, LAST_START, WHOSE, Erasure, Erasures, Kind, digest
@@ -28,6 +32,7 @@ from mixres_ingest.store.table import Change, Table, patiently
 from mixres_shared.annotation import SUBJECT
 from mixres_shared.errors import MixresError
 
+_log = logging.getLogger(__name__)
 _ANNOTATED = [*WHOSE, "until", "target", "source"]
 
 
@@ -39,8 +44,14 @@ class Erased:
     predictions: int = 0
     diary_rows: int = 0
     quarantined: int = 0
+    devices: list[str] = field(default_factory=list)
+    """The devices that have yet to confirm that they have forgotten someone erased."""
+    models: list[str] = field(default_factory=list)
+    """The runs, and any releases of them, whose models have trained on someone who is erased."""
     exports: list[str] = field(default_factory=list)
     """The paths of exports that hold their data."""
+    backups: list[str] = field(default_factory=list)
+    """The paths of the backups from which they were erased too."""
     warnings: list[str] = field(default_factory=list)
 
 
@@ -66,16 +77,19 @@ def erase(fleet_folder: Path, store: Store, kind: Kind, name: str, *, untimed: s
     result.quarantined = sum(erasure in erasures.concerning(device_of(each)) for each in batches)
     is_found = any((result.summaries, result.predictions, result.diary_rows, result.quarantined, erasure.devices))
     is_heard = kind == "device" and any(name in roster.devices for roster in all_rosters(store.storage))
-    if not (is_found or is_heard or is_known):
+    if not (is_found or is_heard or is_known or is_in_backups(store, kind, name)):
         raise MixresError(f"The store has no {kind} {name!r}. Nothing was erased.")
+    result.models = _models(fleet_folder, snapshot, kind, name)
     if not dry_run:
         if is_found or not is_known:
             Erasures(store).add(erasure)
         finish_erasures(fleet_folder, store)
+    reach = erase_from_backups(fleet_folder, store, finish_in_backup, dry_run=dry_run)
+    result.backups, result.warnings = reach.backups, [*result.warnings, *reach.warnings]
     return result
 
 
-def finish_erasures(fleet_folder: Path, store: Store) -> None:
+def finish_erasures(fleet_folder: Path, store: Store, *, with_backups: bool = True) -> None:
     """Delete all that is left of anyone whose erasure has been recorded, and has not been finished."""
     if not (erasures := Erasures(store)).pending:
         return
@@ -97,7 +111,38 @@ def finish_erasures(fleet_folder: Path, store: Store) -> None:
         for roster in all_rosters(store.storage):
             roster.forget(lambda device: erasures.has("device", device))
             roster.save()
+        erase_from_runs(fleet_folder, erasures.has_either, also=_released_runs(store))
+        if with_backups:
+            for warning in erase_from_backups(fleet_folder, store, finish_in_backup).warnings:
+                _log.warning("%s", warning)
         erasures.finish(pending)
+
+
+def finish_in_backup(folder: Path, store: Store) -> None:
+    """Finish the erasures of a backup, without going on to the backups that its own store knows of."""
+    finish_erasures(folder, store, with_backups=False)
+
+
+def _released_runs(store: Store) -> dict[Path, list[int]]:
+    """Return the folder of each run that has been released, with the numbers of its releases."""
+    runs = {row["number"]: json.loads(row["document"]).get("run") for row in store.records("rollout")}
+    return {Path(run).resolve(): [each for each in runs if runs[each] == run] for run in runs.values() if run}
+
+
+def _models(fleet_folder: Path, snapshot: Snapshot, kind: Kind, name: str) -> list[str]:
+    """Describe the models that have trained on someone erased.
+
+    A run knows its subjects by the names that they had then, so all names that their recordings have borne count.
+    """
+    query = f"""
+        SELECT DISTINCT unnest([nfc_normalize(named), if({kind} = $name, subject, NULL)]) FROM totals
+        WHERE recording IN (SELECT recording FROM totals WHERE {kind} = $name)
+    """
+    names, released = {name, *snapshot.sql.column(query, name=name)}, _released_runs(snapshot.store)
+    runs = erase_from_runs(
+        fleet_folder, lambda each: unicodedata.normalize("NFC", each) in names, dry_run=True, also=released
+    )
+    return [", ".join([str(run), *(f"release {each}" for each in released.get(run.resolve(), ()))]) for run in runs]
 
 
 def _plan(snapshot: Snapshot, kind: Kind, name: str, untimed: str | None, warnings: list[str]) -> Erasure:

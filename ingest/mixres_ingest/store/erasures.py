@@ -131,7 +131,7 @@ class Erasures:
 
     def among(self, kind: Kind, names: pa.ChunkedArray) -> Mask:
         """Return a mask that is true for each name that has been erased."""
-        return _is_in(names, [name for name in names.unique().drop_null().to_pylist() if self.has(kind, name)])
+        return _is_in(names, [name for name in names.unique().to_pylist() if name and self.has(kind, name)])
 
     def mask(self, rows: pa.Table) -> Mask:
         """Return a mask that is true for each row of anyone who is erased. The rows need the columns `WHOSE`.
@@ -201,7 +201,9 @@ def _digest(kind: Kind, name: str) -> str:
 def _is_in(column: pa.ChunkedArray, values: list[str] | list[int]) -> Mask:
     if not values:
         return np.zeros(len(column), bool)
-    return np.array(pc.is_in(column, pa.array(values, column.type)).to_numpy(), bool)
+    return np.array(
+        pc.is_in(column, pa.array(values, getattr(column.type, "value_type", column.type))).to_numpy(), bool
+    )
 
 
 def _in_recordings(rows: pa.Table, erasure: Erasure) -> Mask:

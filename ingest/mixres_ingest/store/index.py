@@ -27,6 +27,8 @@ TOTALS_FILE = f"{FOLDER}/totals.parquet"
 _RULES = 1
 """Raise this when the `.sql` files change what they compute, so that an index of the old rules is not used."""
 
+WORDS = pa.dictionary(pa.int32(), pa.string())
+"""The type in which the index is computed, for text that has few distinct values."""
 _TEXT, _INTEGER = pa.string(), pa.int64()
 _ANNOTATION = {"target": _TEXT, "label": _TEXT, "tags": pa.list_(_TEXT), "value": pa.float64(), "source": _TEXT}
 COPIES = pa.schema(
@@ -111,7 +113,8 @@ class Index:
 
 def write_index_file(storage: Storage, copies: pa.Table) -> str:
     """Write the rows that describe one file of summaries, and return their file's name, which ends in a checksum."""
-    content = to_parquet(copies.cast(COPIES)).to_pybytes()
+    # The cast drops dictionaries, which would also put the names in other files into this one.
+    content = to_parquet(copies.select(COPIES.names).cast(COPIES)).to_pybytes()
     storage.write(name := f"{FOLDER}/{uuid.uuid4().hex}{_ending(content)}", content, durable=False)
     return name
 

@@ -1,17 +1,19 @@
 """Computing the index at one version: which of its files are stale, and what takes their place.
 
-The rules themselves are in `copies.sql`, `annotated.sql` and `stale.sql`. This module feeds them a few files at a time.
+The rules themselves are in `stale.sql`, `copies.sql` and `annotator`. This module feeds them a few files at a time.
 """
 
 from collections.abc import Collection, Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from mixres_ingest.store.annotator import annotate, patched, run_starts
 from mixres_ingest.store.erasures import WHOSE, Erasures
-from mixres_ingest.store.index import COPIES, TOTALS, Index, Version, write_index_file
+from mixres_ingest.store.index import TOTALS, Index, Version, write_index_file
 from mixres_ingest.store.sql import Sql, script
 from mixres_ingest.store.storage import Storage
 from mixres_ingest.store.store import NOT_MODELS, Store
@@ -22,8 +24,8 @@ _GROUP_ROWS = 400_000
 """Files are indexed in groups of about this many rows, which bounds the memory that it takes."""
 _DESCRIBING = ["stream", "definition", "length", "fields", "missing", "clipped", "resolution", "held_out"]
 _STORED = [*WHOSE, *_DESCRIBING, "edition", "wire_bytes", "version", "steps"]
-_COUNTED_BY = ", ".join(TOTALS.names[: TOTALS.names.index("summaries")])
-_FORMS = pa.schema({"definition": pa.string(), "form": pa.int64(), "period_us": pa.float64()})
+_TEXTS = ["device", "subject", "stream", "definition", "fields", "resolution"]
+_COUNTED_BY = TOTALS.names[: TOTALS.names.index("summaries")]
 
 
 class Indexer:
@@ -34,12 +36,6 @@ class Indexer:
         """The files that hold summaries at this version, by name."""
         self._store, self._version, self._erasures, self._sql = store, version, erasures, sql
         self._definitions = store.definitions()
-        forms = {stream.form: number for number, stream in enumerate(self._definitions.values())}
-        rows = [
-            {"definition": key, "form": forms[stream.form], "period_us": 1e6 / (stream.rate_hz or float("inf"))}
-            for key, stream in self._definitions.items()
-        ]
-        self._forms = pa.Table.from_pylist(rows, _FORMS)
         sql.run(script("macros"))
 
     def update(self, saved: Index, into: Storage) -> Index:
@@ -52,30 +48,16 @@ class Indexer:
     def compute(self, files: Collection[str], into: Storage) -> Iterator[pa.Table]:
         """Write the index of some files of summaries, and yield their totals. `update` must have been called."""
         for group in self._groups(files):
-            self._rank_copies(group)
-            self.annotate()
-            query = f"SELECT {', '.join(COPIES.names)} FROM annotated WHERE rank > 0 AND file = $file ORDER BY row"
-            written = [write_index_file(into, self._sql.read(query, file=file)) for file in group]
-            totals = self._sql.read(
-                f"""
-                SELECT {_COUNTED_BY},
-                    count(*) FILTER (is_current) AS summaries, count(rank) AS copies,
-                    count(*) FILTER (rank = 1) AS windows, sum(if(rank = 1, length, 0))::BIGINT AS samples,
-                    sum(if(is_current, wire_bytes, 0))::BIGINT AS wire_bytes, 0 AS predictions,
-                    first_sample(edition, start) AS first_sample, end_sample(edition, start, length) AS end_sample,
-                    epoch_us(min(time)) AS first_us, max(end_us) AS end_us
-                FROM annotated JOIN written USING (file)
-                GROUP BY {_COUNTED_BY}
-                """,
-                written=pa.table({"file": group, "index_file": written}),
-            )
-            self._sql.run("DROP TABLE copies; DROP TABLE annotated")
-            yield totals.cast(TOTALS)
+            rows = self.annotate(self._ranked_copies(group))
+            ends = np.searchsorted(rows["id"].to_numpy(), np.cumsum([self.files[name].rows for name in group]))
+            parts = (rows[first:end] for first, end in pairwise([0, *ends]))
+            written = [write_index_file(into, each.filter(pc.is_valid(each["rank"]))) for each in parts]
+            yield self._totals(rows, pa.table({"file": group, "index_file": written}))
 
-    def annotate(self) -> None:
-        """Make the table `annotated` from the table `copies`, which needs the columns that `annotated.sql` reads."""
-        recordings = self._sql.column("SELECT DISTINCT recording FROM copies")
-        self._sql.run(script("annotated"), known=self.known({"recording": [None, *recordings]}), forms=self._forms)
+    def annotate(self, rows: pa.Table) -> pa.Table:
+        """Return windows with their subject, label and annotations at this version. `annotator` says what they need."""
+        known = self.known({"recording": [None, *rows["recording"].unique().to_pylist()]})
+        return annotate(self._sql, rows, known, self._definitions)
 
     def known(self, where: dict[str, Collection[Any]]) -> pa.Table:
         """Return the annotations of people and diaries that are there at this version, and that pass a filter."""
@@ -124,8 +106,8 @@ class Indexer:
         )
         return changed | (self.files.keys() & touched)
 
-    def _rank_copies(self, group: list[str]) -> None:
-        """Make the table `copies` of some files' rows, in view of all other rows that may be of the same windows."""
+    def _ranked_copies(self, group: list[str]) -> pa.Table:
+        """Return some files' rows with their ranks, in view of all other rows that may be of the same windows."""
         rivals = self._sql.rows(
             """
             SELECT other.file, list(DISTINCT other.recording) AS recordings
@@ -140,37 +122,60 @@ class Indexer:
         for rival in (each for each in rivals if each["file"] in self.files):
             rows = self._read([rival["file"]], _STORED)
             parts.append(rows.filter(pc.is_in(rows["recording"], pa.array(rival["recordings"], pa.int64()))))
-        rows = pa.concat_tables(parts)
-        rows = rows.append_column("is_wanted", pa.array(np.arange(len(rows)) < len(parts[0])))
+        rows = pa.concat_tables(parts).unify_dictionaries().combine_chunks()
+        rows = rows.append_column("id", pa.array(np.arange(len(rows))))
         rows = rows.append_column("is_erased", pa.array(self._erasures.mask(rows)))
         if pc.max(rows["version"]).as_py() > self._version.summaries:
             rows = rows.filter(pc.less_equal(rows["version"], self._version.summaries))
-        self._sql.run(script("copies"), stored=rows, grades=self._grades(rows), forms=self._forms)
-        self._sql.run("DROP VIEW stored")
+        unusual = self._sql.read(script("copies"), stored=rows, grades=self._grades(rows))
+        columns = {name: rows[name] for name in rows.column_names} | {
+            "sender": rows["device"],
+            "named": rows["subject"],
+        }
+        for name, usual in (("rank", pa.scalar(1, pa.int32())), ("is_current", True)):
+            columns[name] = pa.chunked_array([pa.repeat(usual, len(rows))])
+        places = rows["id"].to_numpy().searchsorted(unusual["id"].to_numpy())
+        columns |= {name: patched(columns[name], places, unusual[name]) for name in unusual.column_names[1:]}
+        return pa.table(columns)[: rows["id"].to_numpy().searchsorted(len(parts[0]))]
 
     def _grades(self, rows: pa.Table) -> pa.Table:
         """Return what `copies.sql` needs to know of each pair of a definition and a resolution in the rows."""
-        grades = []
-        for definition, text in self._sql.tuples("SELECT DISTINCT definition, resolution FROM stored", stored=rows):
-            resolution = parse_resolution(text)
-            is_full, size, precision = resolution.fineness(self._definitions[definition])
-            grades.append(
-                {"definition": definition, "resolution": text, "is_full": is_full, "size": size, "precision": precision}
-                | {"is_exact": resolution.quantiser == Exact()}
-            )
+        pairs, grades = rows.select(["definition", "resolution"]), []
+        for pair in pairs.group_by(pairs.column_names).aggregate([]).to_pylist():
+            stream, resolution = self._definitions[pair["definition"]], parse_resolution(pair["resolution"])
+            fineness = dict(zip(("is_full", "size", "precision"), resolution.fineness(stream), strict=True))
+            grades.append(pair | fineness | {"form": stream.form, "is_exact": resolution.quantiser == Exact()})
         return pa.Table.from_pylist(grades)
+
+    def _totals(self, rows: pa.Table, index_files: pa.Table) -> pa.Table:
+        """Count annotated rows. Neighbours are mostly alike, so they are first counted by run, which is quicker."""
+        keys = [name for name in _COUNTED_BY if name != "index_file"]
+        firsts = run_starts(rows, keys)
+        counted = rows.select(["is_current", "rank", "start", "length", "wire_bytes", "edition", "time", "end_us"])
+        runs = np.arange(len(firsts)).repeat(np.diff(firsts, append=len(rows)))
+        return (
+            self._sql.read(
+                script("totals"),
+                counted=counted.append_column("run", pa.array(runs)),
+                runs=rows.select(keys).take(firsts).append_column("run", pa.array(runs[firsts])),
+                index_files=index_files,
+            )
+            .select(TOTALS.names)
+            .cast(TOTALS)
+        )
 
     def _read(self, files: list[str], columns: list[str]) -> pa.Table:
         """Read columns of some files of summaries, with each row's `file` and `row`. Its `steps` become one `step`."""
         parts = []
         for name in files:
-            rows = pa.concat_tables(self._store.summaries.read_file(self.files[name], columns))
+            with self._store.summaries.open_file(name, read_dictionary=_TEXTS) as parquet:
+                rows = parquet.read(columns)
             if "steps" in columns:
                 steps = rows["steps"].combine_chunks()
                 sums = np.add.reduceat(steps.flatten().to_numpy(), steps.offsets.to_numpy()[:-1])
                 rows = rows.drop_columns("steps").append_column("step", pa.array(sums))
-            rows = rows.append_column("row", pa.array(np.arange(len(rows))))
-            parts.append(rows.append_column("file", pa.repeat(name, len(rows))))
+            file = pa.DictionaryArray.from_arrays(np.zeros(len(rows), np.int32), [name])
+            parts.append(rows.append_column("row", pa.array(np.arange(len(rows)))).append_column("file", file))
         return pa.concat_tables(parts)
 
     def _groups(self, files: Collection[str]) -> Iterator[list[str]]:

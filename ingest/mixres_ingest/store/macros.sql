@@ -1,8 +1,7 @@
 -- Turn spans that may overlap into stretches that do not, and that cover all of each owner's axis.
 --
 -- `spans` names a table of owner, since, until, value and precedence. Where spans overlap, the one of the highest
--- precedence holds, and where those disagree there is no value. A stretch that no span covers is silent. Each stretch
--- also tells of the next, since a window may reach into that.
+-- precedence holds, and where those disagree there is no value. A stretch that no span covers is silent.
 CREATE MACRO stretches(spans) AS TABLE
 WITH edges AS (
     SELECT owner, edge, row_number() OVER (PARTITION BY owner ORDER BY edge) AS place
@@ -22,14 +21,7 @@ WITH edges AS (
     WINDOW axis AS (PARTITION BY owner ORDER BY edge)
     QUALIFY is_silent IS DISTINCT FROM lag(is_silent) OVER axis OR value IS DISTINCT FROM lag(value) OVER axis
 )
-SELECT
-    *,
-    lead(since, 1, 1::BIGINT << 62) OVER axis AS until,
-    lead(value) OVER axis AS next_value,
-    lead(is_silent) OVER axis AS next_is_silent,
-    lead(since, 2, 1::BIGINT << 62) OVER axis AS next_until
-FROM changes
-WINDOW axis AS (PARTITION BY owner ORDER BY since);
+SELECT *, lead(since, 1, 1::BIGINT << 62) OVER (PARTITION BY owner ORDER BY since) AS until FROM changes;
 
 -- Who had each device when, in microseconds since 1970, according to the diaries in the table `known`.
 CREATE MACRO wearers(known) AS TABLE

@@ -7,8 +7,6 @@ the index is up to date, and it writes nothing to the store.
 import re
 from collections.abc import Collection
 
-import pyarrow as pa
-
 from mixres_ingest.store.erasures import Erasures
 from mixres_ingest.store.index import COPIES, FOLDER, Index, Version, read_index_file, stray_index_files
 from mixres_ingest.store.indexer import Indexer
@@ -33,7 +31,7 @@ class Snapshot:
         if self.saved.version.annotations > store.annotations.log.refresh():  # the table has been restored
             self.saved = Index.empty()
         self.index = self.indexer.update(self.saved, self._into)
-        self.sql.run("CREATE TABLE totals AS FROM counted", counted=self.index.totals)
+        self.sql.run("CREATE TABLE totals AS FROM all_totals", all_totals=self.index.totals)
 
     def open_index(self, files: Collection[str] | None = None) -> dict[str, str]:
         """Define the view `indexed`, over some files of summaries or over all. Return the path of each one's index."""
@@ -55,21 +53,6 @@ class Snapshot:
             self.sql.database.read_parquet(patterns, hive_partitioning=False).create_view(name)
         else:
             self.sql.database.from_arrow(COPIES.empty_table()).create_view(name)
-
-    def annotate(self, rows: pa.Table) -> pa.Table:
-        """Give windows that are not summaries their subject, label and annotations, as the index gives them.
-
-        The rows need `definition`, `stream`, `device`, `subject`, `recording`, `start`, `length` and `time`.
-        """
-        self.sql.run(
-            """
-            CREATE OR REPLACE TEMP TABLE copies AS
-            SELECT * REPLACE (nfc_normalize(subject) AS subject), '' AS file, row_number() OVER () AS row FROM given
-            """,
-            given=rows,
-        )
-        self.indexer.annotate()
-        return self.sql.read("SELECT * EXCLUDE (file, row, end_us) FROM annotated ORDER BY row")
 
     def _saved_path(self, name: str) -> str | None:
         """Return where DuckDB can read a file of the saved index, or None if that is missing or damaged."""

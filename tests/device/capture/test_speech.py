@@ -94,8 +94,8 @@ def test_of_speech_a_private_device_sends_only_that_there_was_some_whatever_the_
     rows = fleet.predictions().sort_by("start").to_pylist()
     assert [row["start"] for row in rows if row["release"]] == others
     (mark,) = [row for row in rows if not row["release"]]
-    told = ("start", "prediction", "confidence", "subject", "label", "fields")
-    assert [mark[key] for key in told] == [48_000, "speech", 1, "anna", None, None]
+    told = ("start", "prediction", "confidence", "subject", "label")
+    assert [mark[key] for key in told] == [48_000, "speech", 1, "anna", None]
     assert run_json("device", "status", "--config", config)["counts"]["withheld_speech"] == 1
     run_json("ingest", "export", tmp_path / "daily.csv", "--what", "daily", "--fleet", fleet.folder)
     assert "anna,audio,,speech,1.0,1" in (tmp_path / "daily.csv").read_text()

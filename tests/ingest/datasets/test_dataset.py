@@ -1,3 +1,5 @@
+from collections import Counter
+
 import duckdb
 import numpy as np
 import pytest
@@ -65,3 +67,32 @@ def test_duckdb_reads_an_export_with_no_code_of_ours(tmp_path, fleet, deliver):
     assert rows[1][:3] == ("walk", pytest.approx(NOON + 2.56), "7")
     assert np.array_equal([row[3:] for row in rows], stored_values(fleet))
     assert "exists" in refusal("ingest", "export", out, "--fleet", fleet.folder)
+
+
+@pytest.mark.parametrize(
+    ("finer", "coarser"), [("dct1.2", "dct5"), ("bits16", "bits2"), ("bits8", "step0.5"), ("step0.001", "bits8")]
+)
+def test_the_best_copy_has_the_finer_quantiser_whichever_came_last(fleet, deliver, finer, coarser):
+    deliver(batch(0, resolution=f"wavelet:db2/2@{finer}"), batch(1, first=0, resolution=f"wavelet:db2/2@{coarser}"))
+    assert {each.resolution for each in fleet.dataset().windows} == {f"wavelet:db2/2@{finer}"}
+
+
+def test_two_devices_that_send_one_file_are_two_wearers(fleet, deliver):
+    deliver(batch(0, label="walk"), device="left")
+    deliver(batch(0, epoch="f" * 16, label="sit"), device="right")
+    assert Counter((each.subject, each.label) for each in fleet.dataset().windows) == {
+        ("left", "walk"): 3,
+        ("right", "sit"): 3,
+    }
+
+
+def test_a_sample_is_repeatable_keeps_rare_labels_and_decodes_only_what_is_asked(fleet, deliver):
+    stream = sensor(length=16, channels=("x",))
+    deliver(
+        batch(0, count=8000, label="common", stream=stream), batch(1, count=5, recording=2, label="rare", stream=stream)
+    )
+    sample = fleet.dataset().sample(1000)
+    counts = Counter(each.label for each in sample.windows)
+    assert (counts["rare"], 800 < counts["common"] < 1200, len(sample)) == (5, True, counts.total())
+    assert sample.table == fleet.dataset().sample(1000).table
+    assert [index for index, _ in sample.values([3, 700])] == [3, 700]

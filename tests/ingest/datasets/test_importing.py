@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from making import WEARERS_PATTERN, write_csv, write_wearers
+from making import WEARERS_PATTERN, stored_values, write_csv, write_wearers
 from mixres_ingest import MixresError, import_recordings
 from running import refusal, run, run_json
 
@@ -72,3 +72,48 @@ def test_the_commands_import_and_show_devices_windows_labels_and_resolutions(tmp
 
 def test_a_file_without_a_rate_names_the_flag(tmp_path):
     assert "--rate" in refusal("ingest", "import", write_csv(tmp_path / "a.csv", np.eye(3)), cwd=tmp_path)
+
+
+def test_corrected_options_replace_the_misread_windows_and_an_old_version_keeps_them(fleet, add):
+    add(rate_hz=100, test="subject=3")
+    before = fleet.dataset().version
+    assert (add().replaced, add().windows) == (72, 0)
+    dataset = fleet.dataset()
+    assert (dataset.stream.rate_hz, len(dataset), fleet.dataset(version=before).stream.rate_hz) == (50, 72, 100)
+    assert {each.subject for each in dataset.windows if each.held_out} == {"3"}
+    assert None not in {each.label for each in dataset.windows}
+
+
+def test_one_file_that_was_misread_is_replaced_within_its_stream(tmp_path, fleet, add):
+    add()
+    path = write_csv(tmp_path / "late.csv", np.random.default_rng(0).normal(size=(3, 512)))
+    assert import_recordings(fleet, path, rate_hz=25).windows == 8
+    assert import_recordings(fleet, path, rate_hz=50).replaced == 8
+    assert (len(fleet.dataset()), fleet.status()["windows"]) == (76, 76)
+
+
+def test_a_file_that_grows_stays_one_recording(tmp_path, fleet):
+    samples = np.random.default_rng(0).normal(size=(3, 640)).round(3)
+    added = [
+        import_recordings(fleet, write_csv(tmp_path / "log.csv", samples[:, :length]), rate_hz=50).windows
+        for length in (100, 384, 640, 384)
+    ]
+    assert (added, len({each.recording for each in fleet.dataset().windows})) == ([1, 3, 2, 0], 1)
+    np.testing.assert_allclose(np.hstack(stored_values(fleet)), samples)
+
+
+def test_corrected_labels_replace_the_old_ones_and_store_no_signal_again(tmp_path, fleet):
+    path, labels = (
+        write_csv(tmp_path / "a.csv", np.random.default_rng(0).normal(size=(3, 384))),
+        tmp_path / "labels.txt",
+    )
+    results = []
+    for text in ("0,7.68,walk", "2.56,5.12,sit", "2.56,5.12,sit"):
+        labels.write_text(f"start,end,label\n{text}\n")
+        result = import_recordings(fleet, path, rate_hz=50, labels=str(labels))
+        results.append((result.windows, result.annotations, [each.label for each in fleet.dataset().windows]))
+    assert results == [(3, 1, ["walk"] * 3), (0, 1, [None, "sit", None]), (0, 0, [None, "sit", None])]
+
+
+def test_the_stream_knows_its_hop(fleet, add):
+    assert (add(hop_seconds=1.28).windows, fleet.dataset().stream.hop, add().windows) == (6 * 23, 64, 0)

@@ -1,14 +1,19 @@
+import shutil
 import time
+import unicodedata
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from making import WEARERS_PATTERN, batch, write_wearers
-from mixres_ingest import MixresError, import_recordings
+from making import WEARERS_PATTERN, batch, write_csv, write_wearers
+from mixres_ingest import MixresError, export, import_recordings
+from mixres_ingest.keeping import erasure
 from mixres_ingest.store.roster import Roster
+from mixres_ingest.store.snapshot import refresh_index
 from mixres_shared.wire.control import Heartbeat
-from running import refusal, run_json
+from running import refusal, run_json, serving, wait_for
 
 NOON = 1706702400
 
@@ -37,7 +42,8 @@ def test_a_subject_is_gone_from_every_file_and_version_and_does_not_come_back(tm
     table.rewrite(table.log.files())
     assert len(traces(fleet, "annabel")) >= 4
 
-    expected = {"summaries": 3, "predictions": 0, "diary_rows": 1, "quarantined": 1, "exports": [], "warnings": []}
+    expected = {"summaries": 3, "predictions": 0, "diary_rows": 1, "quarantined": 1}
+    expected |= {key: [] for key in ("devices", "models", "exports", "backups", "warnings")}
     assert run_json("ingest", "erase", "--subject", "annabel", "--dry-run", "--fleet", fleet.folder) == expected
     assert run_json("ingest", "erase", "--subject", "annabel", "--yes", "--fleet", fleet.folder) == expected
     receipts = deliver(theirs, batch(3, subject="annabel"), batch(4, subject="annabel", change=broken))
@@ -122,3 +128,63 @@ def test_a_writer_whose_file_was_cleaned_up_while_it_waited_writes_it_again(flee
     table.append(rows)
     assert not table.rewrite(table.log.files())
     assert fleet.status()["summaries"] == 6
+
+
+@pytest.mark.parametrize(("erased", "left"), [("walker2", []), ("walker1", ["walker2"] * 3)])
+def test_a_file_whose_subject_was_corrected_goes_with_its_true_subject(tmp_path, fleet, erased, left):
+    first = write_csv(tmp_path / "walk_walker1.csv", np.random.default_rng(0).normal(size=(3, 384)))
+    for path, resolution in ((first, "full"), (shutil.copy(first, tmp_path / "walk_walker2.csv"), "pool:mean/8")):
+        import_recordings(fleet, path, pattern="{label}_{subject}.csv", rate_hz=50, resolution=resolution)
+    fleet.erase(subject=erased)
+    rows = fleet.sql("SELECT subject, label, resolution FROM windows").read_all().to_pylist()
+    assert rows == [{"subject": each, "label": "walk", "resolution": "full"} for each in left]
+    assert traces(fleet, erased) == []
+
+
+def test_an_accent_is_the_same_however_it_is_encoded(fleet, deliver):
+    composed, decomposed = (unicodedata.normalize(form, "José") for form in ("NFC", "NFD"))
+    deliver(batch(0, subject=composed), batch(1, subject=decomposed, recording=2), batch(2, recording=3))
+    assert fleet.erase(subject=composed).summaries == 6
+    assert deliver(batch(3, subject=decomposed, recording=4))[0].status == "rejected"
+    assert traces(fleet, "Jos") == []
+
+
+def test_a_spool_that_is_copied_to_another_device_brings_nothing_back(fleet, deliver):
+    deliver(batch(0))
+    fleet.erase(device="pi")
+    assert [each.status for each in deliver(batch(0), batch(1), device="other")] == ["rejected"] * 2
+    assert fleet.status()["summaries"] == 0
+
+
+def test_the_other_wearer_of_a_file_stays(fleet, deliver):
+    deliver(batch(0), device="left")
+    deliver(batch(0, epoch="f" * 16), device="right")
+    fleet.erase(subject="left")
+    assert deliver(batch(1, epoch="f" * 16), device="right")[0].status == "stored"
+    assert [each.subject for each in fleet.dataset().windows] == ["right"] * 6
+
+
+def test_windows_without_a_time_go_with_their_device_s_only_wearer(tmp_path, fleet, deliver):
+    deliver(batch(0, at=NOON), batch(1, recording=2))
+    (tmp_path / "who.csv").write_text(f"device,subject,start,end\npi,annabel,{NOON},{NOON + 60}\n")
+    fleet.label(tmp_path / "who.csv")
+    assert (fleet.erase(subject="annabel").summaries, fleet.status()["summaries"]) == (6, 0)
+
+
+def test_an_erasure_that_was_cut_short_hides_at_once_shows_and_is_finished_by_serve(
+    tmp_path, fleet, deliver, open_store, monkeypatch
+):
+    deliver(batch(0, subject="annabel", label="walk"), batch(1, subject="bo", label="sit", recording=2))
+    refresh_index(open_store())
+    export(fleet.dataset(), tmp_path / "before.parquet")
+    with monkeypatch.context() as killed:
+        killed.setattr(erasure, "finish_erasures", lambda *_: None)
+        assert fleet.erase(subject="annabel").exports == [str(tmp_path / "before.parquet")]
+    assert traces(fleet, "annabel")
+    assert (fleet.status()["unfinished_erasures"], fleet.status()["windows"]) == (1, 3)
+    for view in ("windows", "annotations"):
+        assert fleet.sql(f"SELECT DISTINCT subject FROM {view}").read_all().to_pylist() == [{"subject": "bo"}]
+    assert export(fleet.dataset(), tmp_path / "after.parquet") == 3
+    with serving(fleet):
+        wait_for(lambda: not fleet.status()["unfinished_erasures"])
+    assert traces(fleet, "annabel") == []

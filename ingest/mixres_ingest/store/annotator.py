@@ -1,0 +1,148 @@
+"""Giving windows their subject, their label and their other annotations.
+
+SQL works on the annotations, which are few: `spans.sql` finds those that apply, and the macro `stretches` settles their
+conflicts. Each of the many windows is then looked up by binary search, which is ten times as quick as an ASOF join.
+"""
+
+import unicodedata
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from mixres_ingest.store.index import COPIES, WORDS
+from mixres_ingest.store.sql import Sql, script
+from mixres_shared.stream import Stream
+
+Integers = NDArray[np.int64]
+
+SLACK_US = 1000
+"""Times are rounded, so a window is taken to be this much shorter at either end. In samples it is one shorter."""
+_NONE, _SILENT = -1, -2
+"""The codes of a stretch whose annotations give it no value, and of one that has no annotation."""
+_NEVER = -(2**62)
+_RUN = ["definition", "stream", "device", "recording", "subject"]
+
+
+class _Stretches:
+    """A value along each of several axes, as the macro `stretches` gives it. Its `codes` are indices into `names`."""
+
+    def __init__(self, rows: pa.Table) -> None:
+        values = rows["value"].combine_chunks().dictionary_encode()
+        self.names = values.dictionary
+        codes = np.where(rows["is_silent"].to_numpy(), _SILENT, values.indices.fill_null(_NONE).to_numpy())
+        # The last is the silence of an axis that has no annotations at all.
+        self.codes, self.until = np.append(codes, _SILENT), np.append(rows["until"].to_numpy(), -_NEVER)
+        self._owners, since = rows["owner"].to_numpy(), rows["since"].to_numpy()
+        self._edges = np.unique(since)
+        self._keys = self._owners * len(self._edges) + self._edges.searchsorted(since)
+
+    def at(self, owners: Integers, points: Integers) -> Integers:
+        """Return the index of the stretch in which each point lies, on its owner's axis."""
+        if not len(self._keys):
+            return np.full(len(owners), -1)
+        keys = owners * len(self._edges) + self._edges.searchsorted(points, "right") - 1
+        found = self._keys.searchsorted(keys, "right") - 1
+        return np.where(self._owners[found] == owners, found, -1)
+
+    def named(self, codes: Integers) -> pa.DictionaryArray:
+        """Return the values that codes stand for."""
+        return pa.DictionaryArray.from_arrays(pa.array(codes, pa.int32(), mask=codes < 0), self.names)
+
+
+def annotate(sql: Sql, rows: pa.Table, known: pa.Table, definitions: Mapping[str, Stream]) -> pa.Table:
+    """Return windows with their true `subject`, and with the new columns `label`, `annotations` and `end_us`.
+
+    `rows` needs `definition`, `stream`, `device`, `subject`, `recording`, `start`, `length` and `time`. `known` has the
+    annotations of people and diaries. `sql` must have the macros.
+    """
+    starts, lengths = rows["start"].to_numpy(), rows["length"].to_numpy()
+    times, definition = rows["time"].cast(pa.int64()).fill_null(_NEVER).to_numpy(), words(rows["definition"])
+    periods = [1e6 / (definitions[key].rate_hz or np.inf) for key in definition.dictionary.to_pylist()]
+    durations = (lengths * np.array(periods)[definition.indices.to_numpy()]).astype(np.int64)
+    ends_us = times + np.maximum(durations, 2 * SLACK_US + 1)
+    rows = rows.set_column(rows.column_names.index("subject"), "subject", _subjects(sql, rows, known, times))
+
+    firsts = run_starts(rows, _RUN)
+    runs = np.arange(1, len(firsts) + 1).repeat(np.diff(firsts, append=len(rows)))
+    extents = {
+        "run": runs[firsts],
+        "first_sample": np.minimum.reduceat(starts, firsts),
+        "end_sample": np.maximum.reduceat(starts + lengths, firsts),
+        "first_us": np.minimum.reduceat(np.abs(times), firsts),
+        "end_us": np.maximum.reduceat(ends_us, firsts),
+    }
+    described = pa.table({name: rows[name].take(firsts) for name in _RUN} | extents)
+    forms = {"definition": list(definitions), "form": [each.form for each in definitions.values()]}
+    sql.run(
+        script("spans"), known=known, runs=described, forms=pa.table(forms, pa.schema(dict.fromkeys(forms, "string")))
+    )
+    labels = _Stretches(
+        sql.read(
+            """
+            WITH labels AS (SELECT owner, since, until, label AS value, precedence FROM spans WHERE target = 'label')
+            FROM stretches(labels) ORDER BY owner, since
+            """
+        )
+    )
+
+    # A label must hold all through the window. A diary outranks the recording's own label wherever it is not silent.
+    slack = np.minimum(1, (lengths - 1) // 2)
+    at = labels.at(runs, starts + slack)
+    own = np.where(starts + lengths - slack <= labels.until[at], labels.codes[at], _NONE).clip(_NONE)
+    at, ends = labels.at(-runs, times + SLACK_US), ends_us - SLACK_US
+    after = at + (at >= 0)
+    first, second = (np.where(labels.codes[each] == _SILENT, own, labels.codes[each]) for each in (at, after))
+    is_whole = (ends <= labels.until[at]) | ((ends <= labels.until[after]) & (first == second))
+
+    annotations = pa.chunked_array([pa.nulls(len(rows), COPIES.field("annotations").type)])
+    if sql.column("FROM spans WHERE target != 'label' LIMIT 1"):
+        places = {"id": np.tile(np.arange(len(rows)), 2), "owner": np.r_[runs, -runs]}
+        places |= {"since": np.r_[starts, times], "until": np.r_[starts + lengths, ends_us]}
+        found = sql.read(script("overlaps"), places=pa.table(places))
+        annotations = patched(annotations, found["id"].to_numpy(), found["annotations"])
+    added = {"label": labels.named(np.where(is_whole, first, _NONE)), "annotations": annotations}
+    added["end_us"] = pa.array(ends_us, mask=times == _NEVER)
+    return pa.table({name: rows[name] for name in rows.column_names} | added)
+
+
+def _subjects(sql: Sql, rows: pa.Table, known: pa.Table, times: Integers) -> pa.DictionaryArray:
+    """Return each window's subject: whoever had its device at its start, or else its own, with accents composed."""
+    own, devices = words(rows["subject"]), words(rows["device"])
+    names = pa.array([unicodedata.normalize("NFC", each) for each in own.dictionary.to_pylist()], pa.string())
+    wearers = _Stretches(
+        sql.read(
+            """
+            SELECT owner, since, until, subject AS value, subject IS NULL AS is_silent
+            FROM wearers('known') JOIN devices USING (device) ORDER BY owner, since
+            """,
+            known=known,
+            devices=pa.table({"device": devices.dictionary, "owner": np.arange(len(devices.dictionary))}),
+        )
+    )
+    codes = wearers.codes[wearers.at(devices.indices.to_numpy().astype(np.int64), times + SLACK_US)]
+    names = pa.concat_arrays([names, wearers.names]).dictionary_encode()
+    indices = names.indices.take(np.where(codes < 0, own.indices.to_numpy(), len(own.dictionary) + codes))
+    return pa.DictionaryArray.from_arrays(indices, names.dictionary)
+
+
+def words(column: pa.ChunkedArray) -> pa.DictionaryArray:
+    """Return a column of text as one array of indices into a dictionary."""
+    return column.cast(WORDS).combine_chunks()
+
+
+def run_starts(rows: pa.Table, columns: Sequence[str]) -> Integers:
+    """Return the index of each row that differs from the one before it in any of the columns."""
+    is_first = np.arange(len(rows)) == 0
+    for column in (rows[name] for name in columns):
+        numbers = column if pa.types.is_integer(column.type) else words(column).indices
+        is_first[1:] |= np.diff(numbers.fill_null(-1).to_numpy()) != 0
+    return np.flatnonzero(is_first)
+
+
+def patched(column: pa.ChunkedArray, places: Integers, values: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Return a column with other values at some places."""
+    sources = np.arange(len(column))
+    sources[places] = len(column) + np.arange(len(places))
+    return pa.chunked_array([*column.chunks, *values.cast(column.type).chunks], column.type).take(sources)

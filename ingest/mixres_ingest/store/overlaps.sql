@@ -1,0 +1,18 @@
+-- List for each window the annotations in `spans` that overlap it, other than its label.
+--
+-- `places` has each window's id, once for each axis that it lies on. With the axes laid end to end this is a pure range
+-- join, which DuckDB does by sorting.
+WITH others AS (
+    -- A later annotation of the same target over the same span replaces the earlier.
+    SELECT *, (owner::HUGEINT * (1::HUGEINT << 64)) AS origin FROM spans
+    WHERE target != 'label'
+    QUALIFY precedence = max(precedence) OVER (PARTITION BY owner, since, until, target)
+), windows AS (
+    SELECT *, (owner::HUGEINT * (1::HUGEINT << 64)) AS origin FROM places WHERE owner IN (SELECT owner FROM others)
+)
+SELECT id, list(struct_pack(target, label, tags, value, source) ORDER BY others.since, target) AS annotations
+FROM windows JOIN others
+    ON windows.origin + windows.since < others.origin + greatest(others.until, others.since + 1)
+    AND windows.origin + windows.until > others.origin + others.since
+WHERE label IS NOT NULL OR tags IS NOT NULL OR value IS NOT NULL
+GROUP BY id
