@@ -29,6 +29,7 @@ from mixres_ingest.keeping.retention import Retention
 from mixres_ingest.receive.broker import embedded_broker
 from mixres_ingest.receive.inbox import Inbox
 from mixres_ingest.receive.intake import Intake
+from mixres_ingest.receive.reader import Arrival, ReadBatch, Reader
 from mixres_ingest.store.migration import open_store
 from mixres_ingest.store.roster import Roster, last_sightings
 from mixres_ingest.store.storage import Storage
@@ -41,15 +42,14 @@ from mixres_shared.names import name_from
 from mixres_shared.security import Credentials
 from mixres_shared.terminal import printable
 from mixres_shared.wire.control import Fetch, Heartbeat, Receipt
-from mixres_shared.wire.transport import Assembler, Topic, split
+from mixres_shared.wire.transport import Topic, split
 
 _log = logging.getLogger(__name__)
 
 _COMMIT_SECONDS = 0.25
 """How long batches are gathered for one commit."""
-_MIN_COMMIT_BYTES = 2**20
-"""Once this much is waiting, a commit no longer waits for messages that have not arrived."""
-_MAX_COMMIT_BYTES = 32 * 2**20
+_COMMIT_BYTES = 24 * 2**20
+"""Once the batches that are waiting take this much memory, they are committed at once."""
 _STUCK_SECONDS = 60
 _UPKEEP_SECONDS = 2.0
 _WARNINGS_A_MINUTE = 20
@@ -152,11 +152,11 @@ class _Service:
         self._intake = Intake(store)
         self._roster = Roster(storage, worker)
         self._responder = Responder(Ledger(store.control), self._roster, self._intake)
-        self._assembler = Assembler(max_bytes=96 * 2**20)
+        self._reader = Reader(inbox)
         self._was_connected = True
         self._last_turn = self._last_commit = self._last_refresh = time.monotonic()
         self._next_periodic_tasks = 0.0
-        self._dropped = 0
+        self._dropped = self._received_bytes = 0
         self._warned_about: set[str] = set()
         self._warnings_reset_at = 0.0
 
@@ -171,8 +171,12 @@ class _Service:
         ended = threading.Event()
         upkeep = threading.Thread(target=self._run_upkeep, args=(ended,), daemon=True)
         upkeep.start()
+        reading = threading.Thread(target=self._reader.run, args=(ended,), daemon=True)
+        reading.start()
         try:
             while not stop.is_set():
+                if not reading.is_alive():
+                    raise RuntimeError("the reader has failed")
                 self._take_messages()
                 if self._intake.waiting_bytes:
                     with self.metrics.commit_seconds.time():
@@ -189,36 +193,39 @@ class _Service:
 
     def _take_messages(self) -> None:
         """Handle messages until a commit is due. A busy fleet's batches share commits, and a lone one does not wait."""
-        message = self._inbox.take(0.2)
+        arrivals = self._reader.take(0.2)
         deadline = time.monotonic() + _COMMIT_SECONDS
-        while message is not None:
-            self._handle(*message)
-            now, waiting = time.monotonic(), self._intake.waiting_bytes
-            if now > deadline or waiting > _MAX_COMMIT_BYTES:
+        while arrivals:
+            for arrival in arrivals:
+                self._handle(arrival)
+            if (now := time.monotonic()) > deadline or self._intake.waiting_bytes > _COMMIT_BYTES:
                 return
-            rest = self._last_commit + _COMMIT_SECONDS - now if waiting < _MIN_COMMIT_BYTES else 0.0
-            message = self._inbox.take(max(0.005, rest))
+            # Waking for each message of a busy fleet would slow the reader down.
+            time.sleep(0.02 if self._reader.is_behind else 0)
+            arrivals = self._reader.take(max(0.005, self._last_commit + _COMMIT_SECONDS - now))
 
-    def _handle(self, topic: Topic, payload: bytes) -> None:
-        """Pass a message to the intake or the responder, once all its parts have arrived, and send the replies."""
-        self.metrics.received_bytes.inc(len(payload))
+    def _handle(self, arrival: Arrival) -> None:
+        """Pass a message to the intake or the responder, and send the replies."""
+        device = arrival.device
         try:
-            match self._assembler.add(topic.device, topic.kind, payload):
-                case ("batch", batch):
-                    if receipt := self._intake.offer(topic.device, batch):
-                        self._send_receipt(topic.device, receipt)
-                case ("heartbeat", encoded):
+            match arrival.kind, arrival.content:
+                case (_, MixresError() as error):
+                    raise error
+                case (_, ReadBatch() as batch):
+                    if receipt := self._intake.offer(device, batch):
+                        self._send_receipt(device, receipt)
+                case ("heartbeat", bytes(encoded)):
                     heartbeat = Heartbeat.decode(encoded)
                     if heartbeat.probe:  # so that a device that starts just after a deploy hears of it
                         self._offer_new_documents(min_interval=0.05)
-                    self._send(self._responder.on_heartbeat(topic.device, heartbeat))
-                case ("fetch", encoded):
-                    self._send(self._responder.on_fetch(topic.device, Fetch.decode(encoded)))
+                    self._send(self._responder.on_heartbeat(device, heartbeat))
+                case ("fetch", bytes(encoded)):
+                    self._send(self._responder.on_fetch(device, Fetch.decode(encoded)))
         except (MixresError, OSError) as error:
-            if topic.kind in ("heartbeat", "fetch"):
-                self._warn(topic.device, f"passed over a {topic.kind}: {error}")
+            if arrival.kind in ("heartbeat", "fetch"):
+                self._warn(device, f"passed over a {arrival.kind}: {error}")
             else:
-                self._send_receipt(topic.device, Receipt(status="retry", reason=str(error)[:500]))
+                self._send_receipt(device, Receipt(status="retry", reason=str(error)[:500]))
 
     def _offer_new_documents(self, *, min_interval: float) -> None:
         """Send new documents and erasures to devices, unless they were read in the last `min_interval` seconds."""
@@ -240,7 +247,8 @@ class _Service:
         self.metrics.devices.set(sum(each.is_online for each in self._roster.devices.values()))
         self.metrics.inbox_bytes.set(self._inbox.size)
         self.metrics.dropped.inc((dropped := self._inbox.dropped) - self._dropped)
-        self._dropped = dropped
+        self.metrics.received_bytes.inc((received := self._reader.received_bytes) - self._received_bytes)
+        self._dropped, self._received_bytes = dropped, received
         if self._connection.ready.is_set() != self._was_connected:
             self._was_connected = not self._was_connected
             if self._was_connected:

@@ -40,7 +40,7 @@ class Totals:
 
 def _recent_predictions(snapshot: Snapshot) -> list[dict[str, Any]]:
     """Return the last predictions to have arrived, oldest first. Only the newest files are read."""
-    table, found = snapshot.store.annotations, []
+    table, found = snapshot.store.annotations, list[pa.Table]()
     table.log.refresh()
     for file in sorted(table.log.files(), key=lambda each: -each.last):
         if sum(map(len, found)) < RECENT and file.may_hold("source", ["model"]):

@@ -26,7 +26,6 @@ from mixres_ingest.keeping.erasure import finish_erasures
 from mixres_ingest.receive.intake import Intake, erased_rows
 from mixres_ingest.receive.validation import check_rows, open_batch, read_rows
 from mixres_ingest.store.batch_ledger import BatchLedger
-from mixres_ingest.store.erasures import digest
 from mixres_ingest.store.migration import open_store
 from mixres_ingest.store.roster import last_sightings
 from mixres_ingest.store.snapshot import Snapshot, take_snapshot
@@ -39,6 +38,7 @@ from mixres_shared.errors import MixresError
 from mixres_shared.names import check_name
 from mixres_shared.wire.batch import SCHEMAS, BatchHeader, encode_batch
 from mixres_shared.wire.control import Receipt
+from mixres_shared.wire.forget import name_digest
 from mixres_shared.wire.message import check_digest
 from mixres_shared.wire.spool_folder import read_batches
 
@@ -190,7 +190,7 @@ def _settle_names(snapshot: Snapshot, partner: str | None, names: _Names, prefix
         raise MixresError(f"This store's earlier exports were imported {how}, and its names must stay the same.")
     prefix = earlier[0].prefix if earlier else prefix or ""
     known = {each for record in earlier for each in record.digests}
-    new = {prefix + name: own for name, own in names.items() if digest("subject", prefix + name) not in known}
+    new = {prefix + name: own for name, own in names.items() if name_digest("subject", prefix + name) not in known}
     query = """
         SELECT name, list(DISTINCT recording)
         FROM (SELECT unnest([subject, device]) AS name, recording FROM totals)
@@ -207,7 +207,7 @@ def _settle_names(snapshot: Snapshot, partner: str | None, names: _Names, prefix
             "If they are the same people and devices, add --same-names."
         )
     if new:
-        record = _Partner(store=partner, prefix=prefix, digests=sorted(digest("subject", name) for name in new))
+        record = _Partner(store=partner, prefix=prefix, digests=sorted(name_digest("subject", name) for name in new))
         store.add_records(_PARTNER, record.model_dump_json())
     return prefix
 

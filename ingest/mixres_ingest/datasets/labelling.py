@@ -163,7 +163,7 @@ def _match(snapshot: Snapshot, diary: Diary, column: str, stream: str | None, re
                     )
                 else:
                     since, until = since - lasts + 1, np.maximum(until, since + 1)
-                firsts, ends = starts.searchsorted(since), starts.searchsorted(until)
+                firsts, ends = np.searchsorted(starts, np.array([since, until]))
                 firsts, ends, rows = firsts[ends > firsts], ends[ends > firsts], rows[ends > firsts]
                 depth = np.bincount(firsts, minlength=len(starts) + 1) - np.bincount(ends, minlength=len(starts) + 1)
                 result.windows += int((depth.cumsum() > 0).sum())

@@ -22,15 +22,16 @@ from mixres_ingest.keeping.known_backups import erase_from_backups, is_in_backup
 from mixres_ingest.keeping.runs import erase_from_runs
 from mixres_ingest.receive.intake import erased_rows
 from mixres_ingest.store.batch_ledger import record_batches
-from mixres_ingest.store.erasures import ASSIGNMENTS, ERASED, LAST_START, WHOSE, Erasure, Erasures, Kind, digest
+from mixres_ingest.store.erasures import ASSIGNMENTS, ERASED, LAST_START, WHOSE, Erasure, Erasures
 from mixres_ingest.store.log import DataFile
 from mixres_ingest.store.quarantine import Quarantine, device_of
 from mixres_ingest.store.roster import all_rosters
 from mixres_ingest.store.snapshot import Snapshot, refresh_index, take_snapshot
 from mixres_ingest.store.store import IMPORTED, Store
-from mixres_ingest.store.table import Change, Table, patiently
+from mixres_ingest.store.table import Change, Table, Where, patiently
 from mixres_shared.annotation import SUBJECT
 from mixres_shared.errors import MixresError
+from mixres_shared.wire.forget import Kind, name_digest
 
 _log = logging.getLogger(__name__)
 _ANNOTATED = [*WHOSE, "until", "target", "source"]
@@ -65,13 +66,13 @@ def erase(fleet_folder: Path, store: Store, kind: Kind, name: str, *, untimed: s
         raise MixresError(f"{name} is nobody. Import recordings with a {{subject}} in --pattern, and erase that.")
     if untimed not in (None, "erase", "keep"):
         raise MixresError(f"--untimed takes erase or keep, not {untimed!r}.")
-    result = Erased(exports=exports_with(store, digest(kind, name)))
+    result = Erased(exports=exports_with(store, name_digest(kind, name)))
     snapshot = take_snapshot(store)
     erasures, is_known = snapshot.erasures, snapshot.erasures.has(kind, name)
     erasure = _plan(snapshot, kind, name, untimed, result.warnings)
     erasures.suppose(erasure)
     devices = patiently(lambda: _count(store, erasures, result))
-    erasure.devices = sorted({*erasure.devices, *(digest("device", each) for each in devices)})
+    erasure.devices = sorted({*erasure.devices, *(name_digest("device", each) for each in devices)})
     # A rejected batch may be too broken to say whose it is, so all those of their devices go.
     batches = Quarantine(store.storage).batches()
     result.quarantined = sum(erasure in erasures.concerning(device_of(each)) for each in batches)
@@ -192,11 +193,11 @@ def _plan(snapshot: Snapshot, kind: Kind, name: str, untimed: str | None, warnin
     return Erasure(
         number=len(store.records("erasure")) + 1,
         kind=kind,
-        digest=digest(kind, name),
+        digest=name_digest(kind, name),
         created=now,
-        devices=[digest("device", each) for each in devices],
+        devices=[name_digest("device", each) for each in devices],
         recordings=sorted(spans),
-        spared=sorted({digest("device", each["device"]) for each in runs if each["device"] not in devices}),
+        spared=sorted({name_digest("device", each["device"]) for each in runs if each["device"] not in devices}),
         corrected=sorted(
             {each["recording"] for each in named if each["sender"] == IMPORTED} - {each["recording"] for each in own}
         ),
@@ -210,7 +211,7 @@ def _timeless_recordings(
 
     They go if nobody else has had the device. Otherwise nothing says whose they are, and the user must choose.
     """
-    where = {"device": devices, "time": [None], "subject": devices}
+    where: Where = {"device": devices, "time": [None], "subject": devices}
     rows = pa.concat_tables(table.read(["device", "recording"], where) for table in snapshot.store.device_tables)
     found = snapshot.sql.rows(
         """

@@ -9,10 +9,10 @@ from typing import BinaryIO
 
 from pydantic import BaseModel
 
-from mixres_ingest.store.erasures import digest
 from mixres_ingest.store.store import Store
 from mixres_shared.disk import PARTIAL_SUFFIX, sync
 from mixres_shared.errors import MixresError
+from mixres_shared.wire.forget import name_digest
 
 _log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def new_export(path: Path) -> Iterator[BinaryIO]:
 
 def note_export(store: Store, path: Path, *, subjects: Iterable[str], devices: Iterable[str]) -> None:
     """Record whose data an export holds. A user who may only read the store is told that this failed."""
-    digests = [*(digest("subject", name) for name in subjects), *(digest("device", name) for name in devices)]
+    digests = [*(name_digest("subject", name) for name in subjects), *(name_digest("device", name) for name in devices)]
     where = os.fsencode(path.absolute()).decode(errors="replace")
     try:
         store.add_records("export", _Export(path=where, digests=sorted(digests)).model_dump_json())
@@ -51,7 +51,7 @@ def note_export(store: Store, path: Path, *, subjects: Iterable[str], devices: I
         _log.warning("cannot record this export in the store, so `ingest erase` will not name it: %s", error)
 
 
-def exports_with(store: Store, name_digest: str) -> list[str]:
+def exports_with(store: Store, erased: str) -> list[str]:
     """Return the paths to which a subject's or a device's data was exported, given the digest of the name."""
     exports = (_Export.model_validate_json(row["document"]) for row in store.records("export"))
-    return sorted({each.path for each in exports if name_digest in each.digests})
+    return sorted({each.path for each in exports if erased in each.digests})

@@ -14,13 +14,14 @@ from typing import Literal, Self
 import pyarrow.compute as pc
 from pydantic import BaseModel, ValidationError
 
-from mixres_ingest.store.erasures import ASSIGNMENTS, Erasure, Erasures, Kind
+from mixres_ingest.store.erasures import ASSIGNMENTS, Erasure, Erasures
 from mixres_ingest.store.migration import open_store
 from mixres_ingest.store.snapshot import take_snapshot
 from mixres_ingest.store.storage import NEXT_STORE, PREVIOUS_STORE
 from mixres_ingest.store.store import Store
 from mixres_shared.disk import locked, write_atomically
 from mixres_shared.errors import MixresError
+from mixres_shared.wire.forget import Kind
 
 LOCK_FILE = "backup.lock"
 MARK_FILE = "backup.json"

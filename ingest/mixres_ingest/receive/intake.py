@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from mixres_ingest.receive.reader import ReadBatch, read_batch
 from mixres_ingest.receive.validation import check_rows, open_batch, read_rows
 from mixres_ingest.store.batch_ledger import BatchLedger, RangeSet
 from mixres_ingest.store.erasures import WHOSE, Erasures, Mask
@@ -24,7 +25,7 @@ from mixres_shared.errors import MixresError
 from mixres_shared.wire.batch import BatchHeader
 from mixres_shared.wire.control import Receipt
 from mixres_shared.wire.forget import name_digest
-from mixres_shared.wire.message import Damaged, Invalid, NewerFormat, check_digest
+from mixres_shared.wire.message import Invalid
 
 _log = logging.getLogger(__name__)
 
@@ -85,31 +86,24 @@ class Intake:
                 numbers.add(first, end - 1)
         return numbers
 
-    def offer(self, device: str, payload: bytes) -> Receipt | None:
+    def offer(self, device: str, batch: ReadBatch | bytes) -> Receipt | None:
         """Take a batch from a device. Return None if it is new and readable, since `commit` will answer it.
 
         Any other batch gets its receipt at once: "stored" for a repeat, "retry" for one that is damaged or has a newer
         format, and "rejected" for one that is invalid.
         """
-        digest, header = None, None
-        try:
-            digest = check_digest(payload)
-            if (device, digest) in self._waiting:
-                return None
-            batch = open_batch(payload)
-            header = batch.header
-            if self._ledger_of(header).holds(header.epoch, header.number, digest):
-                if (is_erased := self._erased_rows(device, payload)).all():
-                    return _receipt("rejected", digest, header, _ERASED, erased=True)
-                return _receipt("stored", digest, header, erased=is_erased.any())
-            rows = read_rows(batch)
-        except (Damaged, NewerFormat) as error:
-            return _receipt("retry", digest, header, error)
-        except Invalid as error:
-            assert digest is not None
-            return self._reject(device, payload, digest, header, error)
-        self._waiting[device, digest] = _PendingBatch(device, digest, header, payload, rows)
-        self.waiting_bytes += rows.get_total_buffer_size() + len(payload) + 100 * len(rows)
+        batch = read_batch(batch) if isinstance(batch, bytes) else batch
+        payload, digest, header = batch.payload, batch.digest, batch.header
+        if digest and header and self._ledger_of(header).holds(header.epoch, header.number, digest):
+            if (is_erased := self._erased_rows(device, payload)).all():
+                return _receipt("rejected", digest, header, _ERASED, erased=True)
+            return _receipt("stored", digest, header, erased=is_erased.any())
+        if digest and isinstance(batch.fault, Invalid):
+            return self._reject(device, payload, digest, header, batch.fault)
+        if not (digest and header) or batch.rows is None:
+            return _receipt("retry", digest, header, batch.fault)
+        self._waiting[device, digest] = _PendingBatch(device, digest, header, payload, batch.rows)
+        self.waiting_bytes += batch.size
         return None
 
     def commit(self) -> Receipts:

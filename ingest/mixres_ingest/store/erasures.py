@@ -8,7 +8,6 @@ import hashlib
 import unicodedata
 from collections import defaultdict
 from datetime import datetime
-from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -19,8 +18,8 @@ from pydantic import BaseModel
 from mixres_ingest.store.sql import Sql, script
 from mixres_ingest.store.store import Store
 from mixres_shared.annotation import SUBJECT
+from mixres_shared.wire.forget import Kind, name_digest
 
-Kind = Literal["subject", "device"]
 Mask = NDArray[np.bool_]
 Span = tuple[int, int]
 """A span of time in microseconds since 1970, without its end."""
@@ -118,7 +117,7 @@ class Erasures:
 
     def concerning(self, device: str) -> list[Erasure]:
         """Return the erasures of a device, and of anyone whose data it has had."""
-        own = {digest("device", device), digest("subject", device)}
+        own = {name_digest("device", device), name_digest("subject", device)}
         return [each for each in self.records if not own.isdisjoint([each.digest, *each.devices])]
 
     def spans(self, device: str) -> list[Span]:
@@ -189,11 +188,6 @@ class Erasures:
         self._worn = {device: dict(spans) for device, spans in worn.items()}
 
 
-def digest(kind: Kind, name: str) -> str:
-    """Return the digest by which the store knows an erased subject or device."""
-    return _digest(kind, unicodedata.normalize("NFC", name))
-
-
 def _digest(kind: Kind, name: str) -> str:
     return hashlib.sha256(f"mixres erased {kind}\n{name}".encode(errors="replace")).hexdigest()
 
@@ -215,4 +209,6 @@ def _in_recordings(rows: pa.Table, erasure: Erasure) -> Mask:
         for recording, first, last in runs:
             is_within |= (recordings == recording) & (first <= starts) & (starts <= last)
     devices = rows["device"].unique().drop_null().to_pylist() if erasure.spared else []
-    return is_within & ~_is_in(rows["device"], [name for name in devices if digest("device", name) in erasure.spared])
+    return is_within & ~_is_in(
+        rows["device"], [name for name in devices if name_digest("device", name) in erasure.spared]
+    )
