@@ -267,7 +267,7 @@ def test_the_page_shows_the_fleet_in_chromium_keeps_text_as_text_and_forgets_the
     assert (page.count(f'<td class="text">{text}'), "<script" in page) == (10, False)
     assert {address[:5] for address in re.findall(r'(?:src|href|action)="([^"]*)', page)} == {"/", "/wind", "data:"}
 
-    link = html.unescape(re.findall(r'href="(/window\?stream[^"]*)', page)[3])
+    link = html.unescape(re.findall(r'href="(/window\?device=pi&amp;stream[^"]*)', page)[3])
     status, plot = get(operator.page + link)
     lengths = [len(points.split()) for points in re.findall(r'points="([^"]*)', plot)]
     assert (status, lengths, "<script" in plot, "Next →" in plot) == (200, [128, 32] * 3, False, True)

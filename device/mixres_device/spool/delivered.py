@@ -95,7 +95,7 @@ class Delivered:
 
     def numbers(self, epochs: int) -> dict[str, list[int]]:
         """Return the edges of the numbers that count as stored, for the `epochs` that had receipts last."""
-        found = defaultdict(list)
+        found: defaultdict[str, list[int]] = defaultdict(list)
         for stem in reversed(self._stored):
             _, number, epoch, _ = stem.split("-", 3)
             if epoch in found or len(found) < epochs:

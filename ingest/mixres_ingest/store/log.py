@@ -189,7 +189,7 @@ class DeltaLog:
     @property
     def identity(self) -> str | None:
         """The random id that the table was given when it was made, and that its copies have too."""
-        return None if self._delta is None else self._delta.metadata().id
+        return None if self._delta is None else str(self._delta.metadata().id)
 
     def create(self, in_format: int = FORMAT) -> None:
         """Create the table, unless it exists or another writer creates it first."""
