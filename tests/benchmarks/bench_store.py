@@ -33,7 +33,7 @@ import duckdb, json, sys
 rows = duckdb.connect(config={"autoinstall_known_extensions": False}).execute(sys.argv[1]).fetchall()
 print(json.dumps([dict(zip(("subject", "label", "n"), row)) for row in rows]))
 """
-HOUR = ["--subject", "s7", "--since", "2025-03-01T10:00Z", "--until", "2025-03-01T11:00Z"]
+HOUR = ["--subject", "s7", "--since", "2025-03-01T02:00Z", "--until", "2025-03-01T03:00Z"]
 
 
 class Commands:
