@@ -32,6 +32,15 @@ def print_result(as_json: bool, document: dict[str, Any], *lines: str) -> None:
 
 def print_rows(reader: pa.RecordBatchReader, form: Literal["table", "csv", "json"]) -> None:
     """Print a query's rows as they come. A table shows only the first of them."""
+    try:
+        _print_rows(reader, form)
+    except MixresError:
+        raise
+    except (OverflowError, ValueError) as error:  # such as a time that Python cannot hold
+        raise MixresError(f"A value cannot be printed, so cast its column to TEXT: {error}") from None
+
+
+def _print_rows(reader: pa.RecordBatchReader, form: str) -> None:
     names = reader.schema.names
     if form == "csv":
         write_csv(sys.stdout.buffer, names, (pa.table(each) for each in reader), UTC)

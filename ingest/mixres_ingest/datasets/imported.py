@@ -1,5 +1,6 @@
 """What earlier imports have stored, by which an import knows what is new and what it corrects."""
 
+import json
 import zlib
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from mixres_ingest.store.snapshot import Snapshot
 from mixres_ingest.store.store import IMPORTED, quantised_rows
 from mixres_shared.recordings.identity import Sighted
 from mixres_shared.signal.quantisers.quantiser import Quantised
+from mixres_shared.signal.resolution import Summary
 
 Spans = set[tuple[int, int, str | None, tuple[str, ...] | None, float | None]]
 """Annotations of one target, each as its start, its length, and its label, tags or value."""
@@ -31,6 +33,7 @@ class StoredSummary(NamedTuple):
     subject: str
     time_us: int | None
     held_out: bool
+    fields: str | None
     checksum: int
 
 
@@ -41,10 +44,23 @@ class ImportedRecording:
     edition: int = 0
     summaries: dict[tuple[int, str], StoredSummary] = field(default_factory=dict)
     """The latest summary of each start and resolution."""
+    latest: dict[int, StoredSummary] = field(default_factory=dict)
+    """The latest summary of each start, whose subject, time and fields hold for the others."""
+    subject: str | None = None
     annotations: dict[str, Spans] = field(default_factory=dict)
     """The latest edition of each target."""
     next_edition: int = 1
     """An edition above that of any of its summaries and annotations."""
+
+    def has(self, summary: Summary, *, held_out: bool) -> bool:
+        """Return whether a summary is stored, and neither has grown nor adds or corrects anything about its window."""
+        origin, old = summary.origin, self.summaries.get((summary.origin.start, str(summary.resolution)))
+        if old is None or origin.length > old.length:
+            return False
+        now = self.latest[origin.start]
+        news = (origin.subject, origin.time_us, origin.fields, held_out)
+        olds = (now.subject, now.time_us, json.loads(now.fields or "{}"), now.held_out or old.held_out)
+        return all(not new or new == known for new, known in zip(news, olds, strict=True))
 
 
 class EarlierImports:
@@ -71,7 +87,10 @@ class EarlierImports:
         if parts := [each for each in parts if each is not None]:
             rows = _latest_edition(pa.concat_tables(parts)).sort_by("version")
             found.edition, columns = rows["edition"][0].as_py(), rows.select(StoredSummary._fields).to_pydict()
-            found.summaries = {each[1:3]: each for each in map(StoredSummary, *columns.values())}
+            summaries = list(map(StoredSummary, *columns.values()))
+            found.summaries = {(each.start, each.resolution): each for each in summaries}
+            found.latest = {each.start: each for each in summaries}
+            found.subject = next((each.subject for each in summaries[::-1] if each.subject != IMPORTED), None)
             found.next_edition = found.edition + 1
         if (annotations := self._annotations.get(recording)) is not None:
             found.next_edition = max(found.next_edition, pc.max(annotations["edition"]).as_py() + 1)
@@ -84,7 +103,7 @@ class EarlierImports:
         table, file = self._snapshot.store.summaries, self._snapshot.indexer.files[name]
         columns = ["recording", "edition", "version", "time", "definition", "start", "resolution", "length", "subject"]
         parts = []
-        for rows in table.read_file(file, [*columns, "held_out", *Quantised._fields], self._ours):
+        for rows in table.read_file(file, [*columns, "held_out", "fields", *Quantised._fields], self._ours):
             checksums = pa.array(map(checksum, quantised_rows(rows)), pa.int64())
             rows = rows.append_column("checksum", checksums).append_column("time_us", rows["time"].cast(pa.int64()))
             parts.append(rows.drop_columns(list(Quantised._fields)))

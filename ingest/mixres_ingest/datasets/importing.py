@@ -192,7 +192,7 @@ class _Importer:
     def _add_recording(self, capture: Capture, *, held_out: bool) -> int:
         """Add what is new of one recording, and return its number of windows."""
         stored = self._earlier.recording(capture.identity)
-        subject = next((each.subject for each in reversed(stored.summaries.values()) if each.subject != IMPORTED), None)
+        subject = stored.subject
         if subject and "subject" not in capture.fields:
             capture = replace(capture, fields={"subject": subject, **capture.fields})
         if is_misread := bool(stored.summaries) and not self._reads_as_before(capture, stored):
@@ -202,17 +202,9 @@ class _Importer:
         labelled, count = list[Origin](), 0
         for windows in self._windower.windows(capture):
             for summary in self._resolution.summarise(windows, self._stream):
-                origin, old = summary.origin, stored.summaries.get((summary.origin.start, str(summary.resolution)))
-                labelled += [origin] if origin.label else []
+                labelled += [origin] if (origin := summary.origin).label else []
                 count += 1
-                # A window is stored again only if it has grown, or to add or correct something about it.
-                news = (origin.subject, origin.time_us, held_out)
-                olds = (old.subject, old.time_us, old.held_out) if old else ()
-                if (
-                    old
-                    and origin.length <= old.length
-                    and all(not a or a == b for a, b in zip(news, olds, strict=True))
-                ):
+                if stored.has(summary, held_out=held_out):
                     self.result.already_stored += 1
                     continue
                 self._summaries.append((replace(summary, origin=replace(origin, label=None)), stored.edition, held_out))

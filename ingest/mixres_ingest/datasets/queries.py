@@ -1,5 +1,6 @@
 """`ingest sql`: a user's own query on the store's views, which can read nothing else and write nothing."""
 
+import glob
 import re
 from collections.abc import Iterator
 
@@ -23,10 +24,10 @@ def run_query(store: Store, query: str, version: str | None) -> pa.RecordBatchRe
     try:
         statements = database.extract_statements(query)
         if [each.type for each in statements] != [duckdb.StatementType.SELECT]:
-            raise MixresError(f"Give one SELECT statement. It can read the views {_VIEWS}.")
+            raise MixresError(f"Give one SELECT statement on the views {_VIEWS}. A PIVOT must list its values with IN.")
         paths = list(snapshot.open_index().values())
         _define_views(snapshot, with_annotations=bool(re.search(r"annotations|show|information_schema", query, re.I)))
-        snapshot.sql.run("SET allowed_paths = $paths", paths=paths or [""])
+        snapshot.sql.run("SET allowed_paths = $paths", paths=["", *paths, *map(glob.escape, paths)])
         snapshot.sql.run("SET enable_external_access = false; SET lock_configuration = true")
         reader = database.sql(query).to_arrow_reader(_BATCH_ROWS)
     except duckdb.Error as error:
@@ -90,7 +91,9 @@ def _define_annotations(snapshot: Snapshot) -> None:
     )
     stored = ds.dataset(paths, table.stored_schema, files, table.storage.files).filter(is_there)
     if erasures.pending:  # their rows are still in the files
-        stored = pa.concat_tables([stored.schema.empty_table(), *map(erasures.without, table.scan(table.columns))])
+        stored = pa.concat_tables(
+            [stored.schema.empty_table(), *map(erasures.annotations_without, table.scan(table.columns))]
+        )
         stored = stored.filter(is_there)
     snapshot.sql.database.register("stored_annotations", stored)
     snapshot.sql.run("CREATE TABLE worn AS FROM wearers('known')", known=snapshot.indexer.known(dict(ASSIGNMENTS)))

@@ -17,7 +17,7 @@ WITH editions AS (
     WINDOW moment AS (PARTITION BY form, recording, start, edition = latest)
 ), merged AS (
     SELECT *,
-        coalesce(arg_max(nullif(subject, '(imported)'), version) OVER copies, subject) AS its_subject,
+        coalesce(arg_max(nullif(subject, device), version) OVER copies, holder) AS its_subject,
         arg_max(time, version) OVER copies AS its_time,
         is_current AND bool_or(is_due AND is_own) OVER copies AS is_touched,
         bool_and(is_due) OVER copies AND first((file, row) ORDER BY file, row) OVER copies = (file, row) AS is_last

@@ -51,7 +51,7 @@ def note_export(store: Store, path: Path, *, subjects: Iterable[str], devices: I
         _log.warning("cannot record this export in the store, so `ingest erase` will not name it: %s", error)
 
 
-def exports_with(store: Store, erased: str) -> list[str]:
-    """Return the paths to which a subject's or a device's data was exported, given the digest of the name."""
+def exports_with(store: Store, digests: set[str]) -> list[str]:
+    """Return the paths to which a subject's or a device's data was exported, given the digests of its names."""
     exports = (_Export.model_validate_json(row["document"]) for row in store.records("export"))
-    return sorted({each.path for each in exports if erased in each.digests})
+    return sorted({each.path for each in exports if not digests.isdisjoint(each.digests)})

@@ -182,7 +182,7 @@ class Intake:
                 if (maker := each.header.device or each.device) != each.device:  # its spool was copied
                     is_own = pc.equal(rows["digest"], each.digest).to_numpy().astype(bool)
                     rows = rows.filter(~(is_own & self.erasures.mask(_as_from(maker, rows))))
-            rows = self.erasures.without(rows)
+            rows = self.erasures.without(rows) if table.name == "summaries" else self.erasures.annotations_without(rows)
             self._has_dropped_rows |= rows is not offered
             return rows
 

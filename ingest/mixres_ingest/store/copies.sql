@@ -6,9 +6,9 @@
 WITH editions AS (
     SELECT stream, device, recording, max(edition) AS edition FROM stored WHERE edition > 0 AND NOT is_erased GROUP BY ALL
 ), dropped AS (
-    SELECT id, device, subject, time, held_out FROM stored WHERE is_erased
+    SELECT id, device, subject, fields, time, held_out FROM stored WHERE is_erased
     UNION
-    SELECT id, device, subject, time, held_out FROM stored JOIN editions USING (stream, device, recording)
+    SELECT id, device, subject, fields, time, held_out FROM stored JOIN editions USING (stream, device, recording)
     WHERE stored.edition < editions.edition
 ), contested AS (
     SELECT recording, start FROM stored GROUP BY ALL HAVING count(*) > 1
@@ -21,10 +21,12 @@ WITH editions AS (
     JOIN grades USING (definition, resolution) ANTI JOIN dropped USING (id)
     WINDOW moment AS (PARTITION BY form, recording, start)
 ), merged AS (
-    -- The latest copy that has a subject or a time gives it to all, and one that is held out holds out all.
+    -- The latest copy that names a subject, or has fields or a time, gives those to all. One that is held out holds out
+    -- all. A row that names no subject has its device's name in that place.
     SELECT * REPLACE (
             holder AS device,
-            coalesce(arg_max(nullif(subject, '(imported)'), version) OVER copies, subject) AS subject,
+            coalesce(arg_max(nullif(subject, device), version) OVER copies, holder) AS subject,
+            arg_max(fields, version) OVER copies AS fields,
             arg_max(time, version) OVER copies AS time,
             bool_or(held_out) OVER copies AS held_out
         ),
@@ -35,7 +37,7 @@ WITH editions AS (
 )
 -- The best copy has the most samples, as a growing file's last window was padded. Next it has the most values, and then
 -- the smallest steps, by which quantisers of different kinds can be compared.
-SELECT id, device, subject, time, held_out, true AS is_current,
+SELECT id, device, subject, fields, time, held_out, true AS is_current,
     if(is_repeat, NULL, row_number() OVER (
         PARTITION BY form, device, recording, start
         ORDER BY is_repeat, length DESC, is_full DESC, size DESC, if(is_exact, 0, step), precision DESC, resolution

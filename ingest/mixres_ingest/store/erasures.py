@@ -8,6 +8,7 @@ import hashlib
 import unicodedata
 from collections import defaultdict
 from datetime import datetime
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +29,7 @@ ERASED = "(erased)"
 """Replaces an erased subject's name in the record of who had a device, so that late windows are still refused."""
 WHOSE = ["device", "subject", "time", "recording", "start"]
 """The columns that say whose a row is."""
+ANNOTATED = [*WHOSE, "length", "until", "definition", "target", "source"]
 ASSIGNMENTS = {"source": ["diary"], "target": [SUBJECT]}
 """Picks the annotations that say who had which device."""
 LAST_START = 2**62
@@ -167,7 +169,47 @@ class Erasures:
                 return rows.set_column(rows.column_names.index("subject"), "subject", subjects)
         return rows
 
-    def erased_at(self, subject: str) -> int:
+    def annotations_without(self, rows: pa.Table) -> pa.Table:
+        """Do as `without` does for annotations, which need the columns `ANNOTATED`.
+
+        A span that is only partly theirs loses that part. Their time with a device stays, nameless, and ends at the
+        erasure, since the device may pass on.
+        """
+        if not self.records:
+            return rows
+        is_assignment = pc.equal(rows["target"], SUBJECT)
+        assignments, pieces = rows.filter(is_assignment), self._cut(rows.filter(pc.invert(is_assignment)))
+        kept = assignments.filter(~self.among("device", assignments["device"]))
+        subjects, ends = kept["subject"].to_pylist(), kept["until"].cast(pa.int64()).to_numpy()
+        kept = _replaced(
+            kept,
+            until=np.minimum(ends, np.array(list(map(self._erased_at, subjects)), np.int64)),
+            subject=[ERASED if self.has("subject", each) else each for each in subjects],
+        )
+        if (others := self.without(pieces)) is pieces and kept.equals(assignments):
+            return rows
+        return pa.concat_tables([kept, others])
+
+    def _cut(self, rows: pa.Table) -> pa.Table:
+        """Cut people's annotations of recordings wherever a device changes hands, or an erased run begins or ends."""
+        own = rows.filter(pc.not_equal(rows["source"], "model"))
+        recordings, devices = (set(own[name].unique().to_pylist()) for name in ("recording", "device"))
+        rates = {key: each.rate_hz or 0.0 for key, each in self._store.definitions().items()}
+        for recording, first, last in (run for each in self.records for run in each.recordings if run[0] in recordings):
+            for edge in (first, last + 1):
+                rows = _cut_at(rows, _is_in(rows["recording"], [recording]), rates, sample=edge)
+        times, slowest = (
+            own["time"].drop_null().cast(pa.int64()).to_numpy(),
+            min(filter(None, rates.values()), default=1),
+        )
+        longest = 1e6 * (pc.max(own["length"]).as_py() or 0) / slowest
+        for device in devices & self._worn.keys() if len(times) else ():
+            edges = {edge for spans in self._worn[device].values() for span in spans for edge in span}
+            for edge in (each for each in edges if times.min() < each < times.max() + longest):
+                rows = _cut_at(rows, _is_in(rows["device"], [device]), rates, time_us=edge)
+        return rows
+
+    def _erased_at(self, subject: str) -> int:
         """Return when a subject was erased, in microseconds since 1970. Their time with any device ends then."""
         erasure = self._record("subject", subject)
         return round(erasure.created.timestamp() * 1e6) if erasure else LAST_START
@@ -183,7 +225,7 @@ class Erasures:
         if len(assignments):
             (sql := Sql()).run(script("macros"))
             for row in sql.rows("FROM wearers('known') WHERE subject IS NOT NULL ORDER BY since", known=assignments):
-                if row["since"] < (until := min(row["until"], self.erased_at(row["subject"]))):
+                if row["since"] < (until := min(row["until"], self._erased_at(row["subject"]))):
                     worn[row["device"]][self.has("subject", row["subject"])].append((row["since"], until))
         self._worn = {device: dict(spans) for device, spans in worn.items()}
 
@@ -212,3 +254,25 @@ def _in_recordings(rows: pa.Table, erasure: Erasure) -> Mask:
     return is_within & ~_is_in(
         rows["device"], [name for name in devices if name_digest("device", name) in erasure.spared]
     )
+
+
+def _cut_at(rows: pa.Table, among: Mask, rates: dict[str, float], *, sample: int = 0, time_us: int = 0) -> pa.Table:
+    """Cut in two each of some annotations that reaches across a sample of its recording, or else across a time."""
+    starts, lengths = (rows[name].fill_null(0).to_numpy() for name in ("start", "length"))
+    times = rows["time"].cast(pa.int64())
+    definitions = pc.index_in(rows["definition"], pa.array(rates, pa.string())).fill_null(-1).to_numpy()
+    per_us = np.array([*rates.values(), 0])[definitions] / 1e6
+    into = np.ceil((time_us - times.fill_null(time_us).to_numpy()) * per_us) if time_us else sample - starts
+    is_cut = among & (into > 0) & (into < lengths) & (per_us > 0) & ~_is_in(rows["source"], ["model"])
+    if not is_cut.any():
+        return rows
+    cut, into = rows.filter(is_cut), into[is_cut].astype(np.int64)
+    later = pc.add(times.filter(is_cut), np.rint(into / per_us[is_cut]).astype(np.int64))
+    ends = _replaced(cut, start=starts[is_cut] + into, length=lengths[is_cut] - into, time=later)
+    return pa.concat_tables([rows.filter(~is_cut), _replaced(cut, length=into), ends])
+
+
+def _replaced(rows: pa.Table, **columns: Any) -> pa.Table:
+    """Return the rows with other values in some columns, which keep their types."""
+    given = {name: each if isinstance(each, pa.ChunkedArray) else pa.array(each) for name, each in columns.items()}
+    return pa.table([given.get(name, rows[name]) for name in rows.column_names], rows.column_names).cast(rows.schema)

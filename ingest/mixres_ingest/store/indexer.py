@@ -64,7 +64,8 @@ class Indexer:
         table = self._store.annotations
         columns = [name for name in table.columns if name not in ("epoch", "number", "digest", "resolution")]
         rows = table.read(columns, {"source": NOT_MODELS, **where}, version=self._version.annotations)
-        return rows.filter(pc.less_equal(rows["migrated_at"].fill_null(0), self._version.summaries))
+        rows = rows.filter(pc.less_equal(rows["migrated_at"].fill_null(0), self._version.summaries))
+        return self._erasures.annotations_without(rows) if self._erasures.pending else rows
 
     def _find_stale(self, saved: Index) -> set[str]:
         """Return the files for which the saved index does not hold at this version. Also make the table `extents`."""

@@ -4,7 +4,7 @@ A snapshot takes from the saved index what still holds, and computes the rest fo
 the index is up to date, and it writes nothing to the store.
 """
 
-import re
+import glob
 from collections.abc import Collection
 
 from mixres_ingest.store.erasures import Erasures
@@ -49,7 +49,7 @@ class Snapshot:
     def view(self, name: str, paths: Collection[str]) -> None:
         """Define a view over some of the paths that `open_index` has returned."""
         if paths:
-            patterns = [re.sub(r"[*?\[]", r"[\g<0>]", path) for path in sorted(paths)]
+            patterns = sorted(map(glob.escape, paths))  # DuckDB reads every path as a pattern
             self.sql.database.read_parquet(patterns, hive_partitioning=False).create_view(name)
         else:
             self.sql.database.from_arrow(COPIES.empty_table()).create_view(name)

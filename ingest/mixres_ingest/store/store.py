@@ -166,12 +166,12 @@ def part_rows(table: TableName, rows: pa.Table) -> dict[str, pa.Table]:
 def label_spans(windows: pa.Table) -> pa.Table:
     """Return a person's annotation for each run of windows that have one label, come from one batch, and touch.
 
-    Rounding may leave one sample between two windows that touch.
+    Rounding may leave one sample between two windows that touch, unless one sample is a whole window.
     """
     rows = windows.filter(pc.is_valid(windows["label"]))
     starts = rows["start"].to_numpy()
     ends = starts + rows["length"].to_numpy()
-    goes_on = (starts[1:] <= ends[:-1] + 1) & (starts[1:] >= starts[:-1])
+    goes_on = (starts[1:] <= ends[:-1] + (ends - starts > 1)[:-1]) & (starts[1:] >= starts[:-1])
     for name in {"recording", "label", "subject", "device", "definition", "digest", "version"} & {*rows.column_names}:
         goes_on &= pc.equal(rows[name][1:], rows[name][:-1]).fill_null(True).to_numpy().astype(bool)
     firsts = np.flatnonzero(np.append(True, ~goes_on)[: len(rows)])

@@ -117,3 +117,18 @@ def test_corrected_labels_replace_the_old_ones_and_store_no_signal_again(tmp_pat
 
 def test_the_stream_knows_its_hop(fleet, add):
     assert (add(hop_seconds=1.28).windows, fleet.dataset().stream.hop, add().windows) == (6 * 23, 64, 0)
+
+
+def test_a_correction_can_be_taken_back_and_a_path_s_fields_are_corrected_too(tmp_path, fleet):
+    samples, found = np.random.default_rng(0).normal(size=(3, 128)), []
+    for name, resolution in (("p1_3", "full"), ("p2_3", "pool:mean/8"), ("p1_3", "full"), ("p1_4", "pool:mean/8")):
+        path = write_csv(tmp_path / f"{name}.csv", samples)
+        import_recordings(fleet, path, pattern="{subject}_{take}.csv", rate_hz=50, resolution=resolution)
+        found += [f"{each.subject}_{each.fields['take']}" for each in fleet.dataset().windows]
+    assert found == ["p1_3", "p2_3", "p1_3", "p1_4"]
+
+
+def test_a_window_of_one_sample_does_not_take_its_neighbours_label(tmp_path, fleet):
+    (tmp_path / "a.csv").write_text("x,label\n1,a\n2,a\n3,\n4,a\n")
+    import_recordings(fleet, tmp_path / "a.csv", rate_hz=1, window_seconds=1)
+    assert [each.label for each in fleet.dataset().windows] == ["a", "a", None, "a"]

@@ -4,8 +4,8 @@ from datetime import UTC, datetime
 import pyarrow as pa
 import pytest
 
-from making import EPOCH, SENSOR, batch
-from mixres_ingest import MixresError
+from making import EPOCH, SENSOR, batch, write_wearers
+from mixres_ingest import Fleet, MixresError, import_recordings
 from mixres_shared.annotation import Annotation
 from mixres_shared.stream import Origin
 from mixres_shared.wire.batch import BatchHeader, annotation_rows, encode_batch
@@ -94,3 +94,9 @@ def test_numbers_tags_and_events_go_with_the_windows_that_they_overlap(fleet, de
 def test_an_invalid_annotation_is_rejected(deliver, annotation, reason):
     (receipt,) = deliver(annotations(0, annotation))
     assert (receipt.status, reason in receipt.reason) == ("rejected", True)
+
+
+def test_a_fleet_s_path_is_not_taken_for_a_pattern(tmp_path):
+    fleet = Fleet(tmp_path / "a [1] *'")
+    import_recordings(fleet, write_wearers(tmp_path / "data", wearers=1, bouts=1), rate_hz=50)
+    assert rows(fleet, "SELECT count(*) FROM windows") == [(12,)]

@@ -188,3 +188,39 @@ def test_an_erasure_that_was_cut_short_hides_at_once_shows_and_is_finished_by_se
     with serving(fleet):
         wait_for(lambda: not fleet.status()["unfinished_erasures"])
     assert traces(fleet, "annabel") == []
+
+
+@pytest.mark.parametrize(("in_the_name", "on_the_device"), [("annabel", None), (None, "annabel")])
+def test_a_file_that_was_both_imported_and_sent_goes_whole(tmp_path, fleet, deliver, in_the_name, on_the_device):
+    path = write_csv(tmp_path / "annabel.csv", np.random.default_rng(0).normal(size=(3, 768)))
+    import_recordings(fleet, path, pattern="{subject}.csv" if in_the_name else None, rate_hz=50)
+    recording = fleet.dataset().windows[0].recording
+    deliver(batch(0, subject=on_the_device, change=lambda rows: rows.set_column(0, "recording", [[recording] * 3])))
+    assert [(each.device, each.subject) for each in fleet.dataset().windows][-3:] == [("pi", "annabel")] * 3
+    assert (fleet.erase(subject="annabel").summaries, fleet.status()["summaries"]) == (9, 0)
+
+
+@pytest.mark.parametrize(("erased", "left"), [("annabel", (384, 384)), ("bo", (0, 384))])
+def test_a_label_that_spans_two_wearers_loses_only_the_erased_part(tmp_path, fleet, deliver, erased, left):
+    deliver(batch(0, count=6, label="walk", at=NOON))
+    export(fleet.dataset(), tmp_path / "early.parquet")
+    rows = f"pi,annabel,{NOON},{NOON + 7.68}\npi,bo,{NOON + 7.68},{NOON + 60}\n"
+    (tmp_path / "who.csv").write_text(f"device,subject,start,end\n{rows}")
+    fleet.label(tmp_path / "who.csv")
+    assert fleet.erase(subject=erased).exports == [str(tmp_path / "early.parquet")]
+    assert [each.label for each in fleet.dataset().windows] == ["walk"] * 3
+    spans = fleet.sql("SELECT start, length FROM annotations WHERE target = 'label'").read_all().to_pylist()
+    assert [tuple(each.values()) for each in spans] == [left]
+
+
+def test_what_a_device_captures_during_an_erasure_is_not_theirs(tmp_path, fleet, deliver, open_store, monkeypatch):
+    deliver(batch(0, at=NOON))
+    (tmp_path / "who.csv").write_text(f"device,subject,start,end\npi,annabel,{NOON},\n")
+    fleet.label(tmp_path / "who.csv")
+    with monkeypatch.context() as killed:
+        killed.setattr(erasure, "finish_erasures", lambda *_: None)
+        fleet.erase(subject="annabel")
+    deliver(batch(1, recording=2, at=time.time() + 1))
+    refresh_index(open_store())
+    erasure.finish_erasures(fleet.folder, open_store())
+    assert ([each.subject for each in fleet.dataset().windows], traces(fleet, "annabel")) == (["pi"] * 3, [])

@@ -72,7 +72,8 @@ def test_every_version_is_right_through_commits_diaries_merges_and_stale_indexes
     for step in [study.send, *study.rng.choices(steps, k=22)]:
         step()
         status = fleet.status()
-        assert windows(fleet) == (expected := study.expected())
+        expected = study.expected()
+        assert windows(fleet) == expected
         assert status["windows"] == len(expected)
         assert status["streams"][0]["unlabelled"]["windows"] == sum(each[-1] is None for each in expected)
         history[status["version"]] = expected
