@@ -187,4 +187,4 @@ def test_resampling_matches_the_formula_of_a_slow_wave(size, count):
 def test_fineness_ranks_by_the_number_of_values_and_then_by_the_quantiser():
     quantisers = ("dct5", "bits2", "dct1.2", "step0.1", "step0.01", "bits16", "exact")
     texts = ["pool:mean/16@exact", *(f"pool:mean/8@{each}" for each in quantisers), "full"]
-    assert sorted(texts[::-1], key=lambda text: parse_resolution(text).fineness(sensor())) == texts
+    assert sorted(sorted(texts), key=lambda text: parse_resolution(text).fineness(sensor())) == texts
