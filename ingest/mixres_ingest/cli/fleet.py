@@ -8,7 +8,6 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from mixres_ingest import service
 from mixres_ingest.cli.output import print_policies, print_result, print_status
 from mixres_ingest.fleet.api import Fleet
 from mixres_ingest.fleet.policies import KEYS
@@ -155,6 +154,8 @@ def serve(
     It also delivers releases, policies and requests to them. Without --broker, it starts the fleet's own Mosquitto if
     `ingest init --host` has set one up, and otherwise an embedded broker on loopback.
     """
+
+    from mixres_ingest import service  # its broker and its page would slow the start of every other command
 
     def announce(urls: dict[str, str]) -> None:
         text = f"Serving {fleet} at {urls['broker']}, and its page at {urls['http']}. Stop with Ctrl-C."

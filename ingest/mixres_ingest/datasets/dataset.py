@@ -205,8 +205,20 @@ class Dataset:
     @cached_property
     def _rows(self) -> pa.Table:
         columns = ", ".join(each.name for each in fields(StoredWindow))
-        rows = self.query(f"SELECT {columns}, file, row FROM chosen ORDER BY recording, device, start")
-        self._snapshot, rows = None, rows.drop_columns("file").append_column("file", rows["file"].dictionary_encode())
+
+        def read(snapshot: Snapshot) -> pa.Table:
+            # Files go by number, since their names would take more memory than all the other columns.
+            names = pa.array(snapshot.open_index(self._files(snapshot)), pa.string())
+            files = pa.table({"file": names, "number": pa.array(range(len(names)), pa.int32())})
+            query = (
+                f"SELECT {columns}, row, number FROM chosen JOIN files USING (file) ORDER BY recording, device, start"
+            )
+            rows = self._read(snapshot, query, {"files": files})
+            return rows.drop_columns("number").append_column(
+                "file", pa.DictionaryArray.from_arrays(rows["number"].combine_chunks(), names)
+            )
+
+        rows, self._snapshot = self.with_snapshot(read), None
         if len(rows) != len(self):
             raise MixresError(
                 "Some of these windows have expired from the store while it was being read. Run this again."

@@ -147,7 +147,10 @@ class Erasures:
         for erasure in self.records:
             is_theirs |= _in_recordings(rows, erasure)
         times = rows["time"].cast(pa.int64()).fill_null(-2 * _SLACK_US).to_numpy() + _SLACK_US
-        for device in self._worn.keys() & set(rows["device"].unique().to_pylist()):
+        present, suspected = (
+            set(each.unique().to_pylist()) for each in (rows["device"], rows["device"].filter(is_theirs))
+        )
+        for device in (each for each in present & self._worn.keys() if each in suspected or self.spans(each)):
             own = np.flatnonzero(_is_in(rows["device"], [device]))
             for is_erased, spans in self._worn[device].items():
                 is_theirs[own[np.ravel(spans).searchsorted(times[own], "right") % 2 == 1]] = is_erased

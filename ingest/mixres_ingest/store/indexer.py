@@ -91,7 +91,8 @@ class Indexer:
                 """,
                 stored=self._read(group, ["recording", "start", "length", "edition", "resolution"]),
             )
-        if changed == self.files.keys():
+        is_unchanged = (saved.version, saved.erasures) == (self._version, len(self._erasures.records))
+        if changed == self.files.keys() or (is_unchanged and indexed.keys() == self.files.keys()):
             return changed
         first, last = sorted((self._version.annotations, saved.version.annotations))
         columns = [*WHOSE, "until", "length", "edition"]

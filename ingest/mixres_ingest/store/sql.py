@@ -10,7 +10,7 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
-MEMORY_MB = 600
+MEMORY_MB = 400
 """Past this, a query goes on in a temporary folder that only this user can read."""
 _MOST_THREADS = 4
 
