@@ -52,6 +52,8 @@ _COMMIT_BYTES = 24 * 2**20
 """Once the batches that are waiting take this much memory, they are committed at once."""
 _STUCK_SECONDS = 60
 _UPKEEP_SECONDS = 2.0
+_BURST_SECONDS = 20.0
+"""While messages are waiting, upkeep leaves the processor to them, for this long at most."""
 _WARNINGS_A_MINUTE = 20
 _PathLike = str | os.PathLike[str]
 
@@ -261,9 +263,14 @@ class _Service:
         """Maintain the store until `ended` is set. It has a thread of its own, so no receipt waits on it."""
         upkeep = Upkeep(store := Store(self._storage))
         retention = Retention(self._folder, store)
+        caught_up = time.monotonic()
         while not ended.wait(_UPKEEP_SECONDS):
             try:
                 finish_erasures(self._folder, store)
+                if not self._reader.is_behind:
+                    caught_up = time.monotonic()
+                elif time.monotonic() - caught_up < _BURST_SECONDS:
+                    continue
                 self.metrics.merges.inc(upkeep.run())
                 retention.run()
             except (OSError, MixresError, duckdb.Error) as error:

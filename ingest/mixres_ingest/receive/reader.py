@@ -32,22 +32,18 @@ class ReadBatch:
     header: BatchHeader | None = None
     rows: pa.Table | None = None
     fault: Damaged | NewerFormat | Invalid | None = None
-
-    @property
-    def size(self) -> int:
-        """Roughly how much memory it takes, and will take once its rows have the store's columns."""
-        return len(self.payload) + (
-            0 if self.rows is None else self.rows.get_total_buffer_size() + 100 * len(self.rows)
-        )
+    size: int = 0
+    """Roughly how much memory it will take once its rows have the store's columns."""
 
 
 def read_batch(payload: bytes) -> ReadBatch:
     """Check a batch's digest, and read its header and its rows."""
-    batch = ReadBatch(payload)
+    batch = ReadBatch(payload, size=len(payload))
     try:
         batch.digest = check_digest(payload)
         batch.header = (opened := open_batch(payload)).header
-        batch.rows = read_rows(opened)
+        batch.rows = rows = read_rows(opened)
+        batch.size += rows.get_total_buffer_size() + 100 * len(rows)
     except (Damaged, NewerFormat, Invalid) as error:
         batch.fault = error
     return batch

@@ -74,7 +74,8 @@ class Message(BaseModel):
         if len(header) > MAX_HEADER_BYTES:
             raise Invalid(f"its header is over {MAX_HEADER_BYTES:,} bytes")
         try:
-            version = _Versioned.model_validate_json(header).format
+            is_ours = header.startswith(b'{"format":%d,' % cls.FORMAT)  # which spares parsing it twice
+            version = cls.FORMAT if is_ours else _Versioned.model_validate_json(header).format
             if version > cls.FORMAT:
                 raise NewerFormat(f"it has format {version}, and this mixres reads {cls.FORMAT}; upgrade it")
             return cls.model_validate_json(header)
