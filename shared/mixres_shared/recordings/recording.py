@@ -1,5 +1,6 @@
 """What every file reader returns."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -61,3 +62,5 @@ class Recording:
     """The first sample's time, in seconds since 1970 UTC, where the file settles it."""
     warnings: list[str] = field(default_factory=list)
     """What was assumed or skipped. Reading the blocks may add to it."""
+    left_out: Counter[str] = field(default_factory=Counter)
+    """The seconds of signal that no window holds, by cause, such as "no data (0,0,0)". One pass adds to it."""
