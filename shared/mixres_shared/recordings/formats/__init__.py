@@ -1,18 +1,17 @@
 """Tells a file's format from its content, and hands it to that format's reader."""
 
 import math
-import re
 import stat
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 from mixres_shared.errors import MixresError
-from mixres_shared.recordings.decoding import GZIP_MAGIC, NotText, open_decoded
-from mixres_shared.recordings.formats.audio import open_audio
-from mixres_shared.recordings.formats.edge_impulse import open_edge_impulse
-from mixres_shared.recordings.formats.image import open_image
-from mixres_shared.recordings.formats.text import open_text
+from mixres_shared.recordings.formats.registry import FORMATS, SOUND, recognise
+from mixres_shared.recordings.formats.wfdb_header import record_files, records_in
 from mixres_shared.recordings.problems import blame
 from mixres_shared.recordings.recording import Block, ReadOptions, Recording
 from mixres_shared.recordings.table.cells import DECIMAL_MARKS
@@ -20,20 +19,8 @@ from mixres_shared.recordings.table.names import seconds_per
 from mixres_shared.recordings.table.zones import find_zone
 from mixres_shared.recordings.targets import parse_target
 
-SUFFIXES = frozenset(
-    {".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".aifc", ".au", ".caf", ".w64", ".rf64"}
-    | {".csv", ".tsv", ".txt", ".dat", ".gz", ".parquet", ".json"}
-    | {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
-)
-
-_IMAGE = re.compile(
-    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|BM.{4}\0{4}|II[*+]\0|MM\0[*+]|RIFF.{4}WEBP|P[1-6]\s+(#|\d+\s+\d+\s)", re.DOTALL
-)
-_AUDIO = re.compile(
-    rb"(RIF[FX]|RF64).{4}WAVE|FORM.{4}(AIF|8SVX|16SV)|fLaC|OggS|ID3[\0-\4]|\.snd|caff\0|riff\.|NIST_1A", re.DOTALL
-)
-_JSON = re.compile(r'\A\ufeff?\s*(\{\s*["}]|\[\s*[\[{])|"payload"\s*:\s*\{')
-_WORKBOOK_OR_ZIP = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+SUFFIXES = frozenset(suffix for each in FORMATS for suffix in each.suffixes.split())
+"""The suffixes of the formats that are read."""
 _NO_OPTIONS = ReadOptions()
 
 
@@ -42,6 +29,24 @@ def open_recording(path: Path, options: ReadOptions = _NO_OPTIONS) -> Recording:
     check_options(options)
     with blame(path):
         return blamed(_open(path, options))
+
+
+def what_is(path: Path) -> str | None:
+    """Name a file's format, such as "HDF5", whether or not mixres reads it. Return None if it is unknown."""
+    with suppress(MixresError), blame(path):
+        if path.is_file() and (found := recognise(path)):
+            return found.name
+    return None
+
+
+def companions(path: Path) -> list[Path]:
+    """Return the other files that are part of this recording, such as a WFDB header's signals and annotations."""
+    return record_files(path)
+
+
+def is_companion(path: Path) -> bool:
+    """Return whether a file is read as part of another in its folder, and so is no recording of its own."""
+    return path.name in records_in(path.parent)
 
 
 def blamed(recording: Recording) -> Recording:
@@ -74,25 +79,15 @@ def _open(path: Path, options: ReadOptions) -> Recording:
         raise MixresError("this is a folder, not a file")
     if not stat.S_ISREG(mode):
         raise MixresError("this is a pipe or a device; save its output to a file first")
-    with path.open("rb") as file:
-        start = file.read(4096)
-    if not start:
+    if not path.stat().st_size:
         raise MixresError("the file is empty")
-    if _AUDIO.match(start):
-        return open_audio(path, options)
-    if _IMAGE.match(start):
-        return open_image(path)
-    if start.startswith(_WORKBOOK_OR_ZIP):
-        raise MixresError("this is a workbook or a zip archive; save the sheet as CSV, or unpack the archive")
-    try:
-        with open_decoded(path) as text:
-            is_json = _JSON.search(text.read(4096))
-    except NotText:
-        if start.startswith(GZIP_MAGIC):
-            raise
-        if start.startswith(b"PAR1"):
-            from mixres_shared.recordings.formats.parquet import open_parquet  # pyarrow takes 37 MB to load.
-
-            return open_parquet(path, options)
-        return open_audio(path, options)  # libsndfile knows more formats than are worth listing above.
-    return open_edge_impulse(path, options) if is_json else open_text(path, options)
+    if is_companion(path):
+        raise MixresError(f"this is part of a WFDB record; give its header, {records_in(path.parent)[path.name]}")
+    found = recognise(path) or SOUND  # libsndfile knows more formats than are worth listing.
+    if not found.reader:
+        raise MixresError(f"its format is {found.name}, which mixres does not read; {found.advice}")
+    if found.needs and find_spec(found.needs) is None:
+        raise MixresError(f"reading {found.name} needs {found.needs}; install it with pip install 'mixres[formats]'")
+    module, function = found.reader.split(".")
+    recording: Recording = getattr(import_module(f"{__name__}.{module}"), function)(path, options)
+    return recording

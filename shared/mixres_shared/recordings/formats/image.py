@@ -5,19 +5,18 @@ from pathlib import Path
 from warnings import catch_warnings
 
 import numpy as np
+from PIL import Image, ImageOps
 
 from mixres_shared.errors import MixresError
-from mixres_shared.recordings.recording import Block, Recording
+from mixres_shared.recordings.recording import Block, ReadOptions, Recording
 
 MAX_PIXELS = 4096 * 4096
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _TOO_LARGE = f"the image has more than the limit of {MAX_PIXELS:,} pixels; scale it down"
 
 
-def open_image(path: Path) -> Recording:
+def open_image(path: Path, _options: ReadOptions) -> Recording:
     """Open an image as one block of grey or RGB values from 0 to 1, turned upright."""
-    from PIL import Image, ImageOps  # Here, because most devices never see an image.
-
     warnings = []
     try:
         with catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
