@@ -108,7 +108,7 @@ FORMATS = (
     Format("HEIC or AVIF image", "", _starts(rb"\0\0..ftyp(hei[cx]|mif1|avif)"), advice="convert it to PNG or JPEG"),
     Format("WMA, AMR or WavPack sound", "", _starts(rb"0&\xb2u\x8ef|#!AMR|wvpk"), advice="convert it to WAV or FLAC"),
     Format("Video", "", _starts(_VIDEO), advice=_AS_WAV),
-    Format("Zip archive", "", _starts(rb"PK\3\4|PK\5\6"), advice="save the sheet as CSV, or unpack the archive"),
+    Format("Zip archive", "", _starts(rb"PK\x03\x04|PK\x05\x06"), advice="save the sheet as CSV, or unpack the archive"),
     Format("7z, RAR, tar, xz, bzip2 or zstd archive", "", _starts(_ARCHIVE), advice=_UNPACK),
     Format("XML or HTML", "", _says(r"(?i)\A\ufeff?\s*<(\?xml|!doctype html|html)")),
     Format("Edge Impulse JSON", ".json", _says(_JSON), "edge_impulse.open_edge_impulse"),
