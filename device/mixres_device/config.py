@@ -27,7 +27,7 @@ from mixres_shared.signal.resolution import ResolutionText
 from mixres_shared.stream import MAX_TEXT_LENGTH, Stream
 from mixres_shared.toml_file import read_toml
 from mixres_shared.windowing.channels import ChannelSource
-from mixres_shared.windowing.settings import Positive, StreamSettings
+from mixres_shared.windowing.settings import Positive, StreamSettings, check_resampling
 from mixres_shared.wire.batch import BATCH_DELAY_SECONDS
 from mixres_shared.wire.control import HEARTBEAT_SECONDS, MAX_STREAMS
 from mixres_shared.wire.documents import MAX_MODEL_BYTES
@@ -35,7 +35,7 @@ from mixres_shared.wire.message import Invalid
 from mixres_shared.wire.signed import DEFAULT_FLEET_NAME, Document, Kind, PublicKey, verify
 from mixres_shared.wire.transport import Topic
 
-_FLAG = re.compile(r"--(rate|time-column|time-unit|label-column|decimal|timezone|labels|target|pattern)\b(?: HZ)?")
+_FLAG = re.compile(r"--(rate|time-unit|(?:time|label|subject)-column|decimal|timezone|labels|target|pattern)\b(?: HZ)?")
 _Composed = Annotated[str, AfterValidator(lambda text: unicodedata.normalize("NFC", text))]
 
 
@@ -51,6 +51,12 @@ class StreamConfig(StreamSettings):
     ring_max_bytes: int = Field(default=0, ge=0)
     """How much disk to spend on recent full-resolution windows, which ingest may request."""
     latency_budget_ms: Positive | None = None
+
+    @model_validator(mode="after")
+    def _has_rates_that_agree(self) -> Self:
+        if self.rate_hz and (source_rate_hz := getattr(self.source, "rate_hz", None)):
+            check_resampling(source_rate_hz, self.rate_hz)
+        return self
 
     def latency_budget(self, stream: Stream) -> float:
         """Return the milliseconds that a model may take for one window.

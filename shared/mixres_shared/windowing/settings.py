@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from mixres_shared.errors import MixresError, explain
 from mixres_shared.recordings import Recording
@@ -11,6 +11,12 @@ from mixres_shared.stream import Stream
 from mixres_shared.windowing.channels import ChannelSource, stream_units
 
 Positive = Annotated[float, Field(gt=0, le=1e9)]
+_SHORTEST_SECONDS, _LONGEST_SECONDS = 1e-6, 31 * 86_400
+_Duration = Annotated[float, Field(ge=_SHORTEST_SECONDS, le=_LONGEST_SECONDS)]
+_LEAST_SAMPLES = 0.95
+"""A window or a hop is at least one sample long, give or take the error of a measured rate."""
+_MOST_OVERLAPPING = 1000
+_MOST_UPSAMPLING, _MOST_DOWNSAMPLING = 100, 2000
 
 
 class StreamSettings(BaseModel):
@@ -19,8 +25,8 @@ class StreamSettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     rate_hz: Positive | None = None
-    window_seconds: Positive | None = None
-    hop_seconds: Positive | None = None
+    window_seconds: _Duration | None = None
+    hop_seconds: _Duration | None = None
     """The time from one window's start to the next. By default it is the length of a window."""
     channels: dict[str, ChannelSource] = {}
     """The stream's channels by name, each with its source. By default they are all of the sensor's."""
@@ -34,6 +40,19 @@ class StreamSettings(BaseModel):
         is_list_of_names = isinstance(value, list) and all(isinstance(name, str) for name in value)
         return {name: {} for name in value} if is_list_of_names else value
 
+    @model_validator(mode="after")
+    def _suits_its_own_rate(self) -> Self:
+        if self.rate_hz:
+            self._check_durations(self.rate_hz)
+        return self
+
+    def _check_durations(self, rate_hz: float) -> None:
+        for name, seconds in (("window", self.window_seconds), ("hop", self.hop_seconds)):
+            if seconds and seconds * rate_hz < _LEAST_SAMPLES:
+                raise MixresError(
+                    f"a {name} of {seconds:g} s is shorter than one sample, which at {rate_hz:g} Hz is {1 / rate_hz:g} s"
+                )
+
     @classmethod
     def from_flags(cls, *, window_seconds: float | None, hop_seconds: float | None = None) -> Self:
         """Build the settings from `--window` and `--hop`, with an error that names the flag."""
@@ -42,11 +61,19 @@ class StreamSettings(BaseModel):
         except ValidationError as error:
             is_hop = error.errors()[0]["loc"] == ("hop_seconds",)
             flag, given = ("--hop", hop_seconds) if is_hop else ("--window", window_seconds)
-            raise MixresError(f"{flag} takes a positive number of seconds, not {given}.") from None
+            raise MixresError(
+                f"{flag} takes a positive number of seconds, from one sample up to 31 days, not {given:g}."
+            ) from None
 
     def with_hop(self, stream: Stream) -> Stream:
         """Return the stream with the hop of these settings, which it states only if that differs from its window."""
+        if stream.rate_hz:
+            self._check_durations(stream.rate_hz)
         hop = max(1, round(self.hop_seconds * stream.rate_hz)) if self.hop_seconds and stream.rate_hz else None
+        if hop and stream.shape[0] > _MOST_OVERLAPPING * hop:
+            raise MixresError(
+                f"a hop of {self.hop_seconds:g} s would put each sample in over {_MOST_OVERLAPPING:,} windows"
+            )
         return stream.model_copy(update={"hop": None if hop == stream.shape[0] else hop})
 
     def stream_like(self, recording: Recording, name: str | None = None) -> Stream:
@@ -68,10 +95,21 @@ class StreamSettings(BaseModel):
                 rate_hz=rate_hz,
                 shape=shape,
             )
+            return self.with_hop(stream)
         except (ValidationError, MixresError) as error:
             reason = explain(error) if isinstance(error, ValidationError) else error
             raise MixresError(f"Cannot make a stream of {recording.path}: {reason}.") from None
-        return self.with_hop(stream)
+
+
+def check_resampling(rate_hz: float, stream_rate_hz: float) -> None:
+    """Raise MixresError if a sensor's rate is so far from a stream's that one of the two must be a mistake."""
+    if not stream_rate_hz / _MOST_UPSAMPLING <= rate_hz <= stream_rate_hz * _MOST_DOWNSAMPLING:
+        ratio = rate_hz / stream_rate_hz
+        times, way = (ratio, "faster") if ratio > 1 else (1 / ratio, "slower")
+        raise MixresError(
+            f"its rate of {rate_hz:g} Hz is {times:,.0f} times {way} than the stream's {stream_rate_hz:g} Hz; "
+            "correct the rate, or give it a stream of its own"
+        )
 
 
 def _nominal_rate(rate_hz: float, *, is_audio: bool) -> float:

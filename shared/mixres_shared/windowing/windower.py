@@ -13,20 +13,23 @@ import numpy as np
 from mixres_shared.annotation import LABEL, Annotation
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings import ReadOptions, Recording, open_recording
-from mixres_shared.recordings.collection import Entry
+from mixres_shared.recordings.collection import Entry, split_by_subject
 from mixres_shared.recordings.identity import Earlier, Sighted, identify, nothing
 from mixres_shared.recordings.intervals import Intervals, intervals_for
+from mixres_shared.recordings.named_time import with_named_start
 from mixres_shared.recordings.problems import warn
 from mixres_shared.signal.interpolation import resample
 from mixres_shared.stream import MAX_TEXT_LENGTH, MAX_WINDOW_VALUES, Origin, Stream, Window
 from mixres_shared.windowing.channels import ChannelMap
 from mixres_shared.windowing.grid import CLIPPED, MISSING, Chunk, cut, fill_missing, gap_samples, regrid
-from mixres_shared.windowing.settings import StreamSettings
+from mixres_shared.windowing.settings import StreamSettings, check_resampling
 
 _log = logging.getLogger(__name__)
 
 SAME_RATE = 0.05
 """A timestamped sensor within this share of the stream's rate is put straight on the stream's grid."""
+_SPARSE = 4
+"""A sensor that is over this many times slower than its stream earns a warning."""
 _AUDIO_CLIPS_AT = 0.999
 _LATEST_TIME = 253_402_300_800
 """The start of the year 10000 in seconds since 1970. Programs that read timestamps go no further."""
@@ -107,6 +110,10 @@ class Windower:
         try:
             if (recording.kind == "image") != (self.stream.kind == "image"):
                 raise MixresError(f"it is {recording.kind} data")
+            if recording.rate_hz and self.stream.rate_hz:
+                check_resampling(recording.rate_hz, self.stream.rate_hz)
+                if recording.rate_hz * _SPARSE < self.stream.rate_hz:
+                    warn(recording.warnings, f"upsampled from {recording.rate_hz:g} Hz to {self.stream.rate_hz:g} Hz")
             channels = ChannelMap.match(recording.channels, recording.units, self.stream, self.settings.channels)
         except MixresError as error:
             raise MixresError(f"{recording.path} does not fit the stream '{self.stream.name}': {error}.") from None
@@ -186,18 +193,19 @@ class Windower:
 
 def open_capture(entry: Entry, options: ReadOptions, earlier: Earlier = nothing) -> Capture:
     """Open a file as a capture. If `earlier` recalls a shorter version of it, it keeps that one's identity."""
-    recording = open_recording(entry.path, options)
-    sighted = identify(entry, options, earlier)
-    intervals = intervals_for(recording, options.labels, options.target) if options.labels else None
+    recording = with_named_start(open_recording(entry.path, entry.options(options)), entry.time, options.timezone)
+    sighted, subject = identify(entry, options, earlier), entry.fields.get("subject")
+    intervals = intervals_for(recording, options.labels, options.target, subject) if options.labels else None
     return Capture(recording, sighted.recording, entry.fields, intervals, sighted=sighted)
 
 
 def infer_stream(entries: Sequence[Entry], options: ReadOptions, settings: StreamSettings, name: str | None) -> Stream:
     """Open a few files from all over the collection, and return the stream that most of them suggest."""
     streams, problems = [], []
-    for entry in entries[:: -(-len(entries) // _SAMPLED_FILES)]:
+    parts = split_by_subject(entries[:: -(-len(entries) // _SAMPLED_FILES)], options)
+    for entry in parts[:: -(-len(parts) // _SAMPLED_FILES)]:
         try:
-            streams.append(settings.stream_like(open_recording(entry.path, options), name))
+            streams.append(settings.stream_like(open_recording(entry.path, entry.options(options)), name))
         except MixresError as error:
             problems.append(error)
     if not streams:

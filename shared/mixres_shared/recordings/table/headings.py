@@ -10,6 +10,7 @@ from mixres_shared.recordings.table import names
 _HEADER_ROWS = 30
 _FILLER = re.compile(r"time|datetime|timestamp|name|local|utc|at|in")
 _IDENTIFIER = re.compile(r"id|code|no|nr|number")
+_TIME_UNIT = re.compile(r"(?i)([ymdhsjtfz]|[-:./, ]|am/pm|utc|gmt|local|date|time|text|units?|iso ?8601|24 ?h)+")
 _FOUND_LOOSELY = ("subject", "start", "end", "label")
 
 
@@ -31,6 +32,16 @@ def find_header(
                     )
             return at, {role: min(ranked)[1] for role, ranked in claims.items()}
     return -1, {}
+
+
+def are_units(cells: list[str]) -> bool:
+    """Return whether the cells of a row's time columns give units or formats, such as `[s]` or `hh:mm`, not times."""
+    filled = [bare for cell in cells if (bare := cell.strip("[]()"))]
+    return bool(filled) and all(_TIME_UNIT.fullmatch(cell) or _names_a_unit(cell) for cell in filled)
+
+
+def _names_a_unit(cell: str) -> bool:
+    return not any(map(str.isdigit, cell)) and names.stated_time_unit(cell, "") is not None
 
 
 def _rank(cell: str, role: str, pattern: str) -> tuple[int, int] | None:
