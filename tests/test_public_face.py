@@ -28,7 +28,7 @@ NAMES = {
         "import_batches": "fleet data device prefix same_names",
         "StoredWindow": "device recording start length time subject label fields resolution held_out",
         "import_recordings": "fleet data pattern stream rate_hz window_seconds hop_seconds resolution full test "
-        "time_column time_unit label_column decimal timezone labels target",
+        "time_column time_unit label_column subject_column decimal timezone labels target dry_run",
         "serve": "fleet broker port share http ca certificate key username password_file stop on_ready trusted_network",
     },
     "mixres_trainer": {
@@ -51,7 +51,7 @@ NAMES = {
         "steps seed out",
     },
 }
-READING = "--rate --time-column --time-unit --label-column --decimal"
+READING = "--rate --time-column --time-unit --label-column --subject-column --decimal"
 PICKING = f"--data --pattern --window --hop --resolution --full --test --labels --target --timezone {READING}"
 SELECTING = "--stream --version --device --subject --label --resolution --since --until"
 FLEET_METHODS = {
@@ -80,7 +80,7 @@ FLAGS = {
         "run": "--config --check --predictions --json",
         "status": "--config --json",
         "label": "text --clear --for --stream --config",
-        "inspect": f"file {READING} --plot --resolution --window --json",
+        "inspect": f"file {READING} --timezone --labels --target --pattern --plot --resolution --window --json",
         "predict": "model path --rate --time-column --time-unit --decimal --json",
         "emulate": f"{PICKING} --held-out --devices --seconds --speed --batch-delay --broker --state --stream --seed "
         "--ring --trusted-network --fleet --json",
@@ -101,7 +101,7 @@ FLAGS = {
         "verify": "folder --fleet --json",
         "retain": "rules --stream --imported --yes --dry-run --fleet --json",
         "erase": "--subject --device --untimed --yes --dry-run --fleet --json",
-        "import": f"path {PICKING} --stream --device --prefix --same-names --fleet --json",
+        "import": f"path {PICKING} --stream --device --prefix --same-names --dry-run --fleet --json",
         "status": "--fleet --json",
     },
     "trainer": {

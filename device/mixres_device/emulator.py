@@ -15,7 +15,7 @@ from mixres_device.sources.files import Recordings
 from mixres_device.sources.source import Source
 from mixres_shared.errors import MixresError
 from mixres_shared.names import name_from
-from mixres_shared.recordings.collection import Entry, find_recordings, split_recordings
+from mixres_shared.recordings.collection import Entry, find_recordings, split_by_subject, split_recordings
 from mixres_shared.windowing.settings import StreamSettings
 from mixres_shared.windowing.windower import infer_stream
 from mixres_shared.wire.signed import FleetIdentity
@@ -38,12 +38,13 @@ def share_recordings(
 
     Each subject gets a device. If there are no subjects, or `devices` gives a number, recordings are dealt out in turn.
     """
-    entries = find_recordings(source.path, source.pattern, source.labels)
+    options = source.read_options(settings)
+    entries = split_by_subject(find_recordings(source.path, source.pattern, source.labels), options)
     split = split_recordings(entries, full=full, test=test)
     chosen = split.test if held_out else split.rest
     if not chosen:
         raise MixresError("--held-out needs --test." if held_out else "--full and --test leave no recordings to send.")
-    stream = infer_stream(entries, source.read_options(settings), settings, stream_name)
+    stream = infer_stream(entries, options, settings, stream_name)
     shares: defaultdict[str, list[Entry]] = defaultdict(list)
     for index, entry in enumerate(chosen):
         by_subject = devices is None and "subject" in entry.fields

@@ -28,6 +28,10 @@ StreamName = Annotated[str | None, Option("--stream", metavar="NAME", help="The 
 Timezone = Annotated[
     str | None, Option("--timezone", metavar="ZONE", help="The zone of dates that have none, like Europe/Berlin.")
 ]
+Pattern = Annotated[
+    str | None,
+    Option("--pattern", metavar="PATTERN", help="The fields in a path, as in '{label}_{subject}_{take}.wav'."),
+]
 WindowSeconds = Annotated[
     float | None,
     Option("--window", metavar="SECONDS", help="A window's length. [default: 1 for audio, else 128 samples]"),
@@ -90,10 +94,14 @@ class TableFlags(FlagGroup):
 
 @dataclass(frozen=True, kw_only=True)
 class LabelledTableFlags(TableFlags):
-    """The flags of TableFlags, and the column that holds a table's own labels."""
+    """The flags of TableFlags, and the columns that hold a table's own labels and subjects."""
 
     label_column: Annotated[
         str | None, Option("--label-column", metavar="COLUMN", help="A table's label column, by name or position.")
+    ] = None
+    subject_column: Annotated[
+        str | None,
+        Option("--subject-column", metavar="COLUMN", help="Split each table by this column of subjects; or none."),
     ] = None
 
 
@@ -118,10 +126,7 @@ class CollectionFlags(FlagGroup):
 
     title = "Recordings"
 
-    pattern: Annotated[
-        str | None,
-        Option("--pattern", metavar="PATTERN", help="The fields in a path, as in '{label}_{subject}_{take}.wav'."),
-    ] = None
+    pattern: Pattern = None
     window_seconds: WindowSeconds = None
     test: TestPick = None
 

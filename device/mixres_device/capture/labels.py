@@ -10,7 +10,7 @@ from pydantic import Field
 from mixres_device.config import DeviceConfig
 from mixres_shared.disk import make_private_folder, write_atomically
 from mixres_shared.errors import MixresError
-from mixres_shared.recordings.table.table import clean_label
+from mixres_shared.recordings.table.cells import clean_label
 from mixres_shared.stream import MAX_TEXT_LENGTH
 from mixres_shared.wire.message import Message
 

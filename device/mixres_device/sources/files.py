@@ -19,6 +19,7 @@ from mixres_shared.recordings.collection import (
     entry_for,
     find_recordings,
     list_files,
+    split_by_subject,
     without_label_files,
 )
 from mixres_shared.recordings.intervals import is_per_recording, labels_path
@@ -54,9 +55,10 @@ class FileSource(TableSource):
 
     def _open(self, entries: Iterable[Entry], context: SourceContext) -> Iterator[Capture]:
         """Yield a capture of each file, and report and count those that cannot be read."""
-        for entry in entries:
+        options = self.read_options(context.settings)
+        for entry in (part for whole in entries for part in split_by_subject([whole], options)):
             try:
-                capture = open_capture(entry, self.read_options(context.settings), context.sightings)
+                capture = open_capture(entry, options, context.sightings)
             except MixresError as error:
                 context.count({"unreadable_files": 1})
                 context.report(error)

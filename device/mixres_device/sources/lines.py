@@ -25,9 +25,10 @@ from mixres_shared.recordings.formats import blamed, check_options
 from mixres_shared.recordings.formats.text import table_columns
 from mixres_shared.recordings.problems import blame
 from mixres_shared.recordings.table.cells import KEYED
+from mixres_shared.recordings.table.columns import Table
 from mixres_shared.recordings.table.layout import HEAD_LINES, Layout, find_layout
 from mixres_shared.recordings.table.rows import RowParser
-from mixres_shared.recordings.table.table import Table, open_table
+from mixres_shared.recordings.table.table import open_table
 from mixres_shared.stream import Text
 
 _SENTENCE = re.compile(r"^\D*[^\W\d_]{3,}\.* +\d+[^\d,;\t]*$|^\D*\d+ ?%\D*$")

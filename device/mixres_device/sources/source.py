@@ -8,7 +8,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo
 
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings import ReadOptions
@@ -135,6 +135,8 @@ class TableSource(Source):
     label_column: str | None = None
     decimal: str | None = None
     timezone: str | None = None
+    # A source's saved state is kept under the JSON of its keys, which a key that is not set must leave as it is.
+    subject_column: str | None = Field(default=None, exclude_if=lambda column: column is None)
 
     def read_options(self, settings: StreamSettings) -> ReadOptions:
         """Return this source's keys in the form that the file readers take."""

@@ -14,10 +14,9 @@ from mixres_shared.errors import MixresError
 from mixres_shared.recordings.formats.text import read_rows
 from mixres_shared.recordings.problems import blame, quote
 from mixres_shared.recordings.table import names
-from mixres_shared.recordings.table.cells import PADDING
+from mixres_shared.recordings.table.cells import PADDING, clean_label
 from mixres_shared.recordings.table.dates import DAY_SECONDS, parse_moment
 from mixres_shared.recordings.table.headings import find_header
-from mixres_shared.recordings.table.table import clean_label
 from mixres_shared.recordings.table.time_units import is_epoch
 from mixres_shared.recordings.table.zones import find_zone, utc_readings
 from mixres_shared.recordings.targets import POINT_IN_TIME, parse_target, roles_for, value_reader

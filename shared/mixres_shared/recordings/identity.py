@@ -2,7 +2,8 @@
 
 The id is the first 64 bits of the file's SHA-256 when it was first seen. The caller remembers a `Sighted` for each
 version of a file. A later file of the same name and subject, whose content begins with all of that version's, has the
-same id.
+same id. If a subject column splits a file, its first subject has the file's id, and each other one has an id that is
+derived from the file and the subject.
 """
 
 import hashlib
@@ -71,6 +72,9 @@ def identify(entry: Entry, options: ReadOptions, earlier: Earlier) -> Sighted:
     known = sorted(earlier(key), key=lambda each: each.content_bytes)
     with blame(entry.path), entry.path.open("rb") as file:
         file_digest, size = hashlib.file_digest(file, "sha256").hexdigest(), file.tell()
+        whole_digest = file_digest
+        if entry.part:
+            file_digest = hashlib.sha256(f"{file_digest}/{entry.fields['subject']}".encode()).hexdigest()
         if same := next((each for each in known if each.file_digest == file_digest), None):
             return same
         samples = _wav_samples(file, size)
@@ -80,7 +84,8 @@ def identify(entry: Entry, options: ReadOptions, earlier: Earlier) -> Sighted:
         for version in reversed({each.recording: each for each in known}.values()):
             length = version.content_bytes
             is_start = length <= content.size and _digest(file, content, length) == version.content_digest
-            if is_start and _is_distinctive(file, content.start + min(length, _EXAMINED_BYTES), options):
+            examined = content.start + min(length, _EXAMINED_BYTES)
+            if is_start and (entry.part is not None or _is_distinctive(file, examined, options)):
                 recording = version.recording
                 break
         return Sighted(
@@ -88,7 +93,7 @@ def identify(entry: Entry, options: ReadOptions, earlier: Earlier) -> Sighted:
             recording=recording,
             file_digest=file_digest,
             content_bytes=content.size,
-            content_digest=_digest(file, samples, samples.size) if samples else file_digest,
+            content_digest=_digest(file, samples, samples.size) if samples else whole_digest,
         )
 
 

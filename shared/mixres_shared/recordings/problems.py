@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from mixres_shared.errors import MixresError
+from mixres_shared.stream import MAX_CHANNELS
 
 MAX_COLUMNS = 1024
 
@@ -17,7 +18,8 @@ def blame(path: Path) -> Iterator[None]:
     try:
         yield
     except MixresError as error:
-        raise type(error)(f"{path}: {error}") from error
+        error.args = (f"{path}: {error}",)
+        raise
     except FileNotFoundError as error:
         raise MixresError(f"{path}: no such file") from error
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
@@ -39,6 +41,15 @@ def check_width(columns: int) -> None:
         raise MixresError(
             f"{columns} columns are more than the limit of {MAX_COLUMNS}; "
             "a recording has one row for each sample and one column for each channel"
+        )
+
+
+def check_channels(count: int) -> None:
+    """Raise MixresError if a recording has more channels than a stream may have."""
+    if count > MAX_CHANNELS:
+        raise MixresError(
+            f"it has {count} columns of numbers, and the limit is {MAX_CHANNELS} channels; save only the columns that "
+            "you need, or if each row is a stretch of signal, save one row for each sample"
         )
 
 

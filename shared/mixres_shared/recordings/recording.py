@@ -30,6 +30,10 @@ class ReadOptions:
     """A file of labelled intervals, or with {stem} or {name} in it, one beside each recording."""
     target: str | None = None
     """The column of `labels` that holds the values, which also names their target. By default it is `label`."""
+    subject_column: str | None = None
+    """The column that says whose each row is, or "none" if all are one subject's, whatever they look like."""
+    subject: str | None = None
+    """Whose rows to read, if there is a subject column. It is no flag: each entry of a collection gives its own."""
 
 
 @dataclass(frozen=True)

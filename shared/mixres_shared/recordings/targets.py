@@ -9,8 +9,7 @@ from mixres_shared.annotation import LABEL, MAX_TAGS, SUBJECT, Value
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings.problems import quote
 from mixres_shared.recordings.table import names
-from mixres_shared.recordings.table.cells import parse_number
-from mixres_shared.recordings.table.table import clean_label
+from mixres_shared.recordings.table.cells import clean_label, parse_number
 from mixres_shared.stream import MAX_TEXT_LENGTH
 
 POINT_IN_TIME = "time|timestamp|datetime|date time"

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from mixres_shared.errors import MixresError, explain
 from mixres_shared.recordings import Recording
+from mixres_shared.recordings.problems import check_channels
 from mixres_shared.stream import Stream
 from mixres_shared.windowing.channels import ChannelSource, stream_units
 
@@ -86,6 +87,7 @@ class StreamSettings(BaseModel):
             usual = rate_hz if recording.kind == "audio" else 128
             shape = (max(1, round(self.window_seconds * rate_hz if self.window_seconds else usual)),)
         try:
+            check_channels(len(self.channels or recording.channels))
             units = stream_units(recording.channels, recording.units, self.channels) or recording.units
             stream = Stream(
                 name=name or recording.kind,

@@ -22,7 +22,7 @@ from mixres_shared import synthetic
 from mixres_shared.errors import MixresError
 from mixres_shared.flags import MixedCollectionFlags, ReadingFlags
 from mixres_shared.picks import natural_order
-from mixres_shared.recordings.collection import TENTH, Entry, find_recordings, split_recordings
+from mixres_shared.recordings.collection import TENTH, Entry, find_recordings, split_by_subject, split_recordings
 from mixres_shared.signal.resolution import default_resolution, parse_resolution
 from mixres_shared.windowing.settings import StreamSettings
 from mixres_shared.windowing.windower import infer_stream
@@ -80,6 +80,7 @@ def complete(task: Task) -> Task:
     subjects, each side takes a tenth of the recordings.
     """
     entries = find_recordings(task.data, task.pattern, task.reading.labels)
+    entries = split_by_subject(entries, task.reading.read_options())
     labels = {entry.fields["label"] for entry in entries if "label" in entry.fields}
     if len(labels) == 1:
         raise MixresError(

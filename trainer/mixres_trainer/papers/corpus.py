@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from mixres_shared.errors import MixresError
 from mixres_shared.picks import natural_order
 from mixres_shared.recordings import ReadOptions
-from mixres_shared.recordings.collection import TENTH, Entry, find_recordings, split_recordings
+from mixres_shared.recordings.collection import TENTH, Entry, find_recordings, split_by_subject, split_recordings
 from mixres_shared.terminal import track
 from mixres_shared.windowing.settings import StreamSettings
 from mixres_shared.windowing.windower import WarningLog, Windower, infer_stream, open_capture
@@ -115,7 +115,7 @@ def _split(folder: Path, reading: Reading) -> tuple[Published, str]:
             f"{folder} is not CIFAR-10, CIFAR-100 or STL-10 in binary, nor AudioMNIST or TinyImageNet. "
             "For other recordings give --pattern, as in '{label}/{id}.jpg'."
         )
-    entries = find_recordings(folder, reading.pattern, reading.options.labels)
+    entries = split_by_subject(find_recordings(folder, reading.pattern, reading.options.labels), reading.options)
     subjects = sorted({each.fields.get("subject", "") for each in entries}, key=natural_order)
     if reading.test or len(subjects) < _FEWEST_SUBJECTS:
         split = split_recordings(entries, full=None, test=(how := reading.test or f"{TENTH}=0,1"))

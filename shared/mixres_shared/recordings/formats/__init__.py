@@ -12,6 +12,7 @@ from pathlib import Path
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings.formats.registry import FORMATS, SOUND, recognise
 from mixres_shared.recordings.formats.wfdb_header import record_files, records_in
+from mixres_shared.recordings.placeholders import without_placeholders
 from mixres_shared.recordings.problems import blame
 from mixres_shared.recordings.recording import Block, ReadOptions, Recording
 from mixres_shared.recordings.table.cells import DECIMAL_MARKS
@@ -28,7 +29,7 @@ def open_recording(path: Path, options: ReadOptions = _NO_OPTIONS) -> Recording:
     """Read the head of a file. Bad input raises `MixresError`, here or later from `blocks()`."""
     check_options(options)
     with blame(path):
-        return blamed(_open(path, options))
+        return blamed(without_placeholders(_open(path, options)))
 
 
 def what_is(path: Path) -> str | None:

@@ -1,7 +1,6 @@
 """Parquet tables, a batch of rows at a time."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,9 @@ from mixres_shared.errors import MixresError
 from mixres_shared.recordings.problems import check_width
 from mixres_shared.recordings.recording import ReadOptions, Recording
 from mixres_shared.recordings.table.cells import column_kind, parse_number
-from mixres_shared.recordings.table.columns import Chunk, Column, find_label
+from mixres_shared.recordings.table.columns import Chunk, Column, Table, with_names_as_text
 from mixres_shared.recordings.table.names import unit_in
-from mixres_shared.recordings.table.table import Table, open_table
+from mixres_shared.recordings.table.table import open_table
 
 _BATCH_CELLS = 1 << 17
 
@@ -31,8 +30,7 @@ def open_parquet(path: Path, options: ReadOptions) -> Recording:
     if first is None:
         raise MixresError("the table has no rows of samples")
     columns = [_column(index, field, first.column(index)) for index, field in enumerate(schema)]
-    if label := find_label(columns, options):
-        columns[label.index] = replace(label, kind="text")
+    columns = with_names_as_text(columns, options)
 
     def chunks() -> Iterator[Chunk]:
         with _open(path) as file:

@@ -10,12 +10,12 @@ from mixres_shared.recordings.decoding import read_lines
 from mixres_shared.recordings.problems import blame
 from mixres_shared.recordings.recording import ReadOptions, Recording
 from mixres_shared.recordings.table.cells import KEYED, PADDING, SEPARATORS, SPACES, parse_number, split
-from mixres_shared.recordings.table.columns import Chunk, Column, find_label
+from mixres_shared.recordings.table.columns import Chunk, Column, Table, with_names_as_text
 from mixres_shared.recordings.table.dates import parse_moment
 from mixres_shared.recordings.table.layout import HEAD_LINES, SEP_LINE, Layout, find_layout
 from mixres_shared.recordings.table.names import unit_in
 from mixres_shared.recordings.table.rows import RowParser
-from mixres_shared.recordings.table.table import Table, open_table
+from mixres_shared.recordings.table.table import open_table
 from mixres_shared.recordings.table.time_units import EPOCH_SECONDS
 
 MAX_SMALL_TABLE_CHARS = 1 << 23
@@ -46,13 +46,11 @@ def table_columns(layout: Layout, options: ReadOptions) -> tuple[Layout, list[Co
     """The columns, and the layout to parse them with."""
     names = layout.names or [""] * len(layout.kinds)
     columns = [
-        Column(index, name, unit or unit_in(name), kind)
+        Column(index, name, (unit_in(name) or unit) if unit in ("", "-") else unit, kind)
         for index, (name, unit, kind) in enumerate(zip(names, layout.units, layout.kinds, strict=True))
     ]
-    if label := find_label(columns, options):  # Labels stay as they are written, even if they are numbers.
-        columns[label.index] = replace(label, kind="text")
-        layout = replace(layout, kinds=[column.kind for column in columns])
-    return layout, columns
+    columns = with_names_as_text(columns, options)
+    return replace(layout, kinds=[column.kind for column in columns]), columns
 
 
 def read_rows(path: Path) -> list[list[str]]:

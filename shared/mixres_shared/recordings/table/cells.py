@@ -8,7 +8,7 @@ from typing import Literal
 
 from mixres_shared.recordings.table.dates import parse_moment
 
-Kind = Literal["number", "moment", "text", "empty"]
+Kind = Literal["number", "moment", "packet", "text", "empty"]
 
 SPACES = " "
 KEYED = "="
@@ -17,6 +17,8 @@ SEPARATORS = ("\t", ";", "|", ",", KEYED, SPACES)
 DECIMAL_MARKS = {"point": ".", "comma": ","}
 PADDING = " \t\0\x1a\xa0"
 
+_UNLABELLED = ("", "nan", "n/a", "<na>", "#n/a")
+_NO_BREAK_SPACES = re.compile("[\xa0\u2007\u202f]")
 _MISSING = re.compile(r"|-+|—|\?|\.|na|n/a|null|none|nil|ovf|<na>|nat|#[\w/]+[!?]?|-?1\.#\w+", re.IGNORECASE)
 _GROUPED = {
     ".": re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"),
@@ -27,6 +29,12 @@ _ACCOUNTANTS_MINUS = re.compile(r"\(([\d.,]+)\)|([\d.,]+)-")
 _KEY_AND_VALUE = re.compile(
     r"\b([^\W\d][\w\[\]()/]{0,40}) ?[:=]\s*([-+]?(?:\d*\.?\d+(?:e[-+]?\d+)?|nan|inf|ovf))(?![\d:])", re.IGNORECASE
 )
+_NUMBER = r"(?:[-+]?\d+(?:\.\d*)?(?:e[-+]?\d+)?|nan|null|none)"
+_PACKET = re.compile(
+    rf"[\[({{][\s\[(]*{_NUMBER}(?:[\s,;\[\]()]+{_NUMBER})+[\s,\])]*[\])}}]|{_NUMBER}(?:[\s,;|]+{_NUMBER}){{3,}}[,;|]?",
+    re.IGNORECASE,
+)
+_UNQUOTED_LIST = re.compile(r"(?<![^,;\t| ])\[(?:[-+\d.eE,; ]+|(?:\[[-+\d.eE,; ]+\][, ]*)+)\](?![^,;\t| ])")
 _WORD = re.compile(r'"([^"]*)"|(\S+)')
 _MONITOR_ARROW = " -> "  # Serial monitors put it between their own clock and the line that they received.
 
@@ -36,6 +44,8 @@ def split(line: str, separator: str) -> list[str]:
     if separator == KEYED:
         return [value for _, value in named_values(line)]
     line = line.replace(_MONITOR_ARROW, separator, 1)
+    if "[" in line and '"' not in line:
+        line = _UNQUOTED_LIST.sub(r'"\g<0>"', line)
     if separator != ";":
         line = line.removesuffix(";")  # Some loggers end each record with one.
     if separator == SPACES:
@@ -45,6 +55,11 @@ def split(line: str, separator: str) -> list[str]:
     else:
         cells = line.split(separator)
     return [cell.strip(PADDING) for cell in cells]
+
+
+def packet_cells(cell: str) -> list[str]:
+    """Return the items of a list that is written in one cell, such as `[3, 1, 4]` or `3 1 4`."""
+    return re.findall(r"[^\s,;|\[\](){}]+", cell)
 
 
 def named_values(line: str) -> list[tuple[str, str]]:
@@ -90,16 +105,25 @@ def decimal_mark(cell: str) -> str:
     return ""
 
 
+def clean_label(cell: str) -> str | None:
+    """Return one spelling for a label, or None if the cell is blank.
+
+    Accents are composed and no-break spaces become plain ones. 3.0 becomes 3, since a column with gaps is saved so.
+    """
+    label = unicodedata.normalize("NFC", _NO_BREAK_SPACES.sub(" ", cell).strip(PADDING + '"'))
+    return None if label.lower() in _UNLABELLED else re.sub(r"^(-?\d+)[.,]0+$", r"\1", label)
+
+
 def kind_of(cell: str) -> Kind:
-    """Return whether a cell is a number, a date or time, text, or empty."""
+    """Return whether a cell is a number, a date or time, a list of numbers, text, or empty."""
     value = parse_number(cell)
     if value is None:
-        return "text" if parse_moment(cell) is None else "moment"
+        return "moment" if parse_moment(cell) else "packet" if _PACKET.fullmatch(cell) else "text"
     return "empty" if math.isnan(value) and cell.lower() != "nan" else "number"
 
 
 def column_kind(cells: list[str]) -> Kind:
     """What most of a column's filled cells are."""
     kinds = [kind_of(cell) for cell in cells if cell]
-    filled: list[Kind] = [kind for kind in ("number", "moment", "text") if kind in kinds]
+    filled: list[Kind] = [kind for kind in ("number", "moment", "packet", "text") if kind in kinds]
     return max(filled, key=kinds.count, default="empty")

@@ -1,8 +1,9 @@
 """Works out from the head of a text file where its table starts, and how it is written."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
+from itertools import groupby, pairwise
 
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings.problems import MAX_COLUMNS, check_width
@@ -21,13 +22,14 @@ from mixres_shared.recordings.table.cells import (
     split,
 )
 from mixres_shared.recordings.table.header import Header, are_names, find_header, header_cells
-from mixres_shared.recordings.table.preamble import listed_names
+from mixres_shared.recordings.table.preamble import lead_and_unit, listed_names
 
 HEAD_LINES = 2000
 SEP_LINE = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)
 _NO_TABLE = f"found no rows of numbers in the first {HEAD_LINES:,} lines"
 # No whole number is written so: the comma in it is a decimal one.
 _SPLIT_DECIMAL = re.compile(r"(^|,)-0,\d|,0\d")
+_VALUE = re.compile(r'(?:^|[,;\t|])[\s"]*[-+]?\.?\d')
 
 
 @dataclass(frozen=True)
@@ -43,20 +45,31 @@ class Layout:
     names: list[str] | None
     units: list[str]
     preamble: list[str]
+    needed: int = MAX_COLUMNS
+    """A row with this many cells is whole, even if a column of numbers follows, since that column may begin late."""
 
 
 def find_layout(lines: list[str], options: ReadOptions, warnings: list[str]) -> Layout:
     """Work out a table's layout from its first lines, and add what had to be assumed to `warnings`."""
+    above = lines[: _past_other_tables(lines, warnings)]
+    lines = [""] * len(above) + lines[len(above) :]
     probe = _probe(lines)
     separator, width = _separator_and_width(lines, probe)
     check_width(width)
     rows = [cells for line in probe if len(cells := split(line, separator)) == width]
-    rows = [cells for cells in rows if any(kind_of(cell) in ("number", "moment") for cell in cells)]
+    rows = [cells for cells in rows if any(kind_of(cell) in ("number", "moment", "packet") for cell in cells)]
     kinds = [column_kind(list(column)) for column in zip(*rows, strict=True)]
-    if "number" not in kinds:
+    if "number" not in kinds and "packet" not in kinds:
         raise MixresError(_NO_TABLE)
 
     start, header = _start_and_header(lines, separator, kinds)
+    needed = _filled(kinds)
+    if narrower := _narrower_start(lines, start, separator, kinds):
+        start, header, needed = narrower
+        if header and len(header.names) == needed:  # The parser passes over the cells that have no name.
+            kinds, width = kinds[:needed], needed
+    if width == 1 and (lone := lead_and_unit(lines[:start])):
+        header = Header([lone[0]], [lone[1]], start)
     if separator == KEYED:
         header = Header([key for key, _ in named_values(lines[start])], [], start)
     names = header.names if header else listed_names(lines[:start], _filled(kinds))
@@ -72,6 +85,8 @@ def find_layout(lines: list[str], options: ReadOptions, warnings: list[str]) -> 
         for index in [index for index, kind in enumerate(kinds) if kind == "empty"]:
             kinds[index] = column_kind([cells[index] for cells in every_row if index < len(cells)])
     numbers = [cell for cells in rows for cell, kind in zip(cells, kinds, strict=False) if kind == "number"]
+    if width == 1:  # One column's few cells in the probe may not prove its mark.
+        numbers += [line for line in lines[start:] if "," in line][:200]
     return Layout(
         separator,
         DECIMAL_MARKS[options.decimal] if options.decimal else _decimal(numbers, warnings),
@@ -79,8 +94,51 @@ def find_layout(lines: list[str], options: ReadOptions, warnings: list[str]) -> 
         kinds,
         _padded(names, len(kinds)) if names else None,
         _padded(header.units if header else [], len(kinds)),
-        [line for index, line in enumerate(lines[:start]) if not header or index != header.line],
+        above + [lines[index] for index in range(len(above), start) if not header or index != header.line],
+        needed,
     )
+
+
+def _past_other_tables(lines: list[str], warnings: list[str]) -> int:
+    """Return where the last table's heading begins, if shorter tables of another shape come first, or else 0."""
+    has_values = [bool(_VALUE.search(line)) for line in lines]
+    filled = [index for index, line in enumerate(lines) if line.strip(PADDING + ',;"')]
+    runs = [list(run) for _, run in groupby(filled, has_values.__getitem__)]
+    tables = [(heading, rows) for heading, rows in pairwise(runs) if has_values[rows[0]]]
+    if len(tables) < 2:
+        return 0
+    heading, rows = max(reversed(tables), key=lambda table: len(table[1]))
+    separator = max(",;\t|", key=lines[heading[-1]].count)
+
+    def shape(index: int) -> list[Kind]:
+        return [kind_of(cell) for cell in split(lines[index].rstrip(separator), separator)]
+
+    own, names = shape(rows[0]), shape(heading[-1])
+    earlier = [each for titles, each in tables if each[0] < rows[0] and len(shape(titles[-1])) >= 3]
+    others = [each for each in earlier if len(shape(each[0])) >= 3 and "number" in shape(each[0])]
+    is_repeated = any(lines[index] == lines[heading[-1]] for index in range(heading[0]))
+    if not others or is_repeated or len(names) < max(2, len(own)) or any(shape(each[0]) == own for each in others):
+        return 0
+    warnings.append(f"skipped {len(others)} shorter table(s) above the samples, which begin at line {rows[0] + 1}")
+    return heading[0]
+
+
+def _narrower_start(
+    lines: list[str], start: int, separator: str, kinds: list[Kind]
+) -> tuple[int, Header | None, int] | None:
+    """Return the start, header and width of the first rows, if they lack the last columns, which begin late."""
+    if separator == KEYED or not start:
+        return None
+    first, width = start, len(split(lines[start - 1], separator))
+    while (
+        first and 0 < width < _filled(kinds) and list(map(kind_of, split(lines[first - 1], separator))) == kinds[:width]
+    ):
+        first -= 1
+    if first == start or "number" not in kinds[:width]:
+        return None
+    header = find_header(lines[:first], separator, len(kinds), width)
+    fewest = 5 if header is None else 1 if len(header.names) == width else 2
+    return (first, header, width) if start - first >= fewest else None
 
 
 def _probe(lines: list[str]) -> list[str]:
@@ -92,6 +150,8 @@ def _probe(lines: list[str]) -> list[str]:
 def _separator_and_width(lines: list[str], probe: list[str]) -> tuple[str, int]:
     """The way of splitting that puts the most digits into numbers and dates, in rows of one width."""
     declared = SEP_LINE.fullmatch(lines[0]) if lines else None
+    if not declared and (packets := _around_packets(lines, probe)):
+        return packets
     digits: defaultdict[tuple[str, int, tuple[str, ...]], float] = defaultdict(float)
     for separator in [declared[1]] if declared else SEPARATORS:
         for line in probe:
@@ -106,9 +166,26 @@ def _separator_and_width(lines: list[str], probe: list[str]) -> tuple[str, int]:
     if not any(digits.values()):
         raise MixresError(_NO_TABLE)
     separator, width, _ = max(digits, key=digits.__getitem__)  # Of equals, the first in SEPARATORS.
-    if (separator, width) == (",", 2) and _has_split_decimals(lines[-200:]):
-        return ";", 1
+    if (separator, width) == (",", 2):
+        first = next((index for index, line in enumerate(lines) if re.fullmatch(r"-?\d+(,\d+)?", line)), 0)
+        if lead_and_unit(lines[:first]) or _has_split_decimals(lines[-200:]):
+            return ";", 1
     return separator, width
+
+
+def _around_packets(lines: list[str], probe: list[str]) -> tuple[str, int] | None:
+    """Return the separator and the width of rows that have a list of numbers in a cell, if most rows do."""
+    for separator in "\t;,|":
+        rows = [cells for line in probe if len(cells := split(line, separator)) <= MAX_COLUMNS]
+        rows = [cells for cells in rows if len(cells) > 1 and any(len(c) > 4 and kind_of(c) == "packet" for c in cells)]
+        if 2 * len(rows) < len(probe) or not rows:
+            continue
+        width = Counter(map(len, rows)).most_common(1)[0][0]
+        is_marked = any(mark in line for line in probe[-2:] for mark in '["')
+        headers = (header_cells(line, separator, width) for line in lines[:50])
+        if is_marked or any(len(cells) == width and are_names(cells) for cells in headers):
+            return separator, width
+    return None
 
 
 def _has_split_decimals(lines: list[str]) -> bool:
@@ -120,7 +197,7 @@ def _has_split_decimals(lines: list[str]) -> bool:
 
 def _filled(kinds: list[Kind]) -> int:
     """How many cells a row has, up to its last number."""
-    return max(index for index, kind in enumerate(kinds) if kind == "number") + 1
+    return max(index for index, kind in enumerate(kinds) if kind in ("number", "packet")) + 1
 
 
 def _start_and_header(lines: list[str], separator: str, kinds: list[Kind]) -> tuple[int, Header | None]:

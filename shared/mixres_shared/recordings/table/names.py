@@ -19,7 +19,7 @@ _TIME = re.compile(
 _PERHAPS_TIME = re.compile(r"t|ts|\w*time(?:stamp)?s?|time\w+|stamp|epoch?|elapsed|unix|utc|clock|ticks?")
 _TIME_PART = re.compile(r"year|month|day|hour|minute|(nano|micro|milli)(s|sec|seconds?)|.*\b([mun]secs?|nanosec)")
 _INDEX = re.compile(
-    r"|unnamed 0|index level 0|i|.* seq|((sample|row|packet|frame|record|line|scan|seq|sequence|n) ?)?"
+    r"|unnamed 0|index level 0|i|.* seq|((sample|row|packet|frame|record|line|lijn|zeile|ligne|scan|seq|sequence|n) ?)?"
     r"(index|idx|id|no|nr|num|number|count|counter|seq)?"
 )
 _IDENTIFIER = re.compile(r"id|(subject|user|participant|device|session|trial)( ?id)?")

@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import compress
 
 import numpy as np
 
@@ -18,6 +19,8 @@ from mixres_shared.recordings.table.layout import Layout
 MAX_BAD_LINES = 200
 """In a row. Fewer are a footer or a hiccup; more mean that the table has changed."""
 _FOOTER_LINES = 8
+_WIDENED_ROWS = 3
+"""So many rows in a row with the same extra cells show a column that begins late. Fewer may be torn."""
 _SUMMARY = re.compile(r"(grand )?totals?|sum|summe|mean|average", re.IGNORECASE)
 _ZEROED_SECTOR = "\0" * 64
 _COMMENT_MARKS = ("#", "%", "//")
@@ -27,6 +30,7 @@ _CELL = "{} row(s) have text where a number or a time should be; read those cell
 _SHAPE = "{} row(s) have the wrong number of cells; read them as missing samples"
 _BARE = "{} row(s) have only separators; read them as missing samples"
 _FOOTER = "skipped {} line(s) at the end, as a footer or a row cut short"
+_EXTRA = "passed over the cells that rows have beyond the table's columns"
 _BINARY = "binary"
 
 _Row = list[float | str]
@@ -40,7 +44,10 @@ class RowParser:
         self._layout = layout
         self._warnings = warnings
         self._numeric = [kind == "number" for kind in layout.kinds]
-        self._needed = max((index + 1 for index, numeric in enumerate(self._numeric) if numeric), default=0)
+        last_number = max((index + 1 for index, numeric in enumerate(self._numeric) if numeric), default=0)
+        self._needed = min(last_number, layout.needed)
+        self._extra_cells = 0
+        """How many cells rows have gained since the first ones. They have no names, and are passed over."""
         self._missing: _Row = [math.nan if numeric else "" for numeric in self._numeric]
         self._line_number = layout.start
         # Bad lines wait here: only a good row after them shows that they are not the footer.
@@ -81,7 +88,7 @@ class RowParser:
         try:
             table = np.loadtxt(
                 text.split("\n"),
-                dtype=[("", float if numeric else object) for numeric in self._numeric],
+                dtype=[("", float if numeric else object) for numeric in self._numeric + [False] * self._extra_cells],
                 delimiter=None if separator == SPACES else separator,
                 comments=None,
                 quotechar='"',
@@ -91,7 +98,7 @@ class RowParser:
             return None
         if len(table) != len(lines) - lines.count(""):  # A stray quote has swallowed lines.
             return None
-        chunk = [table[name] for name in table.dtype.names or ()]
+        chunk = [table[name] for name in table.dtype.names or ()][: len(self._numeric)]
         if not self._numeric[0] and any(cell.startswith(_COMMENT_MARKS) for cell in set(chunk[0])):
             return None
         for column in chunk:
@@ -111,6 +118,7 @@ class RowParser:
                 self._bare_rows += 1
             elif problem:
                 self._hold(line, problem, row)
+                rows += self._widened()
             elif row is not None:
                 rows += self._release()
                 rows.append(row)
@@ -132,6 +140,9 @@ class RowParser:
         if cells[0].startswith(_COMMENT_MARKS) and parse_number(cells[0]) is None:
             return _TEXT, None
         width = len(layout.kinds)
+        if any(cells[width:]) and self._are_extra(cells):
+            self._count(_EXTRA, self._line_number, line)
+            cells = cells[:width]
         if len(cells) < self._needed or any(cells[width:]):
             numbers = sum(parse_number(cell) is not None for cell in cells if cell)
             return (_SHAPE, self._missing) if 2 * numbers > sum(map(bool, cells)) else (_TEXT, None)
@@ -149,7 +160,32 @@ class RowParser:
                 readable += cell != ""
         if (unreadable and not readable) or cells == layout.names:
             return _TEXT, None
+        if unreadable == readable == 1 and sum(map(bool, cells)) == 2 < sum(self._numeric):
+            return _TEXT, None  # A time and an event's name, where the first channel would be.
         return (_CELL if unreadable or _SUMMARY.fullmatch(cells[0]) else ""), row
+
+    def _are_extra(self, cells: list[str]) -> bool:
+        """Return whether a long row is a whole one with more cells, such as a marker, rather than two torn ones."""
+        width = len(self._numeric)
+        if len(cells) == width + self._extra_cells:
+            return True
+        if len(cells) > width + 1 or any(parse_number(cell) is None for cell in compress(cells, self._numeric)):
+            return False
+        is_whole_after_fractions = cells[-1].isdigit() and width > 2 and all("." in cell for cell in cells[1:-1])
+        return is_whole_after_fractions or parse_number(cells[-1]) is None
+
+    def _widened(self) -> list[_Row]:
+        """Return the held lines as rows, if they show that the table has gained columns."""
+        if len(self._held) != _WIDENED_ROWS or any(problem != _SHAPE for _, _, problem, _ in self._held):
+            return []
+        width, separator = len(self._numeric), self._layout.separator
+        widths = {len(split(line, separator)) for _, line, _, _ in self._held}
+        if len(widths) > 1 or min(widths) <= width or self._is_live:
+            return []
+        self._extra_cells = widths.pop() - width
+        self._count(_EXTRA, *self._held[0][:2])
+        lines, self._held = [line for _, line, _, _ in self._held], []
+        return self._release() + [self._parse_line(line)[1] or self._missing for line in lines]
 
     def _hold(self, line: str, problem: str, row: _Row | None) -> None:
         self._held.append((self._line_number, line, problem, row))
