@@ -132,3 +132,21 @@ def test_a_window_of_one_sample_does_not_take_its_neighbours_label(tmp_path, fle
     (tmp_path / "a.csv").write_text("x,label\n1,a\n2,a\n3,\n4,a\n")
     import_recordings(fleet, tmp_path / "a.csv", rate_hz=1, window_seconds=1)
     assert [each.label for each in fleet.dataset().windows] == ["a", "a", None, "a"]
+
+
+def test_a_subject_column_gives_recordings_that_are_picked_and_erased_apart(tmp_path, fleet):
+    values = np.random.default_rng(0).normal(size=400).round(3)
+    rows = [f"{at / 20},{who},{who}s,{values[at] + rank}\n" for at in range(400) for rank, who in enumerate("abc")]
+    (path := tmp_path / "tags.csv").write_text("time_s,tag,doing,x\n" + "".join(rows[:600]))
+    options = {"subject_column": "tag", "label_column": "doing", "window_seconds": 5, "test": "subject=b"}
+    assert import_recordings(fleet, path, full="subject=a", **options).windows == 4
+    path.write_text("time_s,tag,doing,x\n" + "".join(rows))
+    assert import_recordings(fleet, path, **options).windows == 8
+    windows = fleet.dataset().windows
+    assert {(each.subject, each.label, each.held_out) for each in windows} == {
+        (who, f"{who}s", who == "b") for who in "abc"
+    }
+    assert len({each.recording for each in windows}) == 3
+    fleet.erase(subject="a")
+    assert import_recordings(fleet, path, **options).windows == 0
+    assert sorted(each.subject for each in fleet.dataset().windows) == list("bbbbcccc")

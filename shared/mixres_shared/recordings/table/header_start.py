@@ -4,11 +4,13 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
 
 from mixres_shared.errors import MixresError
+from mixres_shared.recordings.formats.start import start_in_utc, wall_clock
 from mixres_shared.recordings.problems import quote
 from mixres_shared.recordings.recording import ReadOptions
 from mixres_shared.recordings.table import names
@@ -16,7 +18,7 @@ from mixres_shared.recordings.table.cells import parse_number
 from mixres_shared.recordings.table.columns import Chunk, Column, Table
 from mixres_shared.recordings.table.dates import DAY_SECONDS, Moment, parse_moment
 from mixres_shared.recordings.table.time_units import is_epoch
-from mixres_shared.recordings.table.zones import find_zone, utc_readings
+from mixres_shared.recordings.table.zones import find_zone
 
 _DATE_FORMAT = re.compile(r"date[ _]?format\W*((d+|m+|y+)\W(d+|m+|y+)\W(d+|m+|y+))\b", re.IGNORECASE)
 _DATE = re.compile(r"(?<![\d:.])(\d{1,4})([-/.])(\d\d?)\2(\d{1,4})(?!\d)")
@@ -75,12 +77,7 @@ def stated_start(
     wall = days.pop() * DAY_SECONDS + seconds
     if moment.zoned:
         return wall
-    if (zone := options.timezone or _zone(lines)) is None:
-        warnings.append(f"its start, {quote(text)}, is a local time; give --timezone, or its windows have no time")
-        return None
-    if len(readings := utc_readings(wall, find_zone(zone))) != 1:
-        raise MixresError("it starts while the clocks are being changed; give --timezone as an offset, like +01:00")
-    return readings[0]
+    return start_in_utc(wall_clock(wall), replace(options, timezone=options.timezone or _zone(lines)), warnings)
 
 
 def _start(lines: list[str]) -> tuple[str, Moment] | None:

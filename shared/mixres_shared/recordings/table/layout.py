@@ -26,6 +26,7 @@ from mixres_shared.recordings.table.preamble import lead_and_unit, listed_names
 
 HEAD_LINES = 2000
 SEP_LINE = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)
+_SUMMARY_ROWS = 200
 _NO_TABLE = f"found no rows of numbers in the first {HEAD_LINES:,} lines"
 # No whole number is written so: the comma in it is a decimal one.
 _SPLIT_DECIMAL = re.compile(r"(^|,)-0,\d|,0\d")
@@ -108,6 +109,8 @@ def _past_other_tables(lines: list[str], warnings: list[str]) -> int:
     if len(tables) < 2:
         return 0
     heading, rows = max(reversed(tables), key=lambda table: len(table[1]))
+    if len(rows) <= _SUMMARY_ROWS and lines[rows[0]].lstrip('"')[0].isalpha():  # Summaries name each of their rows.
+        heading, rows = tables[-1] if len(tables[-1][1]) > 3 else (heading, rows)
     separator = max(",;\t|", key=lines[heading[-1]].count)
 
     def shape(index: int) -> list[Kind]:
@@ -137,7 +140,9 @@ def _narrower_start(
     if first == start or "number" not in kinds[:width]:
         return None
     header = find_header(lines[:first], separator, len(kinds), width)
-    fewest = 5 if header is None else 1 if len(header.names) == width else 2
+    # One short row under a full header is the torn end of a row, unless it begins as the next one does.
+    is_torn = len({len(split(lines[index], separator)[0]) for index in (first, start)}) > 1
+    fewest = 5 if header is None else 2 if is_torn and len(header.names) > width else 1
     return (first, header, width) if start - first >= fewest else None
 
 
@@ -175,15 +180,15 @@ def _separator_and_width(lines: list[str], probe: list[str]) -> tuple[str, int]:
 
 def _around_packets(lines: list[str], probe: list[str]) -> tuple[str, int] | None:
     """Return the separator and the width of rows that have a list of numbers in a cell, if most rows do."""
+    header = next((line for line in reversed(lines[:-1]) if line.strip() and not _VALUE.search(line)), "")
     for separator in "\t;,|":
-        rows = [cells for line in probe if len(cells := split(line, separator)) <= MAX_COLUMNS]
-        rows = [cells for cells in rows if len(cells) > 1 and any(len(c) > 4 and kind_of(c) == "packet" for c in cells)]
+        rows = [cells for line in probe if 1 < sum(map(bool, cells := split(line, separator))) <= MAX_COLUMNS]
+        rows = [cells for cells in rows if "packet" in map(kind_of, cells)]
         if 2 * len(rows) < len(probe) or not rows:
             continue
         width = Counter(map(len, rows)).most_common(1)[0][0]
         is_marked = any(mark in line for line in probe[-2:] for mark in '["')
-        headers = (header_cells(line, separator, width) for line in lines[:50])
-        if is_marked or any(len(cells) == width and are_names(cells) for cells in headers):
+        if is_marked or header.count(separator) == width - 1 == max(map(header.count, "\t;,|")):
             return separator, width
     return None
 

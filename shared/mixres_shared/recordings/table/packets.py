@@ -174,7 +174,10 @@ def _run_on(groups: list[_Values]) -> bool:
         along = np.abs(np.diff(rows)).mean()
         onward = np.abs(rows[1:, 0] - rows[:-1, -1]).mean()
         down = np.abs(np.diff(rows, axis=0)).mean()
-        verdicts.append(onward < 2 * along and max(along, onward) < 0.6 * down)
+        # Where a packet lasts a whole number of the signal's periods, rows are alike, and only its curve shows it.
+        bends = np.abs(np.diff(np.hstack([rows[:-1], rows[1:, :2]]), 2)).mean(axis=0)
+        is_one_curve = bends.max() < min(2 * np.median(bends), rows.std(axis=1).mean() / 2)
+        verdicts.append(is_one_curve or (onward < 2 * along and max(along, onward) < 0.6 * down))
     return any(verdicts)
 
 

@@ -180,7 +180,7 @@ class RowParser:
             return []
         width, separator = len(self._numeric), self._layout.separator
         widths = {len(split(line, separator)) for _, line, _, _ in self._held}
-        if len(widths) > 1 or min(widths) <= width or self._is_live:
+        if len(widths) > 1 or min(widths) <= width or self._is_live or not self._layout.names:
             return []
         self._extra_cells = widths.pop() - width
         self._count(_EXTRA, *self._held[0][:2])

@@ -20,7 +20,15 @@ from mixres_shared.recordings.problems import quote, warn
 from mixres_shared.recordings.recording import ReadOptions
 from mixres_shared.recordings.table import names
 from mixres_shared.recordings.table.cells import clean_label
-from mixres_shared.recordings.table.columns import Chunk, Column, Table, counts_rows, find_subject, join_chunks
+from mixres_shared.recordings.table.columns import (
+    Chunk,
+    Column,
+    Table,
+    counts_rows,
+    find_subject,
+    is_constant,
+    join_chunks,
+)
 from mixres_shared.stream import MAX_TEXT_LENGTH
 
 MAX_SUBJECTS = 10_000
@@ -161,7 +169,8 @@ def _tells_subjects_apart(column: Column, time: Column | None, head: Chunk) -> b
     is_number = column.kind == "number"
     if column.kind not in ("number", "text") or (is_number and np.any(values[np.isfinite(values)] % 1)):
         return False
-    if _PERSON.fullmatch(name):
+    leads_unnamed_time = is_number and time is not None and not time.name and column.index < time.index
+    if _PERSON.fullmatch(name) or (leads_unnamed_time and not name and is_constant(values)):
         return True
     distinct = len(np.unique(values)) if is_number else len(set(values))
     changes = np.mean(values[1:] != values[:-1]) if 1 < distinct <= min(len(values) / 4, 64) else 0
