@@ -1,8 +1,10 @@
 """The commands that work on recordings, with no agent or broker: `device inspect` and `device predict`."""
 
 import json
+from collections import Counter, deque
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from datetime import UTC, datetime, timedelta
 from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Annotated
@@ -12,59 +14,82 @@ from typer import Argument, Option
 
 from mixres_device.inference import offline
 from mixres_shared import flags
+from mixres_shared.amounts import exact_seconds
 from mixres_shared.errors import MixresError
-from mixres_shared.recordings import Recording, open_recording
+from mixres_shared.recordings.collection import Entry, find_recordings, split_by_subject
 from mixres_shared.recordings.describe import Description, describe
+from mixres_shared.recordings.named_time import spell_utc
 from mixres_shared.signal.resolution import Resolution, default_resolution, parse_resolution
 from mixres_shared.stream import Stream, Window
 from mixres_shared.terminal import print_json, print_table, printable
+from mixres_shared.windowing.coverage import Coverage
 from mixres_shared.windowing.settings import StreamSettings
-from mixres_shared.windowing.windower import Capture, Windower
+from mixres_shared.windowing.windower import Capture, Windower, open_capture
 from mixres_shared.wire.batch import BATCH_DELAY_SECONDS, BatchHeader, encode_batch, summary_rows
 
 _MAX_VALUES = 5_000_000
 _MAX_WINDOWS = 5000
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 def inspect(
     file: Annotated[Path, Argument(help="A recording.", show_default=False)],
-    reading: flags.LabelledTableFlags,
-    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the signal beside each resolution.")] = None,
+    reading: flags.ReadingFlags,
+    pattern: flags.Pattern = None,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="Draw the signal with its gaps and labels, and each resolution.")
+    ] = None,
     resolution: Annotated[list[str] | None, Option(metavar="R", help="A resolution to try; may be repeated.")] = None,
     window: flags.WindowSeconds = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Show how a file is read, and with --plot or --resolution, what sending it would take."""
-    found, costs = describe(file, reading.read_options()), {}
-    if plot or resolution:
-        settings = StreamSettings.from_flags(window_seconds=window)
-        stream, windows = _first_windows(open_recording(file, reading.read_options()), settings)
-        chosen = [parse_resolution(text) for text in resolution] if resolution else _one_of_each_method(stream)
-        raw_bytes = 2 * len(stream.channels) * sum(each.origin.length for each in windows)
-        batch_bytes = {each: _batch_bytes(windows, stream, each) for each in chosen}
-        costs = {"raw": raw_bytes} | {str(each): size for each, size in batch_bytes.items()}
-        if plot:
-            from mixres_device.cli.plot import plot_resolutions  # matplotlib is slow to load, and large
+    """Show how a file is read and what would be left out, and with --plot or --resolution, what sending it takes."""
+    settings, options = StreamSettings.from_flags(window_seconds=window), reading.read_options()
+    chosen = [parse_resolution(text) for text in resolution or ()]
+    if plot:
+        from mixres_device.cli import plot as pictures  # matplotlib is slow to load, and large
 
-            plot_resolutions(plot, printable(file.name), stream, windows, raw_bytes, batch_bytes)
-    if as_json:
-        print_json(asdict(found) | ({"bytes": costs} if costs else {}))
+        pictures.check_suffix(plot)
+    entry, *others = split_by_subject(find_recordings(file, pattern) if file.is_file() else [Entry(file, {})], options)
+    capture = open_capture(entry, options)
+    if others:
+        names = ", ".join(each.fields["subject"] for each in [entry, *others][:50])
+        capture.recording.warnings.append(f"it has {len(others) + 1} subjects, and this is the first of them: {names}")
+    try:
+        stream = settings.stream_like(capture.recording)
+    except MixresError as error:
+        if plot or resolution or window:
+            raise
+        found = describe(file, entry.options(options))
+        _report(file, replace(found, warnings=(*found.warnings, str(error))), capture, None, as_json=as_json)
         return
-    _print_description(file, found)
-    if costs:
-        title = f"Its first windows ({len(windows):,}), as one batch:"
-        print_table(("resolution", "bytes"), costs.items(), title=title)
+    envelope = pictures.Envelope(stream) if plot and stream.rate_hz else None
+    coverage = Coverage(capture, Windower(stream, settings), envelope and envelope.add)
+    windows = _first_windows(coverage, stream)
+    if resolution and not windows:
+        raise MixresError(f"{file} has no window without a gap in it. Try a shorter --window.")
+    chosen = chosen or (_one_of_each_method(stream) if plot and windows else [])
+    raw_bytes = 2 * len(stream.channels) * sum(each.origin.length for each in windows)
+    batch_bytes = {each: _batch_bytes(windows, stream, each) for each in chosen}
+    if plot:
+        batch = pictures.Batch(windows, raw_bytes, batch_bytes)
+        pictures.draw(plot, printable(file.name), stream, batch, envelope and (envelope, coverage))
+    costs = {"raw": raw_bytes} | {str(each): size for each, size in batch_bytes.items()} if chosen else None
+    _report(file, coverage.observer.description(), capture, coverage, costs, as_json=as_json)
+    if costs and not as_json:
+        print_table(
+            ("resolution", "bytes"), costs.items(), title=f"Its first windows ({len(windows):,}), as one batch:"
+        )
 
 
-def _first_windows(recording: Recording, settings: StreamSettings) -> tuple[Stream, list[Window]]:
-    """Return a recording's stream, and as many of its first windows as a device would put in one batch."""
-    stream = settings.stream_like(recording)
+def _first_windows(coverage: Coverage, stream: Stream) -> list[Window]:
+    """Cut the whole file, and return as many of its first windows as a device would put in one batch."""
     values = len(stream.channels) * stream.shape[0]
     count = min(BATCH_DELAY_SECONDS / (stream.window_seconds or 1), _MAX_VALUES / values, _MAX_WINDOWS)
-    groups = Windower(stream, settings).windows(Capture(recording, 0))
-    if not (windows := list(islice(chain.from_iterable(groups), max(1, round(count))))):
-        raise MixresError(f"{recording.path} has no window without a gap in it. Try a shorter --window.")
-    return stream, windows
+    windows = chain.from_iterable(coverage.windows())
+    first = list(islice(windows, max(1, round(count))))
+    deque(windows, maxlen=0)
+    return first
 
 
 def _one_of_each_method(stream: Stream) -> list[Resolution]:
@@ -86,15 +111,48 @@ def _batch_bytes(windows: list[Window], stream: Stream, resolution: Resolution) 
     return len(encode_batch(header, pa.table(summary_rows(resolution.summarise(windows, stream)))))
 
 
-def _print_description(file: Path, found: Description) -> None:
+def _report(
+    file: Path,
+    found: Description,
+    capture: Capture,
+    coverage: Coverage | None,
+    costs: dict[str, int] | None = None,
+    *,
+    as_json: bool,
+) -> None:
+    """Print how the file was read. Without `coverage`, it could not be cut into windows."""
+    start_us, unmatched = capture.time_us_at(0), coverage.unmatched() if coverage else []
+    start = None if start_us is None else _EPOCH + timedelta(microseconds=start_us)
+    count, seconds = (coverage.count, coverage.seconds) if coverage else (0, 0.0)
+    left_out = {cause: round(each, 6) for cause, each in capture.recording.left_out.most_common() if each > 0}
+    if as_json:
+        cut = {"windows": count, "seconds_in_windows": round(seconds, 6), "seconds_left_out": left_out}
+        labels = {"unmatched_labels": list(map(asdict, unmatched))}
+        print_json(
+            asdict(found) | {"start": start and start.isoformat()} | cut | labels | ({"bytes": costs} if costs else {})
+        )
+        return
+    _print_channels(file, found)
+    lines = []
+    if found.rate_hz:
+        lines += [f"Start: {spell_utc(start.timestamp()) if start else 'unknown, so its windows have no time'}"]
+        lines += [f"Windows: {count:,}, which hold {exact_seconds(seconds)}"]
+    lines += [f"Left out: {exact_seconds(each)}, {cause}" for cause, each in left_out.items()]
+    for reason, labels_count in Counter(each.reason for each in unmatched).items():
+        first = next(each for each in unmatched if each.reason == reason)
+        more = f", and {labels_count - 1:,} more" * (labels_count > 1)
+        lines += [f"Label without a window: {first.label!r} at {exact_seconds(first.start)}{more}: {reason}"]
+    for line in (*lines, *(f"Warning: {warning}" for warning in found.warnings)):
+        print(printable(line))
+
+
+def _print_channels(file: Path, found: Description) -> None:
     size = f"{found.samples:,} pixels"
     if found.rate_hz:
         size = f"{found.samples:,} samples at {found.rate_hz:g} Hz ({found.samples / found.rate_hz:,.1f} s)"
     firsts = ("missing" if value is None else f"{value:g}" for value in found.first)
     rows = zip(found.channels, found.units, firsts, strict=True)
     print_table(("channel", "unit", "first"), rows, title=f"{file}: {found.kind}, {size}")
-    for warning in found.warnings:
-        print(printable(f"Warning: {warning}"))
 
 
 def predict(

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from mixres_shared.errors import MixresError, unreadable_files
 from mixres_shared.model import Model
-from mixres_shared.recordings import ReadOptions
+from mixres_shared.recordings import ReadOptions, open_recording
 from mixres_shared.recordings.collection import Entry, find_recordings
 from mixres_shared.recordings.table.rate import NoRate
 from mixres_shared.windowing.settings import StreamSettings
-from mixres_shared.windowing.windower import Capture, WarningLog, Windower, open_capture
+from mixres_shared.windowing.windower import Capture, WarningLog, Windower
 
 _GROUP_WINDOWS = 32
 
@@ -80,8 +80,8 @@ def _predictions(model: Model, entries: list[Entry], options: ReadOptions) -> It
 def _open(entry: Entry, options: ReadOptions, model_rate_hz: float | None) -> Capture:
     """Open a file, taking the model's rate for a table that gives none."""
     try:
-        return open_capture(entry, options)
+        return Capture(open_recording(entry.path, options), 0)
     except NoRate:
-        capture = open_capture(entry, replace(options, rate_hz=model_rate_hz))
+        capture = Capture(open_recording(entry.path, replace(options, rate_hz=model_rate_hz)), 0)
         capture.recording.warnings.append(f"it gives no rate; took the model's, {model_rate_hz:g} Hz, or give --rate")
         return capture

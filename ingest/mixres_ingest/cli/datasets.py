@@ -6,7 +6,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from mixres_ingest.cli.account import print_account
 from mixres_ingest.cli.output import print_labelled, print_result, print_rows
+from mixres_ingest.datasets.account import NothingReadable
 from mixres_ingest.datasets.batch_export import export_batches
 from mixres_ingest.datasets.batch_import import BatchImport, import_batches
 from mixres_ingest.datasets.export import export
@@ -15,6 +17,7 @@ from mixres_ingest.datasets.predictions import FORMS, export_predictions
 from mixres_ingest.datasets.selection import Selection
 from mixres_ingest.fleet.api import Fleet
 from mixres_shared import flags
+from mixres_shared.amounts import counted
 from mixres_shared.errors import MixresError, unreadable_files
 from mixres_shared.terminal import print_json
 from mixres_shared.wire.spool_folder import holds_batches
@@ -38,42 +41,47 @@ def import_files(
     device: Annotated[str | None, Option(metavar="NAME", help="The device of batches that do not name one.")] = None,
     prefix: Annotated[str | None, Option(metavar="TEXT", help="Put this before batches' subjects and devices.")] = None,
     same_names: Annotated[bool, Option("--same-names", help="An export's names mean what they do here.")] = False,
+    dry_run: flags.DryRun = False,
     fleet: flags.FleetFolder = flags.DEFAULT_FLEET,
     as_json: flags.Json = False,
 ) -> None:
     """Add recordings, an export of batches, or a copy of a device's spool to the store.
 
     Importing again adds only what is new. With --full, only the recordings that it or --test picks are added.
+    The command ends with an account of files, seconds and labels, and exits with 1 if it refused any file.
     """
     source = path or data
     if source is None or (path and data):
         raise MixresError("Name one file or folder to import, as in `ingest import recordings/`.")
     options = asdict(collection) | asdict(reading)
     if holds_batches(source):
-        if any(each is not None for each in (stream, resolution, *options.values())):
+        if dry_run or any(each is not None for each in (stream, resolution, *options.values())):
             raise MixresError(
                 f"{source} holds batches, which are stored as they are. "
-                "Leave out the flags for recordings, such as --pattern, --stream and --resolution."
+                "Leave out the flags for recordings, such as --pattern, --stream, --resolution and --dry-run."
             )
         added = import_batches(Fleet(fleet), source, device=device, prefix=prefix, same_names=same_names)
         _report_batches(added, as_json=as_json)
         return
     if device or prefix or same_names:
         raise MixresError(f"--device, --prefix and --same-names are for batches, and {source} holds none.")
-    result = import_recordings(Fleet(fleet), source, stream=stream, resolution=resolution or "full", **options)
+    try:
+        result = import_recordings(
+            Fleet(fleet), source, stream=stream, resolution=resolution or "full", dry_run=dry_run, **options
+        )
+    except NothingReadable as error:
+        result = error.result
     if as_json:
         print_json(asdict(result))
-    elif result.recordings:
-        repeats = f"; {result.already_stored:,} were stored already, or are copies" if result.already_stored else ""
-        repeats += f"; {result.replaced:,} that were read in another way before are replaced" if result.replaced else ""
-        repeats += f"; {result.erased:,} are of someone who was erased" if result.erased else ""
-        print(f"Added {result.windows:,} windows of {result.recordings:,} recordings to '{result.stream}'{repeats}.")
+    else:
+        print_account(result)
     if result.problems:
-        raise unreadable_files(result.problems, others_done=result.recordings > 0)
+        raise unreadable_files(result.problems, others_done=result.recordings > 0 and not dry_run)
 
 
 def _report_batches(result: BatchImport, *, as_json: bool) -> None:
-    text = f"Added {result.windows:,} windows and {result.annotations:,} annotations from {result.batches:,} batches"
+    text = f"Added {counted(result.windows, 'window')} and {counted(result.annotations, 'annotation')}"
+    text += f" from {result.batches:,} batch{'es' * (result.batches != 1)}"
     text += f"; {result.already_stored:,} windows were stored already" if result.already_stored else ""
     text += f"; {result.erased:,} rows are of someone who was erased" if result.erased else ""
     print_result(as_json, asdict(result), f"{text}.")

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -57,7 +58,9 @@ def apply_diary(
     dry_run: bool,
 ) -> Labelled:
     """Read a diary, compare it with the store's windows, and add its rows. The options are those of `Fleet.label`."""
-    diary, snapshot = read_diary(Path(path), timezone, dates, target), take_snapshot(store)
+    snapshot = take_snapshot(store)
+    first_times = cache(lambda: _first_times(snapshot, stream))
+    diary = read_diary(Path(path), timezone, dates, target, lambda subject: first_times().get(subject))
     if stream and diary.assigns_devices:
         raise MixresError("A device changes hands with all its streams, so leave out --stream.")
     names = sorted({each.stream.name for each in Catalogue(snapshot).streams.values()})
@@ -67,7 +70,7 @@ def apply_diary(
         )
     for entry in diary.entries:
         if snapshot.erasures.has("subject", entry.subject or "") or snapshot.erasures.has("device", entry.device or ""):
-            raise MixresError(f"{path}: row {entry.row} is of someone who has been erased. Remove it.")
+            raise MixresError(f"{path}: {entry.where} is of someone who has been erased. Remove it.")
     column = "device" if "device" in diary.columns else "subject"
     result = Labelled(len(diary.entries), diary.columns)
     matched = _match(snapshot, diary, column, stream, result)
@@ -76,11 +79,11 @@ def apply_diary(
     )
     known = {name: set(snapshot.sql.column(query.format(name), stream=stream)) for name in (column, "subject", LABEL)}
     result.unmatched = [
-        f"row {entry.row}: {_why_unmatched(column, _key(entry), known[column])}"
+        f"{entry.where}: {_why_unmatched(column, _key(entry), known[column])}"
         for entry in diary.entries
-        if entry.row not in matched
+        if entry not in matched
     ]
-    result.unmatched += [f"row {row}: it has no {diary.target}, and is passed over" for row in diary.without_label]
+    result.unmatched += [f"{each}, and is passed over" for each in diary.passed_over]
     entries, known_names = diary.entries, known.get(diary.target, set())
     if not diary.assigns_devices:
         result.respelled = _respellings([each.value for each in entries if isinstance(each.value, str)], known_names)
@@ -92,6 +95,17 @@ def apply_diary(
     if not dry_run and entries:
         _add(store, snapshot, [_row(each, diary, stream) for each in entries])
     return result
+
+
+def _first_times(snapshot: Snapshot, stream: str | None) -> dict[str, datetime]:
+    """Return when each subject's first window starts."""
+    snapshot.open_index()
+    query = """
+        SELECT subject, min(epoch_us(time)) FROM indexed
+        WHERE rank = 1 AND time IS NOT NULL AND stream = coalesce($stream, stream) GROUP BY subject
+    """
+    firsts = snapshot.sql.tuples(query, stream=stream)
+    return {subject: datetime.fromtimestamp(time_us / 1e6, UTC) for subject, time_us in firsts}
 
 
 def _row(entry: Entry, diary: Diary, stream: str | None) -> dict[str, object]:
@@ -126,18 +140,19 @@ def _by_key(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
     return groups
 
 
-def _match(snapshot: Snapshot, diary: Diary, column: str, stream: str | None, result: Labelled) -> set[int]:
+def _match(snapshot: Snapshot, diary: Diary, column: str, stream: str | None, result: Labelled) -> set[Entry]:
     """Count in `result` the windows that the diary covers or cannot reach, and return the rows that cover any.
 
     A label covers the windows that lie within it, a device's wearer those that start within, and any other annotation
     those that it overlaps.
     """
+    by_key = _by_key(diary.entries)
     spans = {
-        key: np.array([(each.row, each.start.timestamp() * 1e6, each.end.timestamp() * 1e6) for each in own]).T
-        for key, own in _by_key(diary.entries).items()
+        key: np.array([(at, each.start.timestamp() * 1e6, each.end.timestamp() * 1e6) for at, each in enumerate(own)]).T
+        for key, own in by_key.items()
     }
     is_theirs = f"list_contains($keys::TEXT[], {column}) AND stream = coalesce($stream, stream)"
-    values, matched = {"keys": list(spans), "stream": stream}, set[int]()
+    values, matched = {"keys": list(spans), "stream": stream}, set[Entry]()
     periods = {key: 1e6 / each.rate_hz if each.rate_hz else 0 for key, each in snapshot.store.definitions().items()}
     for path in snapshot.open_index(
         snapshot.sql.column(f"SELECT file FROM totals WHERE {is_theirs}", **values)
@@ -167,7 +182,7 @@ def _match(snapshot: Snapshot, diary: Diary, column: str, stream: str | None, re
                 firsts, ends, rows = firsts[ends > firsts], ends[ends > firsts], rows[ends > firsts]
                 depth = np.bincount(firsts, minlength=len(starts) + 1) - np.bincount(ends, minlength=len(starts) + 1)
                 result.windows += int((depth.cumsum() > 0).sum())
-                matched.update(rows.astype(int).tolist())
+                matched.update(by_key[group["key"]][int(at)] for at in rows)
     return matched
 
 

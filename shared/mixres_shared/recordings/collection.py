@@ -26,8 +26,6 @@ _log = logging.getLogger(__name__)
 
 TENTH = "tenth"
 """A field that every recording has for picking: 0 to 9, dealt evenly within each label."""
-LABEL_FILE = "it holds labels"
-"""The reason for which a file that `--labels` names is skipped."""
 _TOKEN = re.compile(r"\{([A-Za-z_][A-Za-z0-9_]*)(\+?)\}|\{time:([^{}]+)\}|\*\*/|[*{}]")
 _DIRECTIVE = re.compile(r"(%.?)")
 _TIME_GROUP = "time__"
@@ -177,8 +175,10 @@ def survey(root: Path, pattern: str | None, labels: str | None = None) -> Survey
     taken = {entry.path for entry in found.entries}
     label_files = {os.path.realpath(each) for each in {labels_path(labels, path) for path in taken}} if labels else ()
     for path in (each for each in files if each not in taken):
-        if path in fitting or (label_files and os.path.realpath(path) in label_files):
-            found.skipped[path] = LABEL_FILE
+        if label_files and os.path.realpath(path) in label_files:
+            found.skipped[path] = "it holds labels"
+        elif path in fitting:
+            found.skipped[path] = "it is named like a file of labels, but no recording goes with it"
         elif is_companion(path):
             found.skipped[path] = "it is part of a recording that another file describes"
         elif parsed:

@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 from itertools import accumulate
@@ -94,9 +94,29 @@ def intervals_for(
     return Intervals(target, spans, slack=0.51 / recording.rate_hz)
 
 
-def all_intervals(path: Path, target: str | None) -> list[Interval]:
-    """Return every interval in a file of labels, whichever recording it is of."""
-    return _index(path, parse_target(target)).file.intervals
+class UnusedIntervals:
+    """The rows of the files of labels that no recording has used so far. It yields each with its file's path."""
+
+    def __init__(self, labels: str | None, target: str | None) -> None:
+        self._labels, self._target = labels, parse_target(target)
+        self._rows: dict[Path, dict[tuple[int, str], Interval]] = {}
+        if labels and not is_per_recording(labels):
+            self._of(Path(labels))
+
+    def use(self, recording: Path, intervals: Intervals | None) -> None:
+        """Strike off the intervals that a recording has."""
+        if self._labels and intervals and (path := labels_path(self._labels, recording)).exists():
+            rows = self._of(path)
+            for each in intervals.written:
+                rows.pop((each.line, each.file), None)
+
+    def __iter__(self) -> Iterator[tuple[Path, Interval]]:
+        return ((path, each) for path, rows in self._rows.items() for each in rows.values())
+
+    def _of(self, path: Path) -> dict[tuple[int, str], Interval]:
+        if path not in self._rows:
+            self._rows[path] = {(each.line, each.file): each for each in _index(path, self._target).file.intervals}
+        return self._rows[path]
 
 
 class _Index:

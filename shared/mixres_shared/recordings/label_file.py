@@ -17,10 +17,9 @@ from mixres_shared.recordings.formats import SUFFIXES
 from mixres_shared.recordings.formats.text import read_rows
 from mixres_shared.recordings.problems import blame, quote
 from mixres_shared.recordings.table import names
-from mixres_shared.recordings.table.cells import parse_number
+from mixres_shared.recordings.table.cells import clean_label, parse_number
 from mixres_shared.recordings.table.dates import DAY_SECONDS, parse_moment
 from mixres_shared.recordings.table.headings import are_units, find_header
-from mixres_shared.recordings.table.cells import clean_label
 from mixres_shared.recordings.table.time_units import is_epoch
 from mixres_shared.recordings.targets import POINT_IN_TIME, roles_for, value_reader
 
@@ -34,6 +33,7 @@ _ROLES = {
 }
 _ASIDES = {
     "file_offset": ("file offset s",),
+    "time_offset": ("time offset s",),
     "end_file": ("end path", "end file"),
     "selection": ("selection",),
     "confidence": ("confidence", "top1dist"),
@@ -143,7 +143,10 @@ def _find_columns(rows: list[list[str]], target: str) -> tuple[int, dict[str, in
         asides = {
             role: words.index(each) for role, exact in _ASIDES.items() for each in reversed(exact) if each in words
         }
-        return at, columns | {role: index for role, index in asides.items() if index != columns["label"]}
+        asides = {role: index for role, index in asides.items() if index != columns["label"]}
+        if columns.get("end") in asides.values():  # `File Offset` and the like are no interval's end
+            del columns["end"]
+        return at, columns | asides
     filled = [row for row in rows if row and row[0] != "\\"]
     if filled and parse_number(filled[0][0]) is None and find_header(rows, roles, {"start"}.issubset)[1]:
         if target != LABEL:
@@ -195,8 +198,8 @@ def _paired(numbered: dict[int, _Cells]) -> dict[int, _Cells]:
 
 def _within_files(intervals: list[Interval], numbered: dict[int, _Cells], warnings: list[str]) -> Iterator[Interval]:
     """Yield Raven's selections in the time of their own files. Its `Begin Time` counts on across a table's files."""
-    offsets = [parse_number(numbered[each.line].get("file_offset", "")) for each in intervals]
-    pairs = list(zip(intervals, offsets, strict=True))
+    cells = [clean_label(numbered[each.line].get("file_offset", "")) for each in intervals]
+    pairs = [(each, _seconds(cell, "")[0] if cell else None) for each, cell in zip(intervals, cells, strict=True)]
     origins = {each.file: each.start - offset for each, offset in pairs if offset is not None}
     if any(not each.file and offset is not None and abs(each.start - offset) > 0.01 for each, offset in pairs):
         raise MixresError("it spans several files, but does not name them; in Raven, add the measurement `Begin File`")

@@ -51,7 +51,7 @@ class StreamSettings(BaseModel):
         for name, seconds in (("window", self.window_seconds), ("hop", self.hop_seconds)):
             if seconds and seconds * rate_hz < _LEAST_SAMPLES:
                 raise MixresError(
-                    f"a {name} of {seconds:g} s is shorter than one sample, which at {rate_hz:g} Hz is {1 / rate_hz:g} s"
+                    f"a {name} of {seconds:g} s is shorter than one sample ({1 / rate_hz:g} s at {rate_hz:g} Hz)"
                 )
 
     @classmethod

@@ -35,3 +35,21 @@ def test_predict_classifies_each_window_by_channel_name(tmp_path):
     (tmp_path / "data/b.csv").write_text("nothing")
     with pytest.raises(mixres_device.MixresError, match=r"b\.csv"):
         list(mixres_device.predict(tmp_path / "model.onnx", tmp_path / "data"))
+
+
+def test_inspect_gives_the_start_and_what_is_left_out_and_draws_gaps_and_labels(tmp_path):
+    times = np.delete(np.arange(1000), np.s_[400:600]) / 50
+    write_csv(tmp_path / "7_20240131_100000.csv", [times, np.sin(times * 9)], ("time", "x"))
+    (tmp_path / "labels.txt").write_text("0,4,walk\n9,11,lost\n")
+    flags = ["--pattern", "*_{time:%Y%m%d_%H%M%S}.csv", "--timezone", "+01:00", "--labels", "labels.txt", "--window", 3]
+    found = run_json("device", "inspect", "7_20240131_100000.csv", *flags, "--plot", "out.svg", cwd=tmp_path)
+    assert (found["start"], found["windows"], found["seconds_in_windows"]) == ("2024-01-31T09:00:00+00:00", 4, 12)
+    assert sum(found["seconds_left_out"].values()) >= 4
+    assert [(each["label"], each["reason"]) for each in found["unmatched_labels"]] == [("lost", "no window lies there")]
+    assert all(text in (tmp_path / "out.svg").read_text() for text in ("walk", "lost", "since 2024-01-31 09:00:00 UTC"))
+
+
+def test_predict_says_that_it_takes_the_models_rate(tmp_path, caplog):
+    (tmp_path / "model.onnx").write_bytes(mean_model())
+    list(mixres_device.predict(tmp_path / "model.onnx", write_csv(tmp_path / "a.csv", np.eye(3, 128) + 1)))
+    assert "it gives no rate; took the model's, 50 Hz" in caplog.text

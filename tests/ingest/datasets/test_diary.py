@@ -160,3 +160,39 @@ def test_a_file_in_local_time_is_reached_once_it_is_imported_with_its_zone(tmp_p
         import_recordings(fleet, tmp_path, pattern="{subject}.dat", window_seconds=60, timezone=timezone)
         assert fleet.label(tmp_path / "diary.csv", timezone="Europe/Berlin").untimed_windows == untimed
         assert labels(fleet) == [label]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "subject,start,end,label\n7,45322.54167,45322.5434,walk\n7,45322.5434,45322.54444,sit\n",
+        "subject;date;start;end;label\n7;45322;0,541667;0,543403;walk\n7;45322;0,543403;0,544444;sit\n",
+        "subject,date,start,end,label\n,yyyy-mm-dd,hh:mm (UTC),hh:mm (UTC),\n"
+        "7,2024-01-31,12:00,12:02:30,walk\n7,2024-01-31,12:02:30,12:04,sit\n",
+    ],
+    ids=["serial", "serial-apart", "units"],
+)
+def test_a_spreadsheets_serial_dates_and_a_row_of_units_are_read(fleet, apply, text):
+    apply(text)
+    assert labels(fleet) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "ID,onset_N1,wake_N1,onset_N2,wake_N2,onset_N3,wake_N3\n7,23:00:00,07:00:00,01:00,06:00,22:00,\n",
+        "participant;start date;bed1;wake1;bed2;wake2;bed3;wake3\n7;45322;11:00 PM;7:00 AM;1:00 AM;6:00 AM;;8:00\n",
+        "ID,D1_date,D1_wakeup,D1_inbed,D2_date,D2_wakeup,D2_inbed,D3_date,D3_wakeup,D3_inbed,D4_date,D4_wakeup\n"
+        "7,31/01/2024,08:00,23:00,01/02/2024,07:00,01:00,02/02/2024,06:00,22:00,03/02/2024,NA\n",
+    ],
+    ids=["ggir-basic", "with-a-date", "ggir-advanced"],
+)
+def test_a_sleep_log_has_a_pair_of_columns_for_each_night(tmp_path, fleet, deliver, text):
+    deliver(batch(count=48, stream=sensor(3600, rate_hz=1), subject="7", label="awake", at=NOON))
+    (tmp_path / "log.csv").write_text(text)
+    result = fleet.label(tmp_path / "log.csv", timezone="Europe/Berlin")
+    assert [hour for hour, label in enumerate(labels(fleet), 13) if label == "sleep"] == [
+        *range(23, 31),
+        *range(49, 54),
+    ]
+    assert result.unmatched == ["row 2, night 3: it lacks a time or a date, and is passed over"]

@@ -12,7 +12,8 @@ def read(tmp_path):
 
     def read(text, target):
         (tmp_path / "diary.csv").write_text(text.replace("@", "2024-01-31 "))
-        diary, day = read_diary(tmp_path / "diary.csv", "UTC", None, target), datetime(2024, 1, 31, tzinfo=UTC)
+        diary = read_diary(tmp_path / "diary.csv", "UTC", None, target, first_time={}.get)
+        day = datetime(2024, 1, 31, tzinfo=UTC)
         return diary.target, [
             (each.subject, each.device, *((at - day).seconds / 3600 for at in (each.start, each.end)), each.value)
             for each in diary.entries

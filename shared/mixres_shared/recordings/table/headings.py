@@ -10,7 +10,7 @@ from mixres_shared.recordings.table import names
 _HEADER_ROWS = 30
 _FILLER = re.compile(r"time|datetime|timestamp|name|local|utc|at|in")
 _IDENTIFIER = re.compile(r"id|code|no|nr|number")
-_TIME_UNIT = re.compile(r"(?i)([ymdhsjtfz]|[-:./, ]|am/pm|utc|gmt|local|date|time|text|units?|iso ?8601|24 ?h)+")
+_TIME_UNIT = re.compile(r"(?i)([ymdhsjtfz]|[-:./,() ]|am/pm|utc|gmt|local|date|time|text|units?|iso ?8601|24 ?h)+")
 _FOUND_LOOSELY = ("subject", "start", "end", "label")
 
 
