@@ -16,7 +16,7 @@ from mixres_shared.recordings.problems import warn
 from mixres_shared.recordings.recording import Block, Recording
 from mixres_shared.recordings.table.names import words
 
-_LIMITS = (-(2**31), -(2**23), -32768, -32767, 32767, 65535, 2**31 - 1, 2**32 - 1)
+_LIMITS = (-(2**31), -(2**23), -32768, -32767, -2048, 32767, 65535, 2**31 - 1, 2**32 - 1)
 """The ends of integer ranges. A sensor may also clip at these."""
 _NINES = (-999_999, -99_999, -9999, -999.9, -999, 9999, 99_999, 999_999)
 _AROUND = 64
@@ -53,7 +53,9 @@ class _Suspect:
         if self.value:
             values = around[~np.isin(around, _LIMITS + _NINES)]
             distances = abs(self.value) - np.abs(values) if self.value in _LIMITS else np.abs(values - self.value)
-            return bool(np.all(distances > abs(self.value) / 2))
+            step = np.percentile(np.abs(np.diff(values)), 95) if len(values) > 1 else 0.0
+            is_sudden = np.all(np.abs(values - self.value) > max(abs(self.value) / 4, 2 * step))
+            return bool(np.all(distances > abs(self.value) / 2) or (is_sudden and len(values) >= _AROUND))
         if around.shape[1] < 8:
             return self.is_accelerometer
         sizes, steps = np.linalg.norm(around, axis=0), np.abs(np.diff(around))

@@ -100,5 +100,11 @@ def test_a_table_of_statistics_above_the_samples_is_skipped(read, statistics, ep
     assert "above the samples" in result.warned
 
 
+def test_tenths_under_one_name_are_one_channel(read):
+    values = np.arange(601, 700) / 10
+    result = read("Sample Rate,4 Hz\npulse\n" + "".join(f"{value}\n".replace(".", ",") for value in values))
+    assert_allclose(result.samples, [values])
+
+
 def test_a_dash_in_the_row_of_units_leaves_the_unit_in_a_name(read):
     assert read("x (g),y (g),z\n-,-,mg\n" + ROWS, rate_hz=10).units == ("g", "g", "mg")

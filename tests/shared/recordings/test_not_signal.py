@@ -74,6 +74,12 @@ def test_rows_that_hold_only_an_event_are_not_samples(read, event, first):
     assert_array_equal(result.samples, values)
 
 
+def test_a_blank_row_is_a_lost_sample_unless_it_repeats_a_time(read):
+    rows = lines(waves(100))
+    rows[50:51] = ["0.98,,,", "1.00,,,"]
+    assert np.flatnonzero(np.isnan(read(table("x,y,z", rows)).samples[0])).tolist() == [50]
+
+
 def test_a_slow_column_keeps_its_values_in_rows_of_samples_or_of_its_own(read):
     values = waves(500, 1)
     shared = [f"{row},{60 + at // 50 if at % 50 == 0 else ''}" for at, row in enumerate(lines(values))]
@@ -94,6 +100,11 @@ def test_a_column_that_begins_late_costs_no_rows(read, first, names, every):
     result = read(table(names, rows))
     assert result.channels[:3] == ("x", "y", "z")
     assert_array_equal(result.samples[:3], values)
+
+
+def test_a_late_column_without_a_name_is_no_channel_after_a_spreadsheet_padded_it(read):
+    rows = [row + (",0" if at > 12 else ",") for at, row in enumerate(lines(waves(200)))]
+    assert_array_equal(read(table("x,y,z,", rows)).samples, waves(200))
 
 
 @pytest.mark.parametrize("form", ['"[{}]"/, ', "[{}]/, ", '"{}"/,', "{}/ ", "{}/;", "{}/|"])

@@ -36,6 +36,9 @@ def without_events(table: Table, timed: list[Column], head: Chunk, warnings: lis
     # In a column that every row fills, such as `type`, an event shows as a word that no sample has.
     words = {each: {"", *head[each.index][sampled]} for each in others if each.kind == "text" and timed}
 
+    # Where each sample has a time of its own, a blank row that repeats a time is not a lost sample.
+    clocks = [each for each in timed if not _repeats(head[each.index][sampled]).any()]
+
     def convert(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
         events, waiting = 0, dict.fromkeys(slow, math.nan)
         for chunk in chunks:
@@ -43,6 +46,7 @@ def without_events(table: Table, timed: list[Column], head: Chunk, warnings: lis
             if is_event.any():
                 marks = [_filled(chunk[column.index]) for column in sparse]
                 marks += [np.array([cell not in known for cell in chunk[each.index]]) for each, known in words.items()]
+                marks += [_repeats(chunk[column.index]) & _filled(chunk[column.index]) for column in clocks]
                 is_event &= np.any(marks, axis=0)
             events += int(is_event.sum())
             kept = [values[~is_event] for values in chunk] if is_event.any() else list(chunk)
@@ -58,7 +62,7 @@ def without_events(table: Table, timed: list[Column], head: Chunk, warnings: lis
         if events:
             warn(warnings, f"{events} row(s) hold only an event or a slow column's value, and are not samples")
 
-    return table.converted(convert) if sparse or words else table
+    return table.converted(convert) if sparse or words or clocks else table
 
 
 def _is_bookkeeping(column: Column, head: Chunk) -> bool:
@@ -71,6 +75,10 @@ def _is_bookkeeping(column: Column, head: Chunk) -> bool:
 def _filled(values: NDArray[Any]) -> NDArray[np.bool_]:
     filled: NDArray[np.bool_] = values != "" if values.dtype == object else ~np.isnan(values)
     return filled
+
+
+def _repeats(values: NDArray[Any]) -> NDArray[np.bool_]:
+    return np.append(False, values[1:] == values[:-1])
 
 
 def _in_short_runs(mask: NDArray[np.bool_]) -> NDArray[np.bool_]:

@@ -30,7 +30,7 @@ _SUMMARY_ROWS = 200
 _NO_TABLE = f"found no rows of numbers in the first {HEAD_LINES:,} lines"
 # No whole number is written so: the comma in it is a decimal one.
 _SPLIT_DECIMAL = re.compile(r"(^|,)-0,\d|,0\d")
-_VALUE = re.compile(r'(?:^|[,;\t|])[\s"]*[-+]?\.?\d')
+_VALUE = re.compile(r'(?:^|[,;\t|])[\s"]*[-+]?\.?\d[-+\d.:/eETZ ]*"?(?:$|[,;\t|])')
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ class Layout:
     preamble: list[str]
     needed: int = MAX_COLUMNS
     """A row with this many cells is whole, even if a column of numbers follows, since that column may begin late."""
+    extra_cells: int = 0
+    """How many cells without names the later rows have beyond these columns."""
 
 
 def find_layout(lines: list[str], options: ReadOptions, warnings: list[str]) -> Layout:
@@ -67,8 +69,10 @@ def find_layout(lines: list[str], options: ReadOptions, warnings: list[str]) -> 
     needed = _filled(kinds)
     if narrower := _narrower_start(lines, start, separator, kinds):
         start, header, needed = narrower
-        if header and len(header.names) == needed:  # The parser passes over the cells that have no name.
-            kinds, width = kinds[:needed], needed
+    extra_cells = 0
+    if header and len(header.names) < _filled(kinds) and not any(split(lines[start], separator)[len(header.names) :]):
+        extra_cells, width = width - len(header.names), len(header.names)
+        kinds = kinds[:width]
     if width == 1 and (lone := lead_and_unit(lines[:start])):
         header = Header([lone[0]], [lone[1]], start)
     if separator == KEYED:
@@ -97,6 +101,7 @@ def find_layout(lines: list[str], options: ReadOptions, warnings: list[str]) -> 
         _padded(header.units if header else [], len(kinds)),
         above + [lines[index] for index in range(len(above), start) if not header or index != header.line],
         needed,
+        extra_cells,
     )
 
 
@@ -133,12 +138,10 @@ def _narrower_start(
     if separator == KEYED or not start:
         return None
     first, width = start, len(split(lines[start - 1], separator))
-    while (
-        first and 0 < width < _filled(kinds) and list(map(kind_of, split(lines[first - 1], separator))) == kinds[:width]
-    ):
-        first -= 1
-    if first == start or "number" not in kinds[:width]:
+    if width >= _filled(kinds) or "number" not in kinds[:width]:
         return None
+    while first and len(cells := split(lines[first - 1], separator)) == width and _is_row(cells, kinds[:width]):
+        first -= 1
     header = find_header(lines[:first], separator, len(kinds), width)
     # One short row under a full header is the torn end of a row, unless it begins as the next one does.
     is_torn = len({len(split(lines[index], separator)[0]) for index in (first, start)}) > 1
@@ -173,7 +176,7 @@ def _separator_and_width(lines: list[str], probe: list[str]) -> tuple[str, int]:
     separator, width, _ = max(digits, key=digits.__getitem__)  # Of equals, the first in SEPARATORS.
     if (separator, width) == (",", 2):
         first = next((index for index, line in enumerate(lines) if re.fullmatch(r"-?\d+(,\d+)?", line)), 0)
-        if lead_and_unit(lines[:first]) or _has_split_decimals(lines[-200:]):
+        if lead_and_unit(lines[:first]) or _are_tenths(lines, first) or _has_split_decimals(lines[-200:]):
             return ";", 1
     return separator, width
 
@@ -191,6 +194,14 @@ def _around_packets(lines: list[str], probe: list[str]) -> tuple[str, int] | Non
         if is_marked or header.count(separator) == width - 1 == max(map(header.count, "\t;,|")):
             return separator, width
     return None
+
+
+def _are_tenths(lines: list[str], first: int) -> bool:
+    """Return whether the rows from `first` on are like `61,5`, under a heading of one name."""
+    rows = [line for line in lines[first:-1] if line]
+    has_one_name = first > 0 and lines[first - 1].strip() != "" and "," not in lines[first - 1]
+    is_alike = has_one_name and all(re.fullmatch(r"-?\d+(,\d)?", line) for line in rows)
+    return is_alike and len({line[-1] for line in rows}) >= 8
 
 
 def _has_split_decimals(lines: list[str]) -> bool:

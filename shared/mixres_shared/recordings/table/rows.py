@@ -46,7 +46,7 @@ class RowParser:
         self._numeric = [kind == "number" for kind in layout.kinds]
         last_number = max((index + 1 for index, numeric in enumerate(self._numeric) if numeric), default=0)
         self._needed = min(last_number, layout.needed)
-        self._extra_cells = 0
+        self._extra_cells = layout.extra_cells
         """How many cells rows have gained since the first ones. They have no names, and are passed over."""
         self._missing: _Row = [math.nan if numeric else "" for numeric in self._numeric]
         self._line_number = layout.start
@@ -105,6 +105,8 @@ class RowParser:
             if commas and column.dtype == object:
                 column[:] = [cell.replace(".", ",") for cell in column]
         self._line_number += len(lines)
+        if self._extra_cells:
+            self._count(_EXTRA, self._line_number - len(lines) + 1, lines[0])
         return chunk
 
     def _one_by_one(self, lines: list[str]) -> Chunk | None:

@@ -39,6 +39,8 @@ _PERSON = re.compile(
     rf"(subject|subj|user|participant|wearer|patient|person|volunteer|proband|athlete|player|animal|individual){_ID}?"
     rf"|(tag|collar|bird|cow|dog){_ID}|pid|sid"
 )
+_BEARER = re.compile(r"tag|collar|bird|cow|dog|unit|source")
+"""Matches names that may also be of labels or measures, and so count only if their values take turns."""
 _DEVICE = re.compile(rf"id|name|(device|node|logger|watch|band|serial|mac|imu)( address|{_ID})?|sensor id")
 
 
@@ -182,6 +184,8 @@ def _tells_subjects_apart(column: Column, time: Column | None, head: Chunk) -> b
         return distinct <= min(max(1, len(values) / 10), 32) and not is_counter
     if names.names_the_sensor(column.name) or names.label_rank(column.name) is not None:
         return False
+    if changes > 0.4 and _BEARER.fullmatch(name):
+        return True
     if not is_number:
         return bool("" not in values and (in_turn or (share_stamps and changes > 0.4)))
     return bool(in_turn and share_stamps and values.min() > 1)  # From 0 or 1, it may be the place in a packet.
