@@ -143,9 +143,10 @@ class Feed:
         """Cut one capture into windows and route them. A live one that gives no windows is reported."""
         if self._device.subject:
             capture = replace(capture, fields={"subject": self._device.subject, **capture.fields})
-        withholds_speech, has_intervals = self._current_plan().ceiling.withholds_speech, capture.intervals is not None
-        if has_intervals and not withholds_speech:
-            self._intervals.send(capture, stream, self._lane_key, capture.annotations(stream))
+        withholds_speech, annotations = self._current_plan().ceiling.withholds_speech, capture.annotations(stream)
+        if not withholds_speech:
+            for target, own in annotations.items():
+                self._intervals.send(capture, stream, self._lane_key, target, own)
         padded = f"padded/{self._lane_key}/{capture.identity}"
         self._last_length = (capture.sighted and self._context.files.recall(padded)) or math.prod(stream.shape)
         passed: list[Origin] = []
@@ -172,13 +173,13 @@ class Feed:
                 if windows[-1].origin.length != self._last_length:
                     self._last_length = windows[-1].origin.length
                     self._context.files.remember(padded, self._last_length)
-            if has_intervals and withholds_speech:
+            if annotations and withholds_speech:
                 passed += [window.origin for window in group if not isinstance(window, SpeechWindow)]
             if self._stop.is_set() and not capture.is_live:  # a live source first gives what it has buffered
                 return
-        if has_intervals and withholds_speech:
-            permitted = outside_speech(capture.annotations(stream), passed, stream)
-            self._intervals.send(capture, stream, self._lane_key, permitted)
+        if withholds_speech:
+            for target, own in annotations.items():
+                self._intervals.send(capture, stream, self._lane_key, target, outside_speech(own, passed, stream))
 
     def _when_due(self, windows: list[Window], stream: Stream) -> Iterator[Sequence[Window]]:
         """Yield the windows in groups, each when it is due: at the source's pace, or once the spool has room."""

@@ -26,10 +26,9 @@ class IntervalSender:
         self._first_edition = _now()
         """The edition of all the files that are new in this run, which lets them share batches."""
 
-    def send(self, capture: Capture, stream: Stream, key: str, annotations: Sequence[Annotation]) -> None:
-        """Spool a capture's annotations, unless they are the last that were spooled under that lane key."""
-        assert capture.intervals is not None
-        name = f"edition/{key}/{capture.identity}/{capture.intervals.target}"
+    def send(self, capture: Capture, stream: Stream, key: str, target: str, annotations: Sequence[Annotation]) -> None:
+        """Spool a capture's annotations of a target, unless they are the last that were spooled under that lane key."""
+        name = f"edition/{key}/{capture.identity}/{target}"
         edition, digest = self._memory.recall(name), hashlib.sha256(repr(annotations).encode()).hexdigest()
         if self._spool.is_done(stream.name, _mark(name, edition, digest)) or not (annotations or edition):
             return
@@ -37,7 +36,7 @@ class IntervalSender:
         self._memory.remember(name, edition)
         # An edition must have a row in order to replace the one before.
         blank = Annotation(Origin(capture.identity, 0, 0, subject=capture.fields.get("subject")), None)
-        waiting = annotations or [replace(blank, target=capture.intervals.target)]
+        waiting = annotations or [replace(blank, target=target)]
         lane, is_disk_full = Lane("annotations", stream, f"{key}/intervals", edition=edition), False
         while waiting:
             if not self._make_room(is_disk_full):

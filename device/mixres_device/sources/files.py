@@ -22,6 +22,7 @@ from mixres_shared.recordings.collection import (
     split_by_subject,
     without_label_files,
 )
+from mixres_shared.recordings.formats import companions
 from mixres_shared.recordings.intervals import is_per_recording, labels_path
 from mixres_shared.stream import Stream
 from mixres_shared.windowing.settings import Positive
@@ -160,6 +161,7 @@ class Folder(FileSource):
         """Return a number that changes whenever the file or its labels do, or None if the file is empty or gone."""
         if not (state := _file_state(path)):
             return None
+        state += "".join(f" {_file_state(each)}" for each in companions(path))
         labels = self.labels and _file_state(labels_path(self.labels, path))
         return int.from_bytes(hashlib.sha256(os.fsencode(f"{state} {labels}")).digest()[:8], signed=True)
 

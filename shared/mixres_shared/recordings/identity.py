@@ -3,16 +3,16 @@
 The id is the first 64 bits of the file's SHA-256 when it was first seen. The caller remembers a `Sighted` for each
 version of a file. A later file of the same name and subject, whose content begins with all of that version's, has the
 same id. If a subject column splits a file, its first subject has the file's id, and each other one has an id that is
-derived from the file and the subject.
+derived from the file and the subject. The digest of a WFDB header takes in the files that hold its signals.
 """
 
 import hashlib
-import struct
 import tempfile
 import unicodedata
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -22,6 +22,8 @@ from pydantic import BaseModel, ConfigDict
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings import ReadOptions, open_recording
 from mixres_shared.recordings.collection import Entry
+from mixres_shared.recordings.formats.wav import find_samples
+from mixres_shared.recordings.formats.wfdb_header import signal_files
 from mixres_shared.recordings.problems import blame
 
 _FEWEST_CHANGES = 8
@@ -29,7 +31,6 @@ _FEWEST_CHANGES = 8
 _EXAMINED_BYTES = 2**24
 """Those changes are looked for in this much of the version."""
 _BLOCK_BYTES = 2**18
-_MOST_WAV_CHUNKS = 64
 
 
 class Sighted(BaseModel):
@@ -72,12 +73,16 @@ def identify(entry: Entry, options: ReadOptions, earlier: Earlier) -> Sighted:
     known = sorted(earlier(key), key=lambda each: each.content_bytes)
     with blame(entry.path), entry.path.open("rb") as file:
         file_digest, size = hashlib.file_digest(file, "sha256").hexdigest(), file.tell()
+        for path in signal_files(entry.path):
+            with path.open("rb") as signals:
+                file_digest = hashlib.file_digest(signals, partial(hashlib.sha256, file_digest.encode())).hexdigest()
         whole_digest = file_digest
         if entry.part:
             file_digest = hashlib.sha256(f"{file_digest}/{entry.fields['subject']}".encode()).hexdigest()
         if same := next((each for each in known if each.file_digest == file_digest), None):
             return same
-        samples = _wav_samples(file, size)
+        wav = find_samples(file)
+        samples = wav and _Content(wav.start, wav.size, wav.chunks.get(b"fmt ", b"")[:64])
         content = samples or _Content(0, size)
         recording = int.from_bytes(bytes.fromhex(file_digest)[:8], "big", signed=True)
         # Only a recording's longest version can grow. Otherwise two files that part ways after one version would join.
@@ -95,24 +100,6 @@ def identify(entry: Entry, options: ReadOptions, earlier: Earlier) -> Sighted:
             content_bytes=content.size,
             content_digest=_digest(file, samples, samples.size) if samples else whole_digest,
         )
-
-
-def _wav_samples(file: BinaryIO, size: int) -> _Content | None:
-    """Find a WAV file's samples, or return None for any other file. libsndfile does not tell where they lie."""
-    file.seek(0)
-    head, encoding = file.read(12), b""
-    if head[:4] not in (b"RIFF", b"RF64") or head[8:] != b"WAVE":
-        return None
-    for _ in range(_MOST_WAV_CHUNKS):
-        if len(header := file.read(8)) < 8:
-            break
-        (name, length), start = struct.unpack("<4sI", header), file.tell()
-        if name == b"data":  # a recorder that is still writing may state no length, or the largest
-            return _Content(start, size - start if length in (0, 2**32 - 1) else min(length, size - start), encoding)
-        if name == b"fmt ":
-            encoding = file.read(min(length, 64))
-        file.seek(start + length + length % 2)
-    return None
 
 
 def _digest(file: BinaryIO, content: _Content, length: int) -> str:

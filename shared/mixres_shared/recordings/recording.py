@@ -1,7 +1,7 @@
 """What every file reader returns."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -50,6 +50,17 @@ class Block:
     """How many samples a live source without times lost just before these."""
 
 
+@dataclass(frozen=True, slots=True)
+class Mark:
+    """An annotation that a file holds itself, such as a heartbeat. Its times are in seconds since the first sample."""
+
+    target: str
+    start: float
+    end: float
+    """The same as `start` for a point event."""
+    value: str
+
+
 @dataclass(frozen=True)
 class Recording:
     """An opened file. Opening parses only its head; `blocks` streams the rest in bounded memory."""
@@ -68,3 +79,5 @@ class Recording:
     """What was assumed or skipped. Reading the blocks may add to it."""
     left_out: Counter[str] = field(default_factory=Counter)
     """The seconds of signal that no window holds, by cause, such as "no data (0,0,0)". One pass adds to it."""
+    marks: Callable[[], Iterable[Mark]] = tuple
+    """Reads the file's own annotations, if its format has any."""

@@ -16,6 +16,7 @@ _QUANTITIES: tuple[dict[str, float], ...] = (
     {"m/s2": 1.0, "g": _STANDARD_GRAVITY, "mg": _STANDARD_GRAVITY / 1000},
     {"rad/s": 1.0, "deg/s": np.pi / 180, "°/s": np.pi / 180, "dps": np.pi / 180},
     {"ut": 1.0, "µt": 1.0, "μt": 1.0, "nt": 1e-3, "gauss": 100.0},
+    {"v": 1.0, "mv": 1e-3, "uv": 1e-6, "µv": 1e-6, "μv": 1e-6},
 )
 """Groups of units that convert into one another. Each is given as a multiple of its group's first."""
 

@@ -15,9 +15,10 @@ from mixres_shared.errors import MixresError
 from mixres_shared.recordings import ReadOptions, Recording, open_recording
 from mixres_shared.recordings.collection import Entry, split_by_subject
 from mixres_shared.recordings.identity import Earlier, Sighted, identify, nothing
-from mixres_shared.recordings.intervals import Intervals, intervals_for
+from mixres_shared.recordings.intervals import Interval, Intervals, intervals_for
 from mixres_shared.recordings.named_time import with_named_start
 from mixres_shared.recordings.problems import warn
+from mixres_shared.recordings.recording import Mark
 from mixres_shared.signal.interpolation import resample
 from mixres_shared.stream import MAX_TEXT_LENGTH, MAX_WINDOW_VALUES, Origin, Stream, Window
 from mixres_shared.windowing.channels import ChannelMap
@@ -74,17 +75,28 @@ class Capture:
         """Whether its labels are annotations from a file of intervals, in which case its windows carry none."""
         return self.intervals is not None and self.intervals.target == LABEL
 
-    def annotations(self, stream: Stream) -> list[Annotation]:
-        """Return the file's intervals, unmerged, in samples at the stream's rate. What precedes the start is cut."""
-        if self.intervals is None or stream.rate_hz is None:
-            return []
-        annotations, subject = [], self.fields.get("subject")
-        for each in self.intervals.written:
-            start, end = round(each.start * stream.rate_hz), round(each.end * stream.rate_hz)
-            if start >= 0 or end > 0:
-                start = max(0, start)
-                origin = Origin(self.identity, start, end - start, self.time_us_at(start / stream.rate_hz), subject)
-                annotations.append(Annotation(origin, each.value, self.intervals.target))
+    def annotations(self, stream: Stream) -> dict[str, list[Annotation]]:
+        """Return the annotations of each target, unmerged, in samples at the stream's rate.
+
+        They are the recording's own, and those of its file of intervals, which replace any of the same target. What
+        precedes the start is cut.
+        """
+        if (rate_hz := stream.rate_hz) is None:
+            return {}
+        spans: dict[str, list[Mark | Interval]] = {}
+        for mark in self.recording.marks():
+            spans.setdefault(mark.target, []).append(mark)
+        if self.intervals is not None:
+            spans[self.intervals.target] = list(self.intervals.written)
+        annotations: dict[str, list[Annotation]] = {target: [] for target in spans}
+        subject = self.fields.get("subject")
+        for target, own in spans.items():
+            for each in own:
+                start, end = round(each.start * rate_hz), round(each.end * rate_hz)
+                if start >= 0 or end > 0:
+                    start = max(0, start)
+                    origin = Origin(self.identity, start, end - start, self.time_us_at(start / rate_hz), subject)
+                    annotations[target].append(Annotation(origin, each.value, target))
         return annotations
 
     def label_of(self, origin: Origin, stream: Stream) -> str | None:

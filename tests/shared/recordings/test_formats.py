@@ -103,12 +103,12 @@ def test_a_description_counts_samples_and_has_none_for_a_missing_first_one(tmp_p
 
 BAD = {
     "empty": (lambda: b"", "is empty"),
-    "junk": (NOISE[:500].tobytes, "not audio, delimited text"),
+    "junk": (NOISE[:500].tobytes, "none that mixres knows"),
     "zeros": (lambda: bytes(5000), "no rows of numbers"),
     "prose": (lambda: "Dear reader,\nthere is nothing here.\n", "no rows of numbers"),
     "header only": (lambda: "time,x1,x2\n", "no rows of numbers"),
     "time only": (lambda: "time_s\n0.1\n0.2\n", "no column of numbers"),
-    "workbook": (lambda: b"PK\x03\x04" + bytes(99), "save the sheet as CSV"),
+    "cut zip": (lambda: b"PK\x03\x04" + bytes(99), "zip archive is damaged or cut short"),
     "cut gzip": (lambda: gzip.compress(ROWS, 1)[:-999], "damaged or cut short"),
     "corrupt gzip": (lambda: b"\x1f\x8b" + ROWS[:99], "damaged or cut short"),
     "junk among rows": (lambda: ROWS + NOISE[:99].tobytes() + b"\n" + ROWS, "binary data"),

@@ -42,7 +42,7 @@ def labelled(opened):
 
 def test_intervals_become_annotations_as_they_are_written(opened):
     capture, stream, _ = opened("-3\t-2\tearly\n-1\t1\twalk\n1\t2.04\twalk\n2.5\t2.5\tclick\n")
-    assert capture.annotations(stream) == [
+    assert capture.annotations(stream)["label"] == [
         Annotation(Origin(capture.identity, start, length, 1706695200_000_000 + 100_000 * start, "anna"), value)
         for start, length, value in [(0, 10, "walk"), (10, 10, "walk"), (25, 0, "click")]
     ]
@@ -63,7 +63,7 @@ def test_intervals_become_annotations_as_they_are_written(opened):
 )  # fmt: skip
 def test_a_target_takes_numbers_tags_or_classes_and_leaves_the_label_alone(opened, text, target, expected):
     capture, stream, windows = opened(text, target=target)
-    found = capture.annotations(stream)
+    found = capture.annotations(stream)[target]
     assert [(each.origin.start, each.origin.length, each.value) for each in found] == expected
     assert {each.target for each in found} == {target}
     assert {window.origin.label for window in windows} == {"from the path"}
@@ -71,7 +71,7 @@ def test_a_target_takes_numbers_tags_or_classes_and_leaves_the_label_alone(opene
 
 def test_labels_are_classes_whatever_they_look_like(opened):
     capture, stream, _ = opened("start,end,label\n0,1,3\n1,2,4")
-    assert [each.value for each in capture.annotations(stream)] == ["3", "4"]
+    assert [each.value for each in capture.annotations(stream)["label"]] == ["3", "4"]
 
 
 @pytest.mark.parametrize(

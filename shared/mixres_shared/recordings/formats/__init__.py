@@ -13,12 +13,13 @@ from mixres_shared.errors import MixresError
 from mixres_shared.recordings.formats.registry import FORMATS, SOUND, recognise
 from mixres_shared.recordings.formats.wfdb_header import record_files, records_in
 from mixres_shared.recordings.placeholders import without_placeholders
-from mixres_shared.recordings.problems import blame
-from mixres_shared.recordings.recording import Block, ReadOptions, Recording
+from mixres_shared.recordings.problems import blame, warn
+from mixres_shared.recordings.recording import Block, Mark, ReadOptions, Recording
 from mixres_shared.recordings.table.cells import DECIMAL_MARKS
 from mixres_shared.recordings.table.names import seconds_per
 from mixres_shared.recordings.table.zones import find_zone
 from mixres_shared.recordings.targets import parse_target
+from mixres_shared.stream import MAX_TEXT_LENGTH
 
 SUFFIXES = frozenset(suffix for each in FORMATS for suffix in each.suffixes.split())
 """The suffixes of the formats that are read."""
@@ -29,7 +30,7 @@ def open_recording(path: Path, options: ReadOptions = _NO_OPTIONS) -> Recording:
     """Read the head of a file. Bad input raises `MixresError`, here or later from `blocks()`."""
     check_options(options)
     with blame(path):
-        return blamed(without_placeholders(_open(path, options)))
+        return blamed(without_placeholders(open_by_content(path, options)))
 
 
 def what_is(path: Path) -> str | None:
@@ -57,7 +58,15 @@ def blamed(recording: Recording) -> Recording:
         with blame(recording.path):
             yield from recording.blocks()
 
-    return replace(recording, blocks=blocks)
+    def marks() -> Iterator[Mark]:
+        with blame(recording.path):
+            for mark in recording.marks():
+                if len(mark.value) > MAX_TEXT_LENGTH:
+                    warn(recording.warnings, f"cut the text of long annotations to {MAX_TEXT_LENGTH} characters")
+                    mark = replace(mark, value=mark.value[:MAX_TEXT_LENGTH])
+                yield mark
+
+    return replace(recording, blocks=blocks, marks=marks)
 
 
 def check_options(options: ReadOptions) -> None:
@@ -74,7 +83,8 @@ def check_options(options: ReadOptions) -> None:
         raise MixresError("--target names a column of the file of intervals, so give --labels too")
 
 
-def _open(path: Path, options: ReadOptions) -> Recording:
+def open_by_content(path: Path, options: ReadOptions) -> Recording:
+    """Hand a file to its format's reader. Unlike `open_recording`, this leaves the file's name out of errors."""
     mode = path.stat().st_mode
     if stat.S_ISDIR(mode):
         raise MixresError("this is a folder, not a file")

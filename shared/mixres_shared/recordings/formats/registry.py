@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from mixres_shared.recordings.decoding import NotText, open_decoded
+from mixres_shared.recordings.decoding import MAX_LINE_CHARS, NotText, open_decoded
 
 _HEAD_SIZE = 4096
 
@@ -51,7 +51,7 @@ class Format:
 
     name: str
     suffixes: str
-    """The suffixes, between spaces, by which such files are found in a folder. They play no part in recognising one."""
+    """The suffixes, between spaces, by which such files are found in a folder. `fits` is what recognises one."""
     fits: Test
     reader: str = ""
     """The function that opens such a file, as module.function. The module is imported on first use."""
@@ -79,13 +79,47 @@ _IMAGE = rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|BM.{4}\0{4}|II[*+]\0|MM\0[*+]|RIFF.{4
 _IMAGE_SUFFIXES = ".png .jpg .jpeg .bmp .gif .tif .tiff .webp .pgm .ppm"
 _VIDEO = rb"\0\0..ftyp|\x1aE\xdf\xa3|RIFF.{4}AVI |\0\0\x01[\xb3\xba]|FLV\x01"
 _ARCHIVE = rb"7z\xbc\xaf|Rar!\x1a|\xfd7zXZ\0|BZh\d1AY|\x28\xb5\x2f\xfd|.{257}ustar[\0 ]"
-_JSON = r'\A\ufeff?\s*(\{\s*["}]|\[\s*[\[{])|"payload"\s*:\s*\{'
+_JSON = r'\A\ufeff?\s*(\{\s*["}]|\[\s*[\[{])'
+_JSON_LINES = r'\ufeff?\s*(\{\s*".*\}[ \t,]*\n\s*\{|\[[-\d. ].*\][ \t,]*\n\s*\[)'
+_EDGE_IMPULSE = r'"payload"\s*:\s*\{|\A\ufeff?\s*\{\s*"(protected|signature)"'
+_EDF = rb"(0 {7}|\xffBIOSEMI)[^\n]{176}[ \d]{8}[^\n]{60}[ \d]{4}"
 _UNPACK, _AS_WAV, _NO_SIGNAL = "unpack it first", "convert its sound to WAV or FLAC", "it holds no samples"
 
+
+def _is_m4a(head: Head) -> object:
+    """Return whether this is bare AAC, or MP4 sound. Some phones brand that as video, and only its suffix tells."""
+    is_sound = head.start[8:11] in (b"M4A", b"M4B") or head.path.suffix.lower() in (".m4a", ".aac")
+    return (head.start[4:8] == b"ftyp" and is_sound) or head.start[:2] in (b"\xff\xf1", b"\xff\xf9")
+
+
+def _is_wfdb(head: Head) -> object:
+    return head.path.suffix.lower() == ".hea" and head.text is not None
+
+
+def _is_gt3x(head: Head) -> object:
+    return "info.txt" in head.members and {"log.bin", "activity.bin"} & set(head.members)
+
+
+def _is_json_lines(head: Head) -> object:
+    """Return whether the first line is a whole object or list, and another follows it."""
+    if not re.match(r"\ufeff?\s*[\[{]", head.text or ""):
+        return False
+    with open_decoded(head.path) as text:
+        return re.match(_JSON_LINES, text.read(MAX_LINE_CHARS))
+
+
 SOUND = Format("Sound", _SOUND_SUFFIXES, _starts(_SOUND), "audio.open_audio")
+ZIP = Format("Zip archive", ".zip", _starts(rb"PK\x03\x04|PK\x05\x06"), "archive.open_archive")
 FORMATS = (
     SOUND,
+    Format("M4A or AAC sound", ".m4a .aac", _is_m4a, "m4a.open_m4a", needs="av"),
     Format("Image", _IMAGE_SUFFIXES, _starts(_IMAGE), "image.open_image"),
+    Format("Axivity CWA", ".cwa", _starts(rb"MD\xfc\x03"), "axivity.open_axivity"),
+    Format("ActiGraph GT3X", ".gt3x", _is_gt3x, "actigraph.open_actigraph"),
+    Format("GENEActiv BIN", ".bin", _starts(rb"Device Identity\s"), "geneactiv.open_geneactiv"),
+    Format("EDF or BDF", ".edf .bdf", _starts(_EDF), "edf.open_edf"),
+    Format("WFDB", ".hea", _is_wfdb, "wfdb.open_wfdb"),
+    Format("XLSX workbook", ".xlsx .xlsm", _holds("xl/workbook.xml"), "workbook.open_workbook", needs="openpyxl"),
     Format("Parquet", ".parquet", lambda head: head.start[:4] == b"PAR1" and not head.text, "parquet.open_parquet"),
     Format("MATLAB MAT", "", _starts(rb"MATLAB \d\.\d MAT-file")),
     Format("HDF5", "", _starts(rb"(.{512}|.{1024}|.{2048})?\x89HDF\r\n")),
@@ -103,15 +137,18 @@ FORMATS = (
     Format("SQLite", "", _starts(rb"SQLite format 3\0")),
     Format("PDF", "", _starts(rb"%PDF-\d"), advice=_NO_SIGNAL),
     Format("Word document", "", _holds("word/document.xml"), advice=_NO_SIGNAL),
+    Format("Excel XLSB", "", _holds("xl/workbook.bin"), advice="save the sheet as CSV or XLSX"),
     Format("Excel XLS or older Office", "", _starts(rb"\xd0\xcf\x11\xe0"), advice="save the sheet as CSV or XLSX"),
     Format("OpenDocument", "", _holds("mimetype", "content.xml"), advice="save the sheet as CSV or XLSX"),
     Format("HEIC or AVIF image", "", _starts(rb"\0\0..ftyp(hei[cx]|mif1|avif)"), advice="convert it to PNG or JPEG"),
     Format("WMA, AMR or WavPack sound", "", _starts(rb"0&\xb2u\x8ef|#!AMR|wvpk"), advice="convert it to WAV or FLAC"),
     Format("Video", "", _starts(_VIDEO), advice=_AS_WAV),
-    Format("Zip archive", "", _starts(rb"PK\x03\x04|PK\x05\x06"), advice="save the sheet as CSV, or unpack the archive"),
+    ZIP,
     Format("7z, RAR, tar, xz, bzip2 or zstd archive", "", _starts(_ARCHIVE), advice=_UNPACK),
     Format("XML or HTML", "", _says(r"(?i)\A\ufeff?\s*<(\?xml|!doctype html|html)")),
-    Format("Edge Impulse JSON", ".json", _says(_JSON), "edge_impulse.open_edge_impulse"),
+    Format("JSON Lines", ".jsonl .ndjson", _is_json_lines, "json_lines.open_json_lines"),
+    Format("Edge Impulse JSON", ".json", _says(_EDGE_IMPULSE), "edge_impulse.open_edge_impulse"),
+    Format("JSON", ".json", _says(_JSON), "json_lines.open_json"),
     Format("Delimited text", ".csv .tsv .txt .dat .gz", lambda head: head.text is not None, "text.open_text"),
     Format("Gzipped binary", "", _starts(rb"\x1f\x8b"), advice=_UNPACK),
 )

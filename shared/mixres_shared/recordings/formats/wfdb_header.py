@@ -21,6 +21,8 @@ OTHER_ANNOTATIONS = (".qrs", ".qrsc", ".ann", ".ari", ".ecg", ".apn", ".st", ".s
 _VIEWER_SETTINGS = ".xws"
 _MAX_HEADER_BYTES = 1 << 20
 _NUMBER = r"[-+]?[\d.]+(?:[eE][-+]?\d+)?"
+_RECORD = re.compile(r"(\S+)\s+(\d+)(\s+\d[\d.]{0,20}(?:[/(]\S*)?(?:\s+\d+(?:\s.*)?)?)?")
+"""A name and the number of signals, and then perhaps the rate, the number of frames, and the start."""
 _SIGNAL = re.compile(
     r"(?P<file>\S+)\s+(?P<format>\d+)(?:x(?P<per_frame>\d+))?(?::(?P<skew>\d+))?(?:\+(?P<offset>\d+))?"
     rf"(?:\s+(?P<gain>{_NUMBER})(?:\((?P<baseline>-?\d+)\))?(?:/(?P<unit>\S*))?"
@@ -61,8 +63,10 @@ def read_header(path: Path) -> Header:
     """Parse a header, with the defaults of WFDB's specification for what it leaves out."""
     with path.open("rb") as file:
         text = file.read(_MAX_HEADER_BYTES).decode("utf-8-sig", errors="replace")
-    first, *lines = [line for each in text.splitlines() if (line := each.strip()) and line[0] != "#"]
-    name, count, *rest = first.split()
+    first, *lines = [line for each in text.splitlines() if (line := each.strip()) and line[0] != "#"] or [""]
+    if not (record := _RECORD.fullmatch(first)):
+        raise MixresError(f"the WFDB header's first line, {quote(first)}, does not describe a record")
+    name, count, rest = record[1], record[2], (record[3] or "").split()
     if "/" in name:
         raise MixresError("this WFDB record only lists segments; import the segments' own headers")
     check_width(int(count))
