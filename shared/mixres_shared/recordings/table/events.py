@@ -27,7 +27,7 @@ def without_events(table: Table, timed: list[Column], head: Chunk, warnings: lis
         return table
 
     def has_sample(chunk: Chunk) -> NDArray[np.bool_]:
-        return np.array([_filled(chunk[column.index]) for column in fast]).any(axis=0)
+        return np.asarray(np.any([_filled(chunk[column.index]) for column in fast], axis=0))
 
     sampled = has_sample(head)
     others = [column for column in others if column not in fast]

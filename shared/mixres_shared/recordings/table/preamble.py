@@ -78,7 +78,7 @@ def listed_names(lines: list[str], width: int) -> list[str] | None:
 def lead_and_unit(lines: list[str]) -> tuple[str, str] | None:
     """Return the name and unit of a lone channel, if the lines end as Apple's ECG does: `Lead,I` and `Unit,µV`."""
     pairs = [[cell.strip(' "') for cell in re.split(r"[,;\t]", line.rstrip(",;\t "))] for line in lines]
-    *_, lead, unit = [[], [], *(pair for pair in pairs if any(pair))]
+    *_, lead, unit = [[""], [""], *(pair for pair in pairs if any(pair))]
     if len(unit) != 2 or not _UNIT_KEY.fullmatch(unit[0]):
         return None
     return lead[1] if len(lead) == 2 and _LEAD_KEY.fullmatch(lead[0]) else "", unit[1]

@@ -114,7 +114,8 @@ def _sorted_rows(path: Path, table: Table, column: Column, options: ReadOptions,
     state = path.stat()
     key = (path, state.st_ino, state.st_size, state.st_ctime_ns, column, tuple(table.columns), options.decimal)
     with _lock:
-        rows = _remembered[key] = _remembered.pop(key, None) or _SortedRows(table, column, warnings)
+        rows = _remembered.pop(key) if key in _remembered else _SortedRows(table, column, warnings)
+        _remembered[key] = rows
         if len(_remembered) > _REMEMBERED_FILES:
             del _remembered[next(iter(_remembered))]
     return rows
