@@ -94,6 +94,15 @@ def test_intervals_go_once_and_a_correction_goes_in_a_higher_edition_without_the
     assert editions == sorted(set(editions))
 
 
+def test_a_records_own_annotations_go_once(tmp_path, replay):
+    (folder := tmp_path / "data").mkdir()
+    (folder / "a.hea").write_text("a 1 50\na.dat 16\n")
+    (folder / "a.dat").write_bytes((1000 * SAMPLES[0, :128]).astype("<i2").tobytes())
+    (folder / "a.atr").write_bytes(np.array([1 << 10 | 20, 5 << 10 | 45, 0], "<u2").tobytes())
+    assert told(replay(), "target", "start", "label") == [("beat", 20, "N"), ("beat", 65, "V"), (None, 0, None)]
+    assert replay() == []
+
+
 def test_the_intervals_of_many_files_share_a_batch(tmp_path, replay):
     for number in range(3):
         write_csv(tmp_path / f"data/{number}.csv", SAMPLES + number).with_suffix(".txt").write_text(f"1\t1\t7{number}")

@@ -85,6 +85,7 @@ SHAPES = {
     "vectors": lines({"time_s": t, "acc": [x, y]} for t, x, y in ROWS),
     "packets": lines({"type": "ACC", "data": SAMPLES[k : k + 150]} for k in (0, 150)),
     "described": lines([{"device": "A", "firmware": 3}, *SAMPLES]),
+    "commented": "# Left wrist\n" + lines(SAMPLES),
     "lists": lines(ROWS),
     "cut short": lines(SAMPLES) + '{"time_s": 6.0, "x": 0.',
     "gzipped": gzip.compress(lines(SAMPLES).encode()),

@@ -52,6 +52,8 @@ def _lines(path: Path, warnings: list[str]) -> Iterator[Any]:
     """Yield each line's value. A line that is not JSON gives an empty object, unless it is the last."""
     unreadable = 0
     for line in filter(str.strip, chain.from_iterable(read_lines(path, warnings))):
+        if line.lstrip().startswith(("#", "//")):
+            continue
         try:
             value = json.loads(line.strip().removesuffix(","))
         except ValueError:

@@ -74,13 +74,14 @@ def _holds(*names: str) -> Test:
 
 
 _SOUND = rb"(RIF[FX]|RF64).{4}WAVE|FORM.{4}(AIF|8SVX|16SV)|fLaC|OggS|ID3[\0-\4]|\.snd|caff\0|riff\.|NIST_1A"
+_BARE_MP3 = rb"|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]"
 _SOUND_SUFFIXES = ".wav .flac .ogg .oga .opus .mp3 .aif .aiff .aifc .au .caf .w64 .rf64"
 _IMAGE = rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|BM.{4}\0{4}|II[*+]\0|MM\0[*+]|RIFF.{4}WEBP|P[1-6]\s+(#|\d+\s+\d+\s)"
 _IMAGE_SUFFIXES = ".png .jpg .jpeg .bmp .gif .tif .tiff .webp .pgm .ppm"
 _VIDEO = rb"\0\0..ftyp|\x1aE\xdf\xa3|RIFF.{4}AVI |\0\0\x01[\xb3\xba]|FLV\x01"
 _ARCHIVE = rb"7z\xbc\xaf|Rar!\x1a|\xfd7zXZ\0|BZh\d1AY|\x28\xb5\x2f\xfd|.{257}ustar[\0 ]"
 _JSON = r'\A\ufeff?\s*(\{\s*["}]|\[\s*[\[{])'
-_JSON_LINES = r'\ufeff?\s*(\{\s*".*\}[ \t,]*\n\s*\{|\[[-\d. ].*\][ \t,]*\n\s*\[)'
+_JSON_LINES = r'\ufeff?\s*(?:(?:#|//).*\n\s*)*(\{\s*".*\}[ \t,]*\n\s*\{|\[[-\d. ].*\][ \t,]*\n\s*\[)'
 _EDGE_IMPULSE = r'"payload"\s*:\s*\{|\A\ufeff?\s*\{\s*"(protected|signature)"'
 _EDF = rb"(0 {7}|\xffBIOSEMI)[^\n]{176}[ \d]{8}[^\n]{60}[ \d]{4}"
 _UNPACK, _AS_WAV, _NO_SIGNAL = "unpack it first", "convert its sound to WAV or FLAC", "it holds no samples"
@@ -89,7 +90,8 @@ _UNPACK, _AS_WAV, _NO_SIGNAL = "unpack it first", "convert its sound to WAV or F
 def _is_m4a(head: Head) -> object:
     """Return whether this is bare AAC, or MP4 sound. Some phones brand that as video, and only its suffix tells."""
     is_sound = head.start[8:11] in (b"M4A", b"M4B") or head.path.suffix.lower() in (".m4a", ".aac")
-    return (head.start[4:8] == b"ftyp" and is_sound) or head.start[:2] in (b"\xff\xf1", b"\xff\xf9")
+    is_tagged_aac = head.start[:3] == b"ID3" and head.path.suffix.lower() == ".aac"
+    return (head.start[4:8] == b"ftyp" and is_sound) or is_tagged_aac or head.start[:2] in (b"\xff\xf1", b"\xff\xf9")
 
 
 def _is_wfdb(head: Head) -> object:
@@ -101,18 +103,18 @@ def _is_gt3x(head: Head) -> object:
 
 
 def _is_json_lines(head: Head) -> object:
-    """Return whether the first line is a whole object or list, and another follows it."""
-    if not re.match(r"\ufeff?\s*[\[{]", head.text or ""):
+    """Return whether the first line below any comments is a whole object or list, and another follows it."""
+    if not re.search(r"(?m)^\ufeff?[ \t]*[\[{]", head.text or ""):
         return False
     with open_decoded(head.path) as text:
         return re.match(_JSON_LINES, text.read(MAX_LINE_CHARS))
 
 
-SOUND = Format("Sound", _SOUND_SUFFIXES, _starts(_SOUND), "audio.open_audio")
+SOUND = Format("Sound", _SOUND_SUFFIXES, _starts(_SOUND + _BARE_MP3), "audio.open_audio")
 ZIP = Format("Zip archive", ".zip", _starts(rb"PK\x03\x04|PK\x05\x06"), "archive.open_archive")
 FORMATS = (
-    SOUND,
     Format("M4A or AAC sound", ".m4a .aac", _is_m4a, "m4a.open_m4a", needs="av"),
+    SOUND,
     Format("Image", _IMAGE_SUFFIXES, _starts(_IMAGE), "image.open_image"),
     Format("Axivity CWA", ".cwa", _starts(rb"MD\xfc\x03"), "axivity.open_axivity"),
     Format("ActiGraph GT3X", ".gt3x", _is_gt3x, "actigraph.open_actigraph"),

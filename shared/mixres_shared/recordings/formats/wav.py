@@ -43,7 +43,7 @@ class Wav:
         header = self.chunks.get(b"fmt ", b"").ljust(26, b"\0")
         number, channels, rate_hz, frame_bytes, extended = struct.unpack_from("<HHI4xH10xH", header)
         key = (extended if number == _EXTENSIBLE else number, frame_bytes // max(1, channels))
-        return _SUBTYPES.get(key) if rate_hz else None, channels, rate_hz, frame_bytes
+        return _SUBTYPES.get(key) if rate_hz and channels else None, channels, rate_hz, frame_bytes
 
     def frames(self, file: BinaryIO, count: int) -> Iterator[NDArray[np.float64]]:
         """Yield all the samples of a plain encoding as [frames, channels], `count` frames at a time."""
