@@ -74,7 +74,7 @@ class TableFlags(FlagGroup):
     title = "Reading files"
 
     rate_hz: Annotated[
-        float | None, Option("--rate", metavar="HZ", help="The sample rate of files that state none.")
+        float | None, Option("--rate", metavar="HZ", help="The sample rate of tables, whatever they say.")
     ] = None
     time_column: Annotated[
         str | None,

@@ -122,8 +122,9 @@ def _read_head(reader: ReaderThread[bytes]) -> tuple[list[str], int]:
         lines = ["" if _SENTENCE.search(line) else line for line in _decode(piece)]
         head += lines
         alike.update(filter(None, (len(_NUMBER.findall(line)) for line in lines)))
-        began, size = began or reader.arrival.monotonic, size + len(piece)
-        wanted = _FEWEST_ROWS if reader.arrival.monotonic - began > _HEAD_SECONDS else _ENOUGH_ROWS
+        now = reader.last_arrival().monotonic
+        began, size = began or now, size + len(piece)
+        wanted = _FEWEST_ROWS if now - began > _HEAD_SECONDS else _ENOUGH_ROWS
         if max(alike.values(), default=0) >= wanted or len(head) >= HEAD_LINES or size > _HEAD_CHARS:
             break
     return head[:HEAD_LINES], max(alike.values(), default=0)

@@ -6,14 +6,12 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sized
 from contextlib import closing
-from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
-import numpy as np
-
-from mixres_device.sources.source import Source, SourceContext, Stalled, random_identity
+from mixres_device.sources.arrival import Arrival, ArrivalClock
+from mixres_device.sources.source import Source, SourceContext, Stalled
 from mixres_shared.errors import MixresError
-from mixres_shared.recordings import Block, Recording
+from mixres_shared.recordings import Recording
 from mixres_shared.windowing.settings import Positive
 from mixres_shared.windowing.windower import Capture
 
@@ -25,25 +23,10 @@ _Read = Callable[[SourceContext, threading.Event], Generator[Piece, None, None]]
 _MAX_HELD_BYTES = 4_000_000
 """A reader holds this much, which is two minutes of 16 kHz sound. Past it the source waits, or there is a gap."""
 _BOOKKEEPING_BYTES = 400
-_LATE_SECONDS = 1.0
-"""Samples without times that come this much later than their number implies follow a gap."""
-_BURST_SECONDS = 1.0
-_DRIFT_SECONDS = 0.5
-_RATE_CHECK_SECONDS = 30.0
-_FAR_AHEAD = 10
 _USUAL_STALL_SECONDS = 10.0
 _STEADY_SECONDS = 10.0
 _LONGEST_PAUSE_SECONDS = 5.0
 _MAX_STUCK_READERS = 4
-
-
-@dataclass(frozen=True, slots=True)
-class Arrival:
-    """When a piece was read, by the monotonic clock and in seconds since 1970, and the label in force then."""
-
-    monotonic: float
-    utc: float
-    label: tuple[str, float] | None
 
 
 class ReaderThread(Generic[Piece]):
@@ -53,8 +36,7 @@ class ReaderThread(Generic[Piece]):
     """
 
     def __init__(self, read: _Read[Piece], context: SourceContext, stall_seconds: float) -> None:
-        self.arrival = Arrival(time.monotonic(), time.time(), None)
-        """The arrival of the piece that was given last."""
+        self._arrival = Arrival(time.monotonic(), time.time(), None)
         self.failure: BaseException | None = None
         self.is_stalled = False
         self._context = context
@@ -73,16 +55,20 @@ class ReaderThread(Generic[Piece]):
         """Whether the source has ended or failed, and all its pieces have been given."""
         return self._has_ended and not self._waiting
 
+    def last_arrival(self) -> Arrival:
+        """Return the arrival of the piece that was given last."""
+        return self._arrival
+
     def peek(self) -> Iterator[Piece]:
         """Yield the next pieces, and keep them so that iterating gives them again."""
         while item := self._take():
             self._peeked.append(item)
-            piece, self.arrival = item
+            piece, self._arrival = item
             yield piece
 
     def __iter__(self) -> Iterator[Piece]:
         while item := (self._peeked.popleft() if self._peeked else self._take()):
-            piece, self.arrival = item
+            piece, self._arrival = item
             yield piece
 
     def begin_again(self) -> None:
@@ -132,87 +118,6 @@ class ReaderThread(Generic[Piece]):
                 self._changed.notify()
 
 
-class ArrivalClock:
-    """Gives one live capture its times, gaps and labels, from when its pieces arrived."""
-
-    def __init__(self, reader: ReaderThread[Any], context: SourceContext, *, is_piped: bool) -> None:
-        self.last_heard: float | None = None
-        """When the last block came, by the monotonic clock."""
-        self._reader = reader
-        self._context = context
-        # Input that runs this many times faster than real time is a file, so a pause in it is not a gap.
-        self._ahead = 1.1 if is_piped else _FAR_AHEAD
-        self._opened = self._began = time.monotonic()
-        self._utc_of_start = time.time()
-        self._seconds = 0.0
-        self._lags: deque[tuple[float, float]] = deque()
-        """For each of the last blocks, when it came and how many seconds after its place in the signal."""
-
-    def capture(self, recording: Recording, heard_before: float | None) -> Capture:
-        """Return a recording as a live capture. `heard_before` is the `last_heard` of the capture before it, if any."""
-        timed = replace(recording, blocks=lambda: self._blocks(recording, heard_before))
-        return Capture(timed, random_identity(), clock=lambda seconds: self._utc_of_start + seconds)
-
-    def _blocks(self, recording: Recording, heard_before: float | None) -> Iterator[Block]:
-        rate_hz = recording.rate_hz
-        assert rate_hz is not None
-        is_rate_checked = False
-        for block in recording.blocks():
-            arrival, duration = self._reader.arrival, block.samples.shape[1] / rate_hz
-            if self.last_heard is None:
-                self._began = arrival.monotonic - duration
-                self._context.recovered()
-                if heard_before is not None:
-                    self._context.count({"gaps": 1})
-                    self._context.gap(max(0.0, self._began - heard_before))
-            if block.times is None:
-                self._seconds += duration
-                block = replace(block, skipped=round(self._lost_seconds(arrival) * rate_hz))
-                if not is_rate_checked and (elapsed := arrival.monotonic - self._began) > _RATE_CHECK_SECONDS:
-                    is_rate_checked = True
-                    if 0.1 < abs((pace := self._seconds / elapsed) - 1) < _FAR_AHEAD:
-                        recording.warnings.append(
-                            f"its samples come at {pace * rate_hz:.3g} Hz, not {rate_hz:g}; correct --rate"
-                        )
-            else:
-                self._seconds = float(block.times[-1])
-            # Sensors drift and clocks are set, so times follow the clock, but not each block's jitter.
-            if self.last_heard is None or abs(arrival.utc - self._seconds - self._utc_of_start) > _DRIFT_SECONDS:
-                self._utc_of_start = arrival.utc - self._seconds
-            block = self._labelled(block, arrival, rate_hz)
-            self.last_heard = arrival.monotonic
-            yield block
-
-    def _lost_seconds(self, arrival: Arrival) -> float:
-        """Return how many seconds of signal are missing before this block.
-
-        Its lag is compared with that of the whole last burst, since samples that only waited in a buffer are not lost.
-        """
-        lag = arrival.monotonic - self._seconds
-        lost = lag - max((each for _, each in self._lags), default=lag)
-        if lost <= _LATE_SECONDS or self._seconds > self._ahead * (arrival.monotonic - self._began):
-            lost = 0.0
-        else:
-            self._context.gap(lost)
-            self._seconds += lost
-        self._lags.append((arrival.monotonic, lag - lost))
-        while self._lags[0][0] < arrival.monotonic - _BURST_SECONDS or len(self._lags) > 100:
-            self._lags.popleft()
-        return lost
-
-    def _labelled(self, block: Block, arrival: Arrival, rate_hz: float) -> Block:
-        """Return the block with the label that was in force when it arrived."""
-        if arrival.label is None:
-            return block
-        (label, since), count = arrival.label, block.samples.shape[1]
-        labels = np.full(count, label, object)
-        waited = arrival.monotonic - (self.last_heard or self._opened)
-        # A block that filled in real time, as in a writer's buffer, may have begun before the label did.
-        if 0 <= arrival.utc - since < count / rate_hz < 1.2 * waited + 0.1:
-            labels[: count - int((arrival.utc - since) * rate_hz)] = None
-        return replace(block, labels=labels)
-
-
 class LiveSource(Source):
     """A source that cannot wait. A subclass says how to read pieces, and how they make a recording."""
 
@@ -244,8 +149,8 @@ class LiveSource(Source):
         pause = 0.1
         try:
             while True:
-                clock = ArrivalClock(reader, context, is_piped=self.reads_stdin)
                 reports, began = context.reports, time.monotonic()
+                clock = ArrivalClock(reader.last_arrival, context, began, is_piped=self.reads_stdin)
                 try:
                     recording = self._recording(reader, context)
                 except MixresError as error:

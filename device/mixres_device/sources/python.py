@@ -6,7 +6,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
@@ -101,19 +101,20 @@ class Python(LiveSource):
             return None
         rate_hz = self.rate_hz or context.settings.rate_hz
         assert rate_hz is not None
-        stamps = first.block.times
+        stamps, warnings = first.block.times, list[str]()
 
         def blocks() -> Iterator[Block]:
-            timeline = Timeline(rate_hz, None)
             for piece in reader:
-                times = piece.block.times
-                if piece.names != first.names or (times is None) != (stamps is None):
+                if piece.names != first.names or (piece.block.times is None) != (stamps is None):
                     raise MixresError(f"{self.function}: its samples no longer have the channels of its first.")
-                yield piece.block if times is None else replace(piece.block, times=timeline.advance(times))
+                yield piece.block
+
+        def timed() -> Iterator[Block]:
+            return blocks() if stamps is None else Timeline(rate_hz, warnings).timed(blocks())
 
         start_time = float(stamps[0]) if stamps is not None and is_epoch(stamps[0]) else None
         return Recording(
-            Path(self.function), self.kind, first.names, ("",) * len(first.names), rate_hz, blocks, start_time
+            Path(self.function), self.kind, first.names, ("",) * len(first.names), rate_hz, timed, start_time, warnings
         )
 
 

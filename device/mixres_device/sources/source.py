@@ -129,7 +129,7 @@ class TableSource(Source):
     """A source of tables. Its keys are those of ReadOptions, and settle how the tables are read."""
 
     rate_hz: Positive | None = None
-    """The rate of tables that give none. By default, it is the stream's."""
+    """The tables' rate, whatever they say. Without it, a table that gives no rate has the stream's."""
     time_column: str | None = None
     time_unit: str | None = None
     label_column: str | None = None
@@ -141,7 +141,7 @@ class TableSource(Source):
     def read_options(self, settings: StreamSettings) -> ReadOptions:
         """Return this source's keys in the form that the file readers take."""
         keys = self.model_dump(include={each.name for each in fields(ReadOptions)})
-        return replace(ReadOptions(**keys), rate_hz=self.rate_hz or settings.rate_hz)
+        return replace(ReadOptions(**keys), default_rate_hz=settings.rate_hz)
 
 
 def random_identity() -> int:

@@ -15,7 +15,7 @@ class ReadOptions:
     """What a user can say to settle a file that does not say it. Each is a flag and a config key."""
 
     rate_hz: float | None = None
-    """The rate of a file that states none and has no usable time column."""
+    """A table's rate, whatever its header and its timestamps say."""
     time_column: str | None = None
     """The column that holds time, by name or by position from 1, or "none" to use none."""
     time_unit: str | None = None
@@ -34,6 +34,8 @@ class ReadOptions:
     """The column that says whose each row is, or "none" if all are one subject's, whatever they look like."""
     subject: str | None = None
     """Whose rows to read, if there is a subject column. It is no flag: each entry of a collection gives its own."""
+    default_rate_hz: float | None = None
+    """The rate of a table that gives none. It is no flag: a device takes it from the stream."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,13 @@ class Block:
     labels: NDArray[np.object_] | None = None
     """[samples] of str, or None for an unlabelled sample, if the file has a label column."""
     skipped: int = 0
-    """How many samples a live source without times lost just before these."""
+    """How many samples are absent just before these, in a recording without times."""
+
+    def part(self, start: int, stop: int | None = None) -> "Block":
+        """Return the samples from `start` to `stop`, without copying them."""
+        times = None if self.times is None else self.times[start:stop]
+        labels = None if self.labels is None else self.labels[start:stop]
+        return Block(self.samples[:, start:stop], times, labels, 0 if start else self.skipped)
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import chain, groupby
 
 import numpy as np
 
@@ -22,7 +22,10 @@ from mixres_shared.recordings.recording import Mark
 from mixres_shared.signal.interpolation import resample
 from mixres_shared.stream import MAX_TEXT_LENGTH, MAX_WINDOW_VALUES, Origin, Stream, Window
 from mixres_shared.windowing.channels import ChannelMap
-from mixres_shared.windowing.grid import CLIPPED, MISSING, Chunk, cut, fill_missing, gap_samples, regrid
+from mixres_shared.windowing.chunk import CLIPPED, MISSING, Chunk, fill_missing
+from mixres_shared.windowing.cutting import TOO_SLOW, Cut, Cutter
+from mixres_shared.windowing.grid import Grid
+from mixres_shared.windowing.runs import split_into_runs
 from mixres_shared.windowing.settings import StreamSettings, check_resampling
 
 _log = logging.getLogger(__name__)
@@ -117,6 +120,7 @@ class Windower:
         """Yield the windows in groups, possibly empty, as they become complete.
 
         Gaps are counted in `counts["gaps"]`, and windows that lack too many samples in `counts["dropped_missing"]`.
+        The seconds that no window holds are added to the recording's `left_out`.
         """
         recording, fields = capture.recording, capture.fields
         try:
@@ -141,7 +145,7 @@ class Windower:
     def _cut(
         self, capture: Capture, channels: ChannelMap, origin: Origin, counts: Counter[str]
     ) -> Iterator[list[Window]]:
-        """Cut a signal at its own rate, or at the stream's if it has timestamps and nearly that rate."""
+        """Cut each run at its own rate, or at the stream's if it has timestamps and nearly that rate."""
         recording = capture.recording
         assert recording.rate_hz is not None
         assert self.stream.rate_hz is not None
@@ -150,32 +154,46 @@ class Windower:
             return
         is_near = math.isclose(recording.rate_hz, self.stream.rate_hz, rel_tol=SAME_RATE)
         rate_hz = self.stream.rate_hz if is_near and first.times is not None else recording.rate_hz
-        size = max(1, round(self.stream.window_seconds * rate_hz))
-        if size * len(self.stream.channels) > 4 * MAX_WINDOW_VALUES:
-            raise MixresError(f"{recording.path} is too fast, at {rate_hz:g} Hz, for windows of this length.")
-        hop = max(1, round(self.stream.hop_seconds * rate_hz))
+        cutter, grid = Cutter(self.stream, recording.left_out, counts), Grid()
         clip_at = self.settings.clip_at or (_AUDIO_CLIPS_AT if recording.kind == "audio" else None)
-
         chunks = (
             Chunk(channels.select(block.samples), block.times, block.labels, skipped=block.skipped)
             for block in chain([first], blocks)
         )
-        on_grid = regrid(fill_missing(chunks, clip_at=clip_at, look_ahead=size), rate_hz)
+        filled = fill_missing(chunks, clip_at=clip_at, look_ahead=cutter.size_at(rate_hz))
+        pieces = split_into_runs(filled, rate_hz, recording.warnings)
+
+        def groups() -> Iterator[list[Cut]]:
+            for number, (run, own) in enumerate(groupby(pieces, lambda piece: piece.run)):
+                counts["gaps"] += number > 0
+                size, on_grid = cutter.size_at(run.rate_hz), grid.sample(own, run.rate_hz)
+                if size * len(self.stream.channels) > 4 * MAX_WINDOW_VALUES:
+                    raise MixresError(
+                        f"{recording.path} is too fast, at {run.rate_hz:g} Hz, for windows of this length."
+                    )
+                if size > 1 or run.rate_hz >= rate_hz:
+                    yield from cutter.cut(on_grid, run.rate_hz)
+                    continue
+                for chunk in on_grid:
+                    cutter.leave_out(len(chunk), run.rate_hz, TOO_SLOW)
+                    yield []
+            if not capture.is_live and (short := cutter.to_pad()):
+                yield short
+
         lacks_labels = capture.is_labelled_by_intervals
-        for group in cut(on_grid, size=size, hop=hop, gap=gap_samples(rate_hz), pad=not capture.is_live, counts=counts):
-            windows = [self._window(chunk, size, rate_hz, channels, origin, capture) for chunk in group]
+        for group in groups():
+            windows = [self._window(cut, channels, origin, capture) for cut in group]
             lacks_labels = lacks_labels and not any(capture.label_of(each.origin, self.stream) for each in windows)
-            if capture.intervals is not None and group and group[-1].clock_shift:
+            if capture.intervals is not None and group and grid.set_back:
                 warn(recording.warnings, "its clock goes back, and intervals are placed as if it had run on")
             yield windows
         if lacks_labels:
             recording.warnings.append("no labelled interval covers a whole window of it")
 
-    def _window(
-        self, chunk: Chunk, size: int, rate_hz: float, channels: ChannelMap, origin: Origin, capture: Capture
-    ) -> Window:
-        """Scale, pad, label and resample a chunk. A whole window has `size` samples at `rate_hz`."""
+    def _window(self, cut: Cut, channels: ChannelMap, origin: Origin, capture: Capture) -> Window:
+        """Scale, pad, label and resample a window's samples."""
         assert self.stream.rate_hz is not None
+        chunk, size, rate_hz = cut
         samples = channels.scale(chunk.samples)
         if len(chunk) < size:  # sound ends in silence; a sensor stays where it was
             padding = ((0, 0), (0, size - len(chunk)))

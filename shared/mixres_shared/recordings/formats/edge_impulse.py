@@ -38,8 +38,8 @@ def open_edge_impulse(path: Path, options: ReadOptions) -> Recording:
     warnings: list[str] = []
     if isinstance(interval_ms, int | float) and 1e-9 < interval_ms < math.inf:
         rate_hz = prefer_file_rate(1000 / interval_ms, options, warnings)
-    elif options.rate_hz is not None:
-        rate_hz = options.rate_hz
+    elif given_hz := options.rate_hz or options.default_rate_hz:
+        rate_hz = given_hz
     else:
         raise MixresError("payload.interval_ms is missing or not a positive number; give --rate HZ")
     columns = [

@@ -14,11 +14,23 @@ from mixres_shared.recordings.recording import ReadOptions
 from mixres_shared.recordings.table import names
 from mixres_shared.recordings.table.columns import Chunk, Column, counts_rows, find_column, finite, is_constant, rises
 from mixres_shared.recordings.table.dates import DAY_SECONDS, Moment, parse_moment
+from mixres_shared.recordings.table.preamble import stated_rates
 from mixres_shared.recordings.table.rate import typical_step
-from mixres_shared.recordings.table.time_units import UNIT_NAMES, epoch_unit, is_epoch, likely_unit, unit_for_rate
-from mixres_shared.recordings.table.zones import find_zone, utc_readings
+from mixres_shared.recordings.table.time_units import (
+    EPOCH_SECONDS,
+    UNIT_NAMES,
+    epoch_unit,
+    is_epoch,
+    likely_unit,
+    may_count_from_boot,
+    rough_unit,
+    unit_for_rate,
+)
+from mixres_shared.recordings.table.zones import find_zone, offset_at, utc_readings
 
 _NO_DAYS = (math.nan, math.nan)
+_FAR_STEPS = 1000
+_LARGEST_STAMP = 1e30
 
 
 @dataclass(frozen=True)
@@ -31,11 +43,22 @@ class Clock:
     start_time: float | None = None
     wraps_after: float | None = None
     assumption: str | None = None
+    is_local: bool = False
+    """Whether it shows local time, which jumps when the clocks are changed."""
+    notes: tuple[str, ...] = ()
+    """The warnings that using it earns."""
 
 
-def time_columns(columns: list[Column], head: Chunk, options: ReadOptions) -> list[Column]:
+def known_rates(preamble: list[str], options: ReadOptions) -> list[float]:
+    """Return the rates that the user and the header give, or else the default one."""
+    rates = [*filter(None, [options.rate_hz]), *stated_rates(preamble)]
+    return rates or [*filter(None, [options.default_rate_hz])]
+
+
+def time_columns(columns: list[Column], head: Chunk, known_hz: list[float], options: ReadOptions) -> list[Column]:
     """Every column that is time, usable or not. None of them is a channel."""
     found = [column for column in columns if _is_time(column, head)]
+    found = [column for column in found if not _is_rising_signal(column, found, head, known_hz, options)]
     if options.time_column not in (None, "none"):
         chosen = find_column(columns, options.time_column, "--time-column")
         return [chosen, *(column for column in found if column != chosen)]
@@ -44,7 +67,7 @@ def time_columns(columns: list[Column], head: Chunk, options: ReadOptions) -> li
     # Without names, time is the first column of numbers that changes, if it rises steadily.
     numbers = [column for column in columns if column.kind == "number"]
     first = next((column for column in numbers[:-1] if not is_constant(head[column.index])), None)
-    return [first] if first and _is_unnamed_time(head[first.index], options) else []
+    return [first] if first and _is_unnamed_time(head[first.index], known_hz, options) else []
 
 
 def _is_time(column: Column, head: Chunk) -> bool:
@@ -55,21 +78,57 @@ def _is_time(column: Column, head: Chunk) -> bool:
     return names.may_be_time(column.name, column.unit) and rises(head[column.index])
 
 
-def _is_unnamed_time(values: NDArray[np.float64], options: ReadOptions) -> bool:
-    step = typical_step(values)
+def _is_rising_signal(
+    column: Column, found: list[Column], head: Chunk, known_hz: list[float], options: ReadOptions
+) -> bool:
+    """Return whether a column that is named only `t` rises as a temperature might, rather than as a clock does."""
+    if column.kind != "number" or column.typed_time or column.unit or column.name.lower() != "t" or options.time_unit:
+        return False
+    values = finite(head[column.index])
+    step = typical_step(values, rough_unit(values))
+    if step is None or epoch_unit(_first_stamp(values, step), step):
+        return False
+    steps = np.diff(values)
+    is_regular = np.mean(np.abs(steps - step) < step / 2) > 0.7
+    quarters = [typical_step(part, rough_unit(values)) or 0.0 for part in np.array_split(values, 4)]
+    is_steady = sum(abs(each - step) < step / 10 for each in quarters) >= 3
+    counts_ticks = step >= 2 and np.all(values % 1 == 0)
+    if not ((is_regular and len(values) < 40) or is_steady or counts_ticks):
+        return not _has_few_step_sizes(steps)
+    if counts_ticks:
+        return False
+    others = [each for each in found if each != column]
+    if others:  # Beside a surer clock, it is time only if it begins at zero, as seconds since the start do.
+        return bool(abs(values[0]) > 2 * step) and not unit_for_rate(step, known_hz)
+    return bool(known_hz) and not unit_for_rate(step, known_hz) and (bool(options.rate_hz) or values[0] != 0)
+
+
+def _has_few_step_sizes(steps: NDArray[np.float64]) -> bool:
+    """Return whether a few sizes make up nearly all the steps, as they do on a clock whose rate changes."""
+    _, counts = np.unique(np.round(np.log(steps[steps > 0]), 2), return_counts=True)
+    return bool(np.sort(counts)[-3:].sum() > 0.9 * len(steps))
+
+
+def _is_unnamed_time(values: NDArray[np.float64], known_hz: list[float], options: ReadOptions) -> bool:
+    step = typical_step(values, rough_unit(finite(values)))
     if step is None or not rises(values):
         return False
     if options.time_unit or epoch_unit(finite(values)[0], step):
         return True
     if counts_rows(values) or np.mean(np.diff(values) > 0) < 0.9:
         return False
-    if options.rate_hz:
-        return unit_for_rate(step, [options.rate_hz]) is not None
+    if options.rate_hz or options.default_rate_hz:
+        return unit_for_rate(step, known_hz) is not None
     return len(values) >= 4 and float(np.median(np.abs(np.diff(values) - step))) < step / 3
 
 
 def choose_clock(
-    columns: list[Column], head: Chunk, known_hz: list[float], options: ReadOptions, warnings: list[str]
+    columns: list[Column],
+    signals: list[Column],
+    head: Chunk,
+    known_hz: list[float],
+    options: ReadOptions,
+    warnings: list[str],
 ) -> tuple[Clock | None, float | None]:
     """The time column with the surest unit and the steadiest steps, and the start time from any of them."""
     if options.time_column == "none":
@@ -78,7 +137,7 @@ def choose_clock(
     for column in columns[:1] if options.time_column else columns:
         if column.kind == "moment" and not _only_lends_dates(column, columns, head, options):
             clocks.append(_moment_clock(column, columns, head, options))
-        elif column.kind == "number" and (clock := _number_clock(column, head, known_hz, options)):
+        elif column.kind == "number" and (clock := _number_clock(column, signals, head, known_hz, options)):
             clocks.append(clock)
     if not options.time_column and (summed := _summed_clock(columns, clocks, head)):
         clocks = [summed]
@@ -93,7 +152,11 @@ def choose_clock(
         warnings.append(best.assumption)
     if len(usable) > 1:
         warnings.append(f"took time from {best.column}; choose another with --time-column")
-    return best, next((clock.start_time for clock in [best, *usable] if clock.start_time is not None), None)
+    elif options.time_column and len(columns) > 1 and not _is_time(best.column, head):
+        warnings.append(f"took time from {best.column}, as --time-column says, and not from {columns[1]}")
+    dating = next((clock for clock in [best, *usable] if clock.start_time is not None), None)
+    warnings.extend(dating.notes if dating else dict.fromkeys(note for clock in usable for note in clock.notes))
+    return best, dating.start_time if dating else None
 
 
 def _unsteadiness(seconds: NDArray[np.float64]) -> float:
@@ -126,36 +189,58 @@ def _explain_no_clock(
         warnings.append(f"skipped {column}: its times, like {example}, give no rate; if it is a channel, rename it")
 
 
-def _number_clock(column: Column, head: Chunk, known_hz: list[float], options: ReadOptions) -> Clock | None:
+def _number_clock(
+    column: Column, signals: list[Column], head: Chunk, known_hz: list[float], options: ReadOptions
+) -> Clock | None:
     values = head[column.index]
-    step = typical_step(values)
+    given = None if column.typed_time else names.seconds_per(options.time_unit or "")
+    stated = names.stated_time_unit(column.name, column.unit)
+    step = typical_step(values, given or stated or rough_unit(finite(values)))
     if step is None:
         return None
-    first = float(finite(values)[0])
+    first = _first_stamp(finite(values), step)
     assumption = None if column.name else f"took {column} as time; if it is a channel, give --time-column none"
-    unit = (
-        (None if column.typed_time else names.seconds_per(options.time_unit or ""))
-        or names.stated_time_unit(column.name, column.unit)
-        or epoch_unit(first, step)
-    )
+    notes = []
+    if given and stated and given != stated:
+        notes.append(f"took --time-unit {options.time_unit}, though {column} states another unit")
+    unit = given or stated
+    if not unit and (unit := epoch_unit(first, step)) and may_count_from_boot(unit, step):
+        is_fast = any(names.is_fast_signal(each.name) for each in signals)
+        if not unit_for_rate(step, known_hz) and first * unit % 1:
+            other = f"{UNIT_NAMES[unit]} since 1970" if is_fast else "ns since a device started"
+            unit = 1e-9 if is_fast else unit
+            assumption = f"{_took(column, unit, step)}; if it counts {other}, give --time-unit"
+        unit = unit_for_rate(step, known_hz) or unit
     dated = unit is not None and is_epoch(first * unit)
     unit = unit or unit_for_rate(step, known_hz)
     if unit is None:
-        # A column that fits no known rate in any unit counts ticks, or rows.
-        if known_hz or (unit := likely_unit(first, step)) is None:
+        # A column that fits no known rate in any unit counts ticks, or rows, unless the user says that it is time.
+        if (known_hz and not options.time_column) or (unit := likely_unit(first, step)) is None:
             return None
-        assumption = (
-            f"took {column} as time in {UNIT_NAMES[unit]}, which gives {1 / (step * unit):.4g} Hz; "
-            "if that is wrong, give --time-unit or --time-column"
-        )
+        assumption = f"{_took(column, unit, step)}; if that is wrong, give --time-unit or --time-column"
     scale = unit
-    return Clock(
-        column,
-        lambda chunk: (chunk[column.index] - first) * scale,
-        start_time=_in_utc(first * scale, not column.local, options) if dated else None,
-        wraps_after=2**32 * scale if first < 2**32 and scale < 1 else None,  # A microcontroller's counter.
-        assumption=assumption,
-    )
+    no_stamp = 0.0 if abs(first) > _FAR_STEPS * step else math.nan  # Loggers write 0 where they have no time.
+
+    def read(chunk: Chunk) -> NDArray[np.float64]:
+        stamps = chunk[column.index]
+        return np.where((stamps == no_stamp) | (np.abs(stamps) > _LARGEST_STAMP), np.nan, stamps - first) * scale
+
+    start_time = first * scale if dated else None
+    if start_time is not None and column.local:
+        start_time = _local_start(start_time, read(head), options, notes)
+    wraps_after = 2**32 * scale if first < 2**32 and scale < 1 else None  # A microcontroller's counter.
+    return Clock(column, read, start_time, wraps_after, assumption, column.local, tuple(notes))
+
+
+def _took(column: Column, unit: float, step: float) -> str:
+    return f"took {column} as time in {UNIT_NAMES[unit]}, which gives {1 / (step * unit):.4g} Hz"
+
+
+def _first_stamp(values: NDArray[np.float64], step: float) -> float:
+    """Return the first stamp, passing over garbled ones, and over zeros that are far from the stamps after them."""
+    values = values[np.abs(values) < _LARGEST_STAMP]
+    later = float(values[(values != 0).argmax()])
+    return later if abs(later) > _FAR_STEPS * step * len(values[: (values != 0).argmax() + 1]) else float(values[0])
 
 
 def _moment_clock(column: Column, columns: list[Column], head: Chunk, options: ReadOptions) -> Clock:
@@ -182,19 +267,36 @@ def _moment_clock(column: Column, columns: list[Column], head: Chunk, options: R
 
     readings = {day for day in first_days if not math.isnan(day)}
     zoned = first.zoned or re.search(r"(utc|gmt)[\])]?$", column.name, re.IGNORECASE)
-    start_time = None
+    start_time, notes = None, list[str]()
     if len(readings) == 1:
-        start_time = _in_utc(min(readings) * DAY_SECONDS + (first.seconds or 0.0), bool(zoned), options)
+        start_time = min(readings) * DAY_SECONDS + (first.seconds or 0.0)
+        if not zoned:
+            start_time = _local_start(start_time, read(head), options, notes)
+        elif options.timezone and first.offset and first.offset != offset_at(start_time, find_zone(options.timezone)):
+            notes.append(f"kept the zone that {column} states, which is not that of --timezone {options.timezone}")
     elif readings and options.timezone:
         raise MixresError(f"the dates of {column} may be day first or month first; write them like 2024-01-31")
-    return Clock(column, read, start_time, first.wraps_after if first_days is _NO_DAYS else None)
+    elif readings:
+        notes.append(f"the dates of {column} may be day first or month first, so its windows have no time")
+    wraps_after = first.wraps_after if first_days is _NO_DAYS else None
+    return Clock(column, read, start_time, wraps_after, is_local=not zoned, notes=tuple(notes))
 
 
-def _in_utc(seconds: float, is_zoned: bool, options: ReadOptions) -> float | None:
-    if is_zoned or options.timezone is None:
-        return seconds if is_zoned else None
-    if len(readings := utc_readings(seconds, find_zone(options.timezone))) != 1:
+def _local_start(wall: float, shown: NDArray[np.float64], options: ReadOptions, notes: list[str]) -> float | None:
+    """Return when a local clock showed `wall`, given how far past that its first readings are."""
+    if wall < EPOCH_SECONDS[0] and options.timezone is None:  # a duration, or a clock that was never set
+        return None
+    if options.timezone is None:
+        notes.append("its times are local, so its windows have no time; give --timezone, like Europe/Berlin")
+        return None
+    zone = find_zone(options.timezone)
+    if not (readings := utc_readings(wall, zone)):
         raise MixresError("it starts while the clocks are being changed; give --timezone as an offset, like +01:00")
+    if len(readings) == 1 or np.any(np.diff(finite(shown)) < -600):
+        return readings[0]
+    if len(utc_readings(wall + float(np.median(finite(shown)[-3:])), zone)) == 1:  # it left that hour for good
+        return readings[1]
+    notes.append("it starts in an hour that the clocks showed twice; took the first, or give --timezone as an offset")
     return readings[0]
 
 

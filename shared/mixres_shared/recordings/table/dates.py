@@ -33,6 +33,8 @@ class Moment(NamedTuple):
     zoned: bool = False
     wraps_after: float = DAY_SECONDS
     """When the clock, if it has no date beside it, starts again from zero."""
+    offset: float | None = None
+    """The seconds by which its zone is ahead of UTC, if it writes them out."""
 
 
 def parse_moment(text: str) -> Moment | None:
@@ -58,9 +60,8 @@ def parse_moment(text: str) -> Moment | None:
         return Moment(None, int(first) * 60 + int(second) + part, wraps_after=3600.0)
     hours = int(first) % 12 + 12 * (half in "pP") if half else int(first)
     seconds = hours * 3600 + int(second) * 60 + int(third or 0) + part
-    if sign:
-        seconds -= int(sign + "1") * (int(zone_hours) * 3600 + int(zone_minutes or 0) * 60)
-    return Moment(days, seconds, zone is not None)
+    offset = int(sign + "1") * (int(zone_hours) * 3600 + int(zone_minutes or 0) * 60) if sign else None
+    return Moment(days, seconds - (offset or 0), zone is not None, offset=offset)
 
 
 @lru_cache(maxsize=256)

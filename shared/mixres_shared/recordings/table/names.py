@@ -22,6 +22,7 @@ _INDEX = re.compile(
     r"|unnamed 0|index level 0|i|.* seq|((sample|row|packet|frame|record|line|lijn|zeile|ligne|scan|seq|sequence|n) ?)?"
     r"(index|idx|id|no|nr|num|number|count|counter|seq)?"
 )
+_FAST_SIGNAL = re.compile(r"[agm]?[xyz]\d?|(acc|gyr|mag|ecg|eeg|emg|ppg|quat|grav|rot)\w*")
 _IDENTIFIER = re.compile(r"id|(subject|user|participant|device|session|trial)( ?id)?")
 _LABEL = re.compile(r"(label|activity|class)(s| ?(id|name|label))?")
 _BRACKETED = re.compile(r"\[([^\[\]]*)\]$|\((.*)\)$")
@@ -83,6 +84,11 @@ def may_be_time(name: str, unit: str) -> bool:
     in_name = bare == "x value" or any(_TIME.fullmatch(word) or _PERHAPS_TIME.fullmatch(word) for word in bare.split())
     is_unit_alone = bool(seconds_per(bare)) and bare not in ("d", "h", "hr", "min")  # Those name other things.
     return in_name or is_time(name) or is_unit_alone or bool(seconds_per(unit))
+
+
+def is_fast_signal(name: str) -> bool:
+    """Return whether a column of this name holds motion or another signal that is sampled many times a second."""
+    return any(_FAST_SIGNAL.fullmatch(word) for word in words(name).split())
 
 
 def may_be_index(name: str) -> bool:

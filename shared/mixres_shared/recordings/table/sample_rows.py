@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from mixres_shared.recordings.recording import ReadOptions
-from mixres_shared.recordings.table.clocks import time_columns
+from mixres_shared.recordings.table.clocks import known_rates, time_columns
 from mixres_shared.recordings.table.columns import Table, find_label, with_activity_counts
 from mixres_shared.recordings.table.events import without_events
 from mixres_shared.recordings.table.header_start import with_stated_date_order
@@ -19,7 +19,7 @@ def sample_rows(path: Path, table: Table, options: ReadOptions, warnings: list[s
         table, head = counted, counted.first_rows(100)
     label = find_label(table.columns, options)
     others = [column for column in table.columns if column != label]
-    timed = time_columns(others, head, options)
+    timed = time_columns(others, head, known_rates(table.preamble, options), options)
     if options.subject_column is None:
         table = refusing_mixtures(table, [each for each in others if each not in timed], next(iter(timed), None), head)
     return unpacked(table, timed, head, options, warnings) or (without_events(table, timed, head, warnings), options)

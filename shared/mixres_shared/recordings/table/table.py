@@ -1,6 +1,7 @@
 """From a table, whether it was text or Parquet, to a recording."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from mixres_shared.recordings.recording import Block, ReadOptions, Recording
 from mixres_shared.recordings.table.cells import clean_label
-from mixres_shared.recordings.table.clocks import choose_clock, time_columns
+from mixres_shared.recordings.table.clocks import choose_clock, known_rates, time_columns
 from mixres_shared.recordings.table.columns import (
     Chunk,
     Column,
@@ -19,10 +20,10 @@ from mixres_shared.recordings.table.columns import (
     is_constant,
 )
 from mixres_shared.recordings.table.header_start import stated_start
-from mixres_shared.recordings.table.preamble import stated_rates
-from mixres_shared.recordings.table.rate import settle_rate, typical_step
+from mixres_shared.recordings.table.rate import settle_rate
 from mixres_shared.recordings.table.sample_rows import sample_rows
 from mixres_shared.recordings.table.timeline import Timeline
+from mixres_shared.recordings.table.zones import WallClock, find_zone
 
 RATE_ROWS = 10_000
 """How many rows the rate is measured over, at least, if the file has them."""
@@ -34,24 +35,21 @@ def open_table(path: Path, table: Table, options: ReadOptions, warnings: list[st
     label = find_label(table.columns, options)
     others = [column for column in table.columns if column != label]
     head = table.first_rows(100)
-    timed = time_columns(others, head, options)
-    clock, start_time, measured_hz = None, None, None
-    if timed:
+    known_hz = known_rates(table.preamble, options)
+    timed, clock, start_time = time_columns(others, head, known_hz, options), None, None
+    if timed or any(column.name.lower() == "t" for column in others):
         head = table.first_rows(RATE_ROWS)
-        timed = time_columns(others, head, options)
-        known_hz = stated_rates(table.preamble) or ([options.rate_hz] if options.rate_hz else [])
-        clock, start_time = choose_clock(timed, head, known_hz, options, warnings)
-    if clock and (step := typical_step(clock.read(head))):
-        measured_hz = float(f"{1 / step:.6g}")  # Further digits are rounding noise in the stamps.
-    rate_hz = settle_rate(table.preamble, measured_hz, options, warnings)
+        timed = time_columns(others, head, known_hz, options)
+        clock, start_time = choose_clock(timed, others, head, known_hz, options, warnings)
+    rate_hz, stretch = settle_rate(table.preamble, clock.read(head) if clock else None, options, warnings)
 
     others = [column for column in others if column not in timed]
     if clock and not clock.column.name:
         others = _without_leading_identifiers(others, clock.column, head, warnings)
     channels = choose_channels(others, head, warnings)
+    start_time = table.start_time or start_time or stated_start(table.preamble, timed, head, options, warnings)
 
-    def blocks() -> Iterator[Block]:
-        timeline = Timeline(rate_hz, clock.wraps_after if clock else None)
+    def rows() -> Iterator[Block]:
         for chunk in table.chunks():
             samples = np.stack([chunk[column.index] for column in channels])
             samples[np.isinf(samples)] = np.nan
@@ -64,8 +62,15 @@ def open_table(path: Path, table: Table, options: ReadOptions, warnings: list[st
             if not kept.all():
                 samples, stamps, labels = (samples[:, kept], stamps[kept], None if labels is None else labels[kept])
             if len(stamps):
-                yield Block(samples, timeline.advance(stamps), labels)
-        timeline.report(warnings)
+                yield Block(samples, stamps, labels)
+
+    def blocks() -> Iterator[Block]:
+        if clock is None:
+            return rows()
+        is_local = clock.is_local and options.timezone and start_time
+        wall = WallClock(find_zone(options.timezone or ""), start_time or 0.0) if is_local else None
+        timed = Timeline(rate_hz * stretch, warnings, clock.wraps_after, wall).timed(rows())
+        return timed if stretch == 1 else (replace(each, times=np.multiply(each.times, stretch)) for each in timed)
 
     return Recording(
         path,
@@ -74,7 +79,7 @@ def open_table(path: Path, table: Table, options: ReadOptions, warnings: list[st
         tuple(column.unit for column in channels),
         rate_hz,
         blocks,
-        table.start_time or start_time or stated_start(table.preamble, timed, head, options, warnings),
+        start_time,
         warnings,
     )
 

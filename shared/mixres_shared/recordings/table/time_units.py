@@ -1,5 +1,8 @@
 """The unit of a time column that does not state one."""
 
+import numpy as np
+from numpy.typing import NDArray
+
 from mixres_shared.recordings.table.dates import DAY_SECONDS
 from mixres_shared.recordings.table.rate import agree
 
@@ -26,6 +29,21 @@ def epoch_unit(first: float, step: float) -> float | None:
         if is_epoch(first * unit) and (seconds < 16 or is_round):
             return unit
     return None
+
+
+def may_count_from_boot(unit: float, step: float) -> bool:
+    """Return whether slow Unix times in this unit could also be a phone's nanoseconds since it started."""
+    return unit > 1e-9 and step * unit > 1.9 and 1 / (step * 1e-9) < 550
+
+
+def rough_unit(values: NDArray[np.float64]) -> float:
+    """Return a first guess at the stamps' unit, which is good enough to tell packets from gaps."""
+    steps = np.diff(values[np.abs(values) < 1e30])
+    if not np.any(steps > 0):
+        return 1.0
+    first, tick = float(np.median(values)), float(np.median(steps[steps > 0]))
+    fitting = [unit for unit in _UNITS if is_epoch(first * unit) and tick * unit < 1.9]
+    return next(iter(fitting), None) or likely_unit(first, tick) or 1e-3
 
 
 def unit_for_rate(step: float, rates_hz: list[float]) -> float | None:
