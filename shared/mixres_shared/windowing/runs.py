@@ -102,8 +102,8 @@ class _Splitter:
 
     def _change_to(self, measured_hz: float) -> None:
         """Begin a run at a new rate. That is a rate seen before or a round one, if either is near."""
-        choices = [*self._rates, float(f"{measured_hz:.1g}"), float(f"{measured_hz:.3g}"), float(f"{measured_hz:.2g}")]
-        shares = [0.1] * len(self._rates) + [0.03, 1e-4, 0.1]
+        choices = [*self._rates, float(f"{measured_hz:.1g}"), round(2 * measured_hz) / 2, float(f"{measured_hz:.2g}")]
+        shares = [0.1] * len(self._rates) + [0.03, 0.01, 0.1]
         self._rate_hz = next(
             each for each, share in zip(choices, shares, strict=True) if agree(measured_hz, each, share)
         )

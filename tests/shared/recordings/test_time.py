@@ -43,12 +43,13 @@ def dated(pattern):
         ("time", dated("0 days %H:%M:%S.%f")[:20] + dated("1 days %H:%M:%S.%f")[20:]),
         ("time,us", dated("%H:%M:%S,%f")),
         ("year,month,day,hour,minute,second", dated("%Y,%m,%d,%H,%M,%S.%f")),
-        ("micros", (2**32 - 500_000 + np.arange(50) * 20_000) % 2**32),
+        ("micros", (2**32 - 500_007 + np.arange(50) * 20_000) % 2**32),
     ],
 )
 def test_time_becomes_seconds_since_the_first_sample(read, header, stamps):
     result = read(table(header, stamps))
-    assert (result.channels, result.warnings) == (("x",), [])
+    assert result.channels == ("x",)
+    assert all("windows have no time" in warning for warning in result.warnings)
     assert result.rate_hz == pytest.approx(50)
     assert_allclose(result.times, SECONDS, atol=1e-6)
 
@@ -97,9 +98,9 @@ def test_a_name_that_only_resembles_time_stays_a_channel(read):
     assert result.channels == ("T (°C)", "contact time (ms)", "x")
 
 
-def test_rows_without_a_stamp_follow_the_row_before(read):
+def test_rows_without_a_stamp_share_that_of_the_row_before(read):
     result = read(table("time_s", [seconds if index % 5 == 2 else "" for index, seconds in enumerate(SECONDS)]))
-    assert_allclose(result.times, SECONDS, atol=1e-9)
+    assert_allclose(result.times, [0, 0.02, *SECONDS[2::5].repeat(5)[:48]], atol=1e-9)
 
 
 def test_newest_first_is_refused(read):
@@ -135,10 +136,14 @@ def test_a_file_without_one_rate_names_the_flag(read, above):
     assert read(above + "x,y\n1,2\n4,3\n", rate_hz=100).rate_hz == 100
 
 
-def test_the_files_own_rate_wins_and_disagreement_is_flagged(read):
+def test_the_users_rate_beats_the_headers_which_beats_the_stamps_and_disagreement_is_flagged(read):
     result = read(table("time_s", SECONDS), rate_hz=100)
-    assert result.rate_hz == 50
-    assert "ignored --rate 100" in result.warned
+    assert result.rate_hz == 100
+    assert_allclose(result.times, SECONDS / 2)
+    assert "took --rate 100, though its timestamps run at 50 Hz" in result.warned
+    result = read("Sample rate: 52 Hz\nx,y\n1,2\n4,3\n", rate_hz=100)
+    assert (result.rate_hz, result.warned) == (100, "took --rate 100, though the file states 52 Hz")
+    assert read(table("time_s", SECONDS), default_rate_hz=100).rate_hz == 50
     result = read("Sample rate: 52 Hz\n" + table("time_s", SECONDS))
     assert result.rate_hz == 52
     assert "run at 50 Hz" in result.warned
@@ -157,6 +162,11 @@ STAMPED = {
     "many pauses": EVEN + 50 * np.floor(EVEN / 3),
     "repeats and a gap": np.floor(EVEN * 10) / 10 + 600 * (EVEN >= 7),
     "lost rows": np.delete(EVEN, np.arange(0, 2000, 40)),
+    "bursts stamped to the millisecond": np.round(np.arange(2000) // 100 + np.arange(2000) % 100 * 3e-4, 3),
+    "a lost packet": np.delete(np.floor(EVEN), np.s_[700:800]),
+    "short bursts": EVEN + 300 * (np.arange(2000) // 10),
+    "half the rate later": np.r_[EVEN, 20 + 2 * EVEN[:1500]],
+    "a tenth of the rate at first": np.r_[10 * EVEN[:900], 90 + EVEN],
     "a restart": EVEN % 12,
 }
 
@@ -164,3 +174,55 @@ STAMPED = {
 @pytest.mark.parametrize("flaw", STAMPED)
 def test_the_measured_rate_survives(flaw):
     assert typical_step(STAMPED[flaw]) == pytest.approx(0.01, rel=0.01)
+
+
+@pytest.mark.parametrize(("first", "step"), [(1_650_432_118_223_264, 5e6), (1_811_207_554_019, 3e7), (7.9e17, 8e6)])
+def test_nanoseconds_since_boot_or_since_2000_give_no_date(read, first, step):
+    result = read(table("timestamp", [int(first) + int(step) * row for row in range(50)]))
+    assert (result.rate_hz, result.start_time) == (pytest.approx(1e9 / step, rel=1e-4), None)
+    assert "in ns" in result.warned
+
+
+def test_a_slow_logger_keeps_its_unix_microseconds(read):
+    text = table("timestamp", [1_650_432_118_223_264 + 5_000_000 * row for row in range(50)])
+    for result in (read(text.replace(",x", ",humidity")), read(text, rate_hz=0.2), read(text, time_unit="us")):
+        assert (result.rate_hz, result.start_time) == (0.2, pytest.approx(1_650_432_118.223))
+
+
+@pytest.mark.parametrize(
+    ("values", "options"),
+    [
+        (37 - 15 * np.exp(-np.arange(500) / 150), {"default_rate_hz": 50}),
+        (np.round(20 + np.abs(JITTER[:500]).cumsum() / 100, 2), {"rate_hz": 50}),
+        (20 + np.arange(500) / 10, {"rate_hz": 50}),
+    ],
+    ids=["warming", "uneven", "ramp"],
+)
+def test_a_rising_signal_named_t_is_a_channel(read, values, options):
+    result = read(table("t", values), **options)
+    assert (result.channels, result.rate_hz, result.times) == (("t", "x"), 50, None)
+    stamped = read(table("time_s,t", [f"{row / 50},{value}" for row, value in enumerate(values)]))
+    assert (stamped.channels, stamped.rate_hz) == (("t", "x"), 50)
+
+
+def test_a_clock_named_t_is_the_time_and_so_is_any_column_that_the_user_names(read):
+    for stamps in (SECONDS, 731 + 1000 * SECONDS, np.r_[EVEN / 0.5, 40 + EVEN[:900] * 20]):
+        result = read(table("t", stamps))
+        assert (result.channels, result.rate_hz) == (("x",), 50)
+    result = read(table("time_s,k", [f"{row / 50},{row * 40}" for row in range(50)]), time_column="k")
+    assert result.rate_hz == 25
+    assert "and not from column 'time_s'" in result.warned
+
+
+def test_a_zone_in_the_file_is_kept_with_a_warning_if_the_users_differs(read):
+    result = read(table("time", dated("%Y-%m-%dT%H:%M:%S.%f-0400")), timezone="Europe/Berlin")
+    assert result.start_time == pytest.approx(START.timestamp() + 4 * 3600)
+    assert "not that of --timezone" in result.warned
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("odd", ["inf", "-inf", "1e308", "-1e308"])
+def test_a_stamp_of_any_size_costs_nothing(read, odd):
+    for header, row in (("time_s", 0), ("time (h)", 20), ("minute", 30), ("t", 10)):
+        stamps = [odd if index in (row, row + 1) else seconds for index, seconds in enumerate(SECONDS)]
+        assert read(table(header, stamps)).channels == ("x",)

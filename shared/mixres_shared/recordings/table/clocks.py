@@ -67,7 +67,7 @@ def time_columns(columns: list[Column], head: Chunk, known_hz: list[float], opti
     # Without names, time is the first column of numbers that changes, if it rises steadily.
     numbers = [column for column in columns if column.kind == "number"]
     first = next((column for column in numbers[:-1] if not is_constant(head[column.index])), None)
-    return [first] if first and _is_unnamed_time(head[first.index], known_hz, options) else []
+    return [first] if first and _is_unnamed_time(_stamps(head, first), known_hz, options) else []
 
 
 def _is_time(column: Column, head: Chunk) -> bool:
@@ -75,7 +75,7 @@ def _is_time(column: Column, head: Chunk) -> bool:
         return column.kind == "moment" or names.is_time(column.name)
     if column.typed_time or names.is_time(column.name):
         return True
-    return names.may_be_time(column.name, column.unit) and rises(head[column.index])
+    return names.may_be_time(column.name, column.unit) and rises(_stamps(head, column))
 
 
 def _is_rising_signal(
@@ -84,7 +84,7 @@ def _is_rising_signal(
     """Return whether a column that is named only `t` rises as a temperature might, rather than as a clock does."""
     if column.kind != "number" or column.typed_time or column.unit or column.name.lower() != "t" or options.time_unit:
         return False
-    values = finite(head[column.index])
+    values = finite(_stamps(head, column))
     step = typical_step(values, rough_unit(values))
     if step is None or epoch_unit(_first_stamp(values, step), step):
         return False
@@ -173,7 +173,7 @@ def _explain_no_clock(
     options: ReadOptions,
     warnings: list[str],
 ) -> None:
-    numbers = {column: head[column.index] for column in columns if column.kind == "number"}
+    numbers = {column: _stamps(head, column) for column in columns if column.kind == "number"}
     if any(rises(-values) for values in [*stamps, *numbers.values()]):
         raise MixresError("time runs backwards; sort the rows oldest first, or give --time-column none")
     for column, values in numbers.items():
@@ -192,7 +192,7 @@ def _explain_no_clock(
 def _number_clock(
     column: Column, signals: list[Column], head: Chunk, known_hz: list[float], options: ReadOptions
 ) -> Clock | None:
-    values = head[column.index]
+    values = _stamps(head, column)
     given = None if column.typed_time else names.seconds_per(options.time_unit or "")
     stated = names.stated_time_unit(column.name, column.unit)
     step = typical_step(values, given or stated or rough_unit(finite(values)))
@@ -222,8 +222,8 @@ def _number_clock(
     no_stamp = 0.0 if abs(first) > _FAR_STEPS * step else math.nan  # Loggers write 0 where they have no time.
 
     def read(chunk: Chunk) -> NDArray[np.float64]:
-        stamps = chunk[column.index]
-        return np.where((stamps == no_stamp) | (np.abs(stamps) > _LARGEST_STAMP), np.nan, stamps - first) * scale
+        stamps = _stamps(chunk, column)
+        return np.where(stamps == no_stamp, np.nan, stamps - first) * scale
 
     start_time = first * scale if dated else None
     if start_time is not None and column.local:
@@ -232,15 +232,19 @@ def _number_clock(
     return Clock(column, read, start_time, wraps_after, assumption, column.local, tuple(notes))
 
 
+def _stamps(chunk: Chunk, column: Column) -> NDArray[np.float64]:
+    """Return a column's numbers, with NaN for those that are too large to be anything but garbled."""
+    return np.where(np.abs(chunk[column.index]) < _LARGEST_STAMP, chunk[column.index], np.nan)
+
+
 def _took(column: Column, unit: float, step: float) -> str:
     return f"took {column} as time in {UNIT_NAMES[unit]}, which gives {1 / (step * unit):.4g} Hz"
 
 
 def _first_stamp(values: NDArray[np.float64], step: float) -> float:
-    """Return the first stamp, passing over garbled ones, and over zeros that are far from the stamps after them."""
-    values = values[np.abs(values) < _LARGEST_STAMP]
-    later = float(values[(values != 0).argmax()])
-    return later if abs(later) > _FAR_STEPS * step * len(values[: (values != 0).argmax() + 1]) else float(values[0])
+    """Return the first stamp, passing over zeros that are far from the stamps after them."""
+    zeros = int((values != 0).argmax())
+    return float(values[zeros] if abs(values[zeros]) > (_FAR_STEPS + zeros) * step else values[0])
 
 
 def _moment_clock(column: Column, columns: list[Column], head: Chunk, options: ReadOptions) -> Clock:
@@ -304,19 +308,19 @@ def _summed_clock(columns: list[Column], clocks: list[Clock], head: Chunk) -> Cl
     """A clock spread over columns, like hour, minute and second, or a time and its milliseconds."""
     numbers = [column for column in columns if column.kind == "number"]
     parts = {column: unit for column in numbers if (unit := names.time_part(column.name))}
-    if not any(np.any(np.diff(head[column.index]) < 0) for column in parts):  # A part starts again from zero.
+    if not any(np.any(np.diff(_stamps(head, each)) < 0) for each in parts):  # A part starts again from zero.
         return None
     base = next((clock for clock in clocks if clock.column not in parts), None)
     base = base if max(parts.values()) < 1 else None
 
     def read(chunk: Chunk) -> NDArray[np.float64]:
-        terms = [(chunk[column.index] - head[column.index][0]) * unit for column, unit in parts.items()]
+        terms = [(_stamps(chunk, column) - _stamps(head, column)[0]) * unit for column, unit in parts.items()]
         total: NDArray[np.float64] = np.sum([*terms, base.read(chunk)] if base else terms, axis=0)
         return total
 
     wraps_after = base.wraps_after if base else DAY_SECONDS
     steps = np.diff(read(head))
-    is_steady = np.all((steps >= 0) | (steps < -DAY_SECONDS / 2))
+    is_steady = np.all((steps >= 0) | (np.abs(steps + DAY_SECONDS) < DAY_SECONDS / 2))
     return Clock(min(parts, key=parts.__getitem__), read, wraps_after=wraps_after) if is_steady else None
 
 

@@ -48,7 +48,7 @@ def typical_step(times: NDArray[np.float64], unit: float = 1.0) -> float | None:
 
 
 def _steps(times: NDArray[np.float64]) -> NDArray[np.float64]:
-    known = np.flatnonzero(np.abs(times) < 1e30)  # A garbled stamp may have any size.
+    known = np.flatnonzero(np.isfinite(times))
     return np.diff(times[known]) / np.diff(known)
 
 
@@ -58,8 +58,10 @@ def _step_of_packets(steps: NDArray[np.float64], pauses: NDArray[np.intp], unit:
         return None
     size, pause = len(steps) / len(pauses), float(np.median(steps[pauses]))
     within = float(np.delete(steps, pauses).mean())
-    is_delivery = within * pause * unit**2 < _DELIVERY and (size <= 20 or pause > 3 * within * size)
-    return _mean_step(steps, pauses) if is_delivery else None
+    mostly_waits = pause > 2 * within * size
+    is_prompt = within * unit < 5e-4 and pause * unit <= 2
+    is_packet = size <= 20 or (mostly_waits and (size <= 128 or is_prompt))
+    return _mean_step(steps, pauses) if is_packet and within * pause * unit**2 < _DELIVERY else None
 
 
 def _mean_step(steps: NDArray[np.float64], pauses: NDArray[np.intp]) -> float | None:
@@ -67,10 +69,9 @@ def _mean_step(steps: NDArray[np.float64], pauses: NDArray[np.intp]) -> float | 
     if len(pauses) < 2:
         return float(steps.mean()) if steps.mean() > 0 else None
     spans, sizes = np.diff(steps.cumsum()[pauses]), np.diff(pauses)
-    paces = spans / sizes
-    usual = float(np.median(paces))
-    # A long span is a gap, unless short ones show that packets merely come late.
-    is_whole = spans <= (3 if np.mean(paces < 0.6 * usual) > 0.01 else 1.75) * np.median(spans)
+    # A long span holds a gap, unless the next few packets make up for it.
+    excess = np.convolve(spans - sizes * np.median(spans / sizes), np.ones(4))[3:]
+    is_whole = (spans <= 1.75 * np.median(spans)) | (excess < np.median(spans) / 2)
     step = float(spans[is_whole].sum() / max(sizes[is_whole].sum(), 1))
     return step if step > 0 else None
 

@@ -37,8 +37,8 @@ def may_count_from_boot(unit: float, step: float) -> bool:
 
 
 def rough_unit(values: NDArray[np.float64]) -> float:
-    """Return a first guess at the stamps' unit, which is good enough to tell packets from gaps."""
-    steps = np.diff(values[np.abs(values) < 1e30])
+    """Return a first guess at the unit of some finite stamps, which is good enough to tell packets from gaps."""
+    steps = np.diff(values)
     if not np.any(steps > 0):
         return 1.0
     first, tick = float(np.median(values)), float(np.median(steps[steps > 0]))
