@@ -24,6 +24,7 @@ def explain(error: ValidationError) -> str:
 
 def unreadable_files(problems: list[str], *, others_done: bool) -> MixresError:
     """Build one error for all the files of a folder that failed. `others_done` says whether the rest succeeded."""
-    more = f" {len(problems) - 1:,} more files failed too." if len(problems) > 1 else ""
+    others = len(problems) - 1
+    more = f" {others:,} more file{'s' * (others > 1)} failed too." if others else ""
     rest = " The other files went through: mend or remove what failed, and run this again." if others_done else ""
-    return MixresError(f"{problems[0]}{more}{rest}")
+    return MixresError(f"{problems[0].removesuffix('.')}.{more}{rest}")

@@ -102,9 +102,10 @@ def _draw_whole(
     rows = part.subplots(len(ratios), 1, sharex=True, height_ratios=ratios, squeeze=False)[:, 0]
     of_all = f", {count} of {len(stream.channels)} channels" * (count < len(stream.channels))
     held = f"{exact_seconds(coverage.seconds)} in {counted(coverage.count, 'window')}"
-    part.suptitle(f"{title}: {exact_seconds(seconds)}{of_all}; {held}. No window holds what is shaded.")
     edges = np.array([0, *(edge for span in spans for edge in span), seconds]).reshape(-1, 2)
     holes = [(start / size, (end - start) / size) for start, end in edges if (end - start) * stream.rate_hz > 1.5]
+    shaded = ". No window holds what is shaded." if holes else ""
+    part.suptitle(f"{title}: {exact_seconds(seconds)}{of_all}, with {held}{shaded}")
     times = np.arange(_BINS) * envelope.bin_seconds / size
     for channel, (axes, low, high) in enumerate(zip(rows, envelope.lows, envelope.highs, strict=False)):
         axes.broken_barh(holes, (0, 1), transform=axes.get_xaxis_transform(), color=_LEFT_OUT_COLOUR, linewidth=0.5)

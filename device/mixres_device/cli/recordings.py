@@ -64,7 +64,7 @@ def inspect(
         _report(file, replace(found, warnings=(*found.warnings, str(error))), capture, None, as_json=as_json)
         return
     envelope = pictures.Envelope(stream) if plot and stream.rate_hz else None
-    coverage = Coverage(capture, Windower(stream, settings), envelope and envelope.add)
+    coverage = Coverage(capture, Windower(stream, settings), envelope.add if envelope else None)
     windows = _first_windows(coverage, stream)
     if resolution and not windows:
         raise MixresError(f"{file} has no window without a gap in it. Try a shorter --window.")
@@ -73,7 +73,7 @@ def inspect(
     batch_bytes = {each: _batch_bytes(windows, stream, each) for each in chosen}
     if plot:
         batch = pictures.Batch(windows, raw_bytes, batch_bytes)
-        pictures.draw(plot, printable(file.name), stream, batch, envelope and (envelope, coverage))
+        pictures.draw(plot, printable(file.name), stream, batch, (envelope, coverage) if envelope else None)
     costs = {"raw": raw_bytes} | {str(each): size for each, size in batch_bytes.items()} if chosen else None
     _report(file, coverage.observer.description(), capture, coverage, costs, as_json=as_json)
     if costs and not as_json:
@@ -124,12 +124,12 @@ def _report(
     start_us, unmatched = capture.time_us_at(0), coverage.unmatched() if coverage else []
     start = None if start_us is None else _EPOCH + timedelta(microseconds=start_us)
     count, seconds = (coverage.count, coverage.seconds) if coverage else (0, 0.0)
-    left_out = {cause: round(each, 6) for cause, each in capture.recording.left_out.most_common() if each > 0}
+    left_out, in_gaps = (coverage.seconds_left_out, coverage.seconds_in_gaps) if coverage else ({}, 0.0)
     if as_json:
         cut = {"windows": count, "seconds_in_windows": round(seconds, 6), "seconds_left_out": left_out}
-        labels = {"unmatched_labels": list(map(asdict, unmatched))}
+        missed = {"seconds_in_gaps": in_gaps, "unmatched_labels": list(map(asdict, unmatched))}
         print_json(
-            asdict(found) | {"start": start and start.isoformat()} | cut | labels | ({"bytes": costs} if costs else {})
+            asdict(found) | {"start": start and start.isoformat()} | cut | missed | ({"bytes": costs} if costs else {})
         )
         return
     _print_channels(file, found)
@@ -138,6 +138,7 @@ def _report(
         lines += [f"Start: {spell_utc(start.timestamp()) if start else 'unknown, so its windows have no time'}"]
         lines += [f"Windows: {count:,}, which hold {exact_seconds(seconds)}"]
     lines += [f"Left out: {exact_seconds(each)}, {cause}" for cause, each in left_out.items()]
+    lines += [f"Gaps: {exact_seconds(in_gaps)} without samples"] if in_gaps else []
     for reason, labels_count in Counter(each.reason for each in unmatched).items():
         first = next(each for each in unmatched if each.reason == reason)
         more = f", and {labels_count - 1:,} more" * (labels_count > 1)

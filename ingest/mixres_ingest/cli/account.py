@@ -32,7 +32,8 @@ def _lines(result: ImportResult) -> Iterator[str]:
     if result.seconds_stored or result.seconds_left_out:
         left_out = sorted(result.seconds_left_out.items(), key=lambda pair: -pair[1])
         total = exact_seconds(sum(result.seconds_left_out.values()))
-        yield f"Signal: {exact_seconds(result.seconds_stored)} stored, {total} left out."
+        gaps = f", {exact_seconds(result.seconds_in_gaps)} in gaps without samples" if result.seconds_in_gaps else ""
+        yield f"Signal: {exact_seconds(result.seconds_stored)} stored, {total} left out{gaps}."
         yield from (f"  {exact_seconds(seconds)}: {cause}" for cause, seconds in left_out[: 2 * _MOST_REASONS])
     if result.unmatched_labels:
         yield f"Labels: {len(result.unmatched_labels):,} matched no window."

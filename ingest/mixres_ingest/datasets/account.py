@@ -17,6 +17,7 @@ class ReadFile:
     windows: int
     seconds_stored: float
     seconds_left_out: dict[str, float]
+    seconds_in_gaps: float
     warnings: list[str]
 
 
@@ -50,6 +51,8 @@ class ImportResult:
     """The time that the store now holds of these files. Windows that overlap count once."""
     seconds_left_out: dict[str, float] = field(default_factory=dict)
     """The time in these files that no window holds, by cause."""
+    seconds_in_gaps: float = 0.0
+    """The time within these files in which nothing was recorded."""
     read: list[ReadFile] = field(default_factory=list)
     skipped: list[UnreadFile] = field(default_factory=list)
     """The files that were not meant, or that hold no signal."""
@@ -61,15 +64,20 @@ class ImportResult:
 
     def note_read(self, recording: Recording, coverage: Coverage) -> None:
         """Account for a recording that was read to its end. One that gave no window is refused."""
-        left_out = {cause: round(seconds, 6) for cause, seconds in recording.left_out.most_common() if seconds > 0}
+        left_out, in_gaps = coverage.seconds_left_out, coverage.seconds_in_gaps
+        self.seconds_in_gaps = round(self.seconds_in_gaps + in_gaps, 6)
         self.note_seconds(coverage.seconds, left_out)
         self.unmatched_labels += coverage.unmatched()
         if not coverage.count:
-            self.note_refused(recording.path, "it gives no window" + (f": {', '.join(left_out)}" if left_out else ""))
+            self.note_refused(
+                recording.path, "it gives no window" + (f" (left out: {'; '.join(left_out)})" * bool(left_out))
+            )
             return
         self.recordings += 1
         seconds = round(coverage.seconds, 6)
-        self.read.append(ReadFile(str(recording.path), coverage.count, seconds, left_out, list(recording.warnings)))
+        self.read.append(
+            ReadFile(str(recording.path), coverage.count, seconds, left_out, in_gaps, list(recording.warnings))
+        )
 
     def note_seconds(self, stored: float, left_out: Mapping[str, float]) -> None:
         """Add to the seconds that are stored, and to those that are left out."""

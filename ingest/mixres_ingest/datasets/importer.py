@@ -78,7 +78,7 @@ class Importer:
         if capture.sighted not in (versions := self._earlier.sighted[capture.sighted.key]):
             versions.append(capture.sighted)
             self._sighted.append(capture.sighted)
-        if original := self._originals.get(capture.sighted.file_digest):
+        if original := self._originals.get(digest := capture.sighted.file_digest):
             self.result.note_skipped(entry.path, f"it is a copy of {original[0]}")
             self.result.already_stored += original[1]
             self.result.recordings += 1
@@ -98,7 +98,7 @@ class Importer:
         self._unused.use(entry.path, capture.intervals)
         self.result.note_read(capture.recording, coverage)
         if coverage.count:
-            self._originals[capture.sighted.file_digest] = (entry.path, coverage.count)
+            self._originals[digest] = (entry.path, coverage.count)
 
     def _add_recording(
         self, capture: Capture, coverage: Coverage, stored: ImportedRecording, *, held_out: bool, is_misread: bool

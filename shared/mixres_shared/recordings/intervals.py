@@ -5,8 +5,9 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate
+from operator import itemgetter
 from pathlib import Path, PurePosixPath
 
 from mixres_shared.annotation import LABEL
@@ -33,7 +34,7 @@ class Intervals:
                 merged.append((label, start, end))
         merged.sort(key=lambda span: span[1])
         self._starts, self._ends = [start for _, start, _ in merged], sorted(end for _, _, end in merged)
-        self._furthest = list(accumulate(merged, lambda one, other: one if one[2] > other[2] else other))
+        self._furthest: list[tuple[str, float, float]] = list(accumulate(merged, partial(max, key=itemgetter(2))))
         """For each span, the one that ends last among it and those that start before it."""
         self._slack = slack
 

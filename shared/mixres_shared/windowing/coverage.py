@@ -1,11 +1,11 @@
 """Which parts of a file its windows hold, and which of its labels reach none of them."""
 
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from mixres_shared.annotation import LABEL, Value
+from mixres_shared.annotation import Value
 from mixres_shared.recordings.describe import Listener, Observer
 from mixres_shared.recordings.label_file import Interval
 from mixres_shared.stream import Window
@@ -41,13 +41,13 @@ class Coverage:
         """The number of windows so far."""
         self._capture, self._windower = replace(capture, recording=self.observer.recording), windower
         self._period = 1 / windower.stream.rate_hz if windower.stream.rate_hz else 0.0
-        self._covered = _Spans()
+        self._covered, self._counts = _Spans(), Counter[str]()
         self._labelled: defaultdict[Value, _Spans] = defaultdict(_Spans)
 
     def windows(self) -> Iterator[list[Window]]:
         """Yield the file's windows in groups, as the Windower does. Call it once."""
         stream = self._windower.stream
-        for group in self._windower.windows(self._capture):
+        for group in self._windower.windows(self._capture, self._counts):
             for origin in (window.origin for window in group):
                 self._covered.add(origin.start, origin.start + origin.length)
                 if label := self._capture.label_of(origin, stream):
@@ -66,11 +66,26 @@ class Coverage:
         """The time that the windows hold. Overlaps count once, and padding does not count."""
         return (sum(self._covered.ends) - sum(self._covered.starts)) * self._period
 
+    @property
+    def seconds_left_out(self) -> dict[str, float]:
+        """The time that was recorded and that no window holds, by cause."""
+        return {cause: round(each, 6) for cause, each in self._capture.recording.left_out.most_common() if each > 0}
+
+    @property
+    def seconds_in_gaps(self) -> float:
+        """The time between the first sample and the last in which nothing was recorded."""
+        rest = self.observer.seconds - self.seconds - sum(self.seconds_left_out.values())
+        return max(0.0, round(rest, 6)) if self._counts["gaps"] else 0.0
+
     def labels(self) -> Iterator[tuple[Interval, str | None]]:
         """Yield each of the file's labels, with the reason why it reaches no window, or with None if it reaches one."""
         capture = self._capture
         for each in capture.intervals.written if capture.intervals else ():
-            yield each, self._miss(each, is_label=capture.intervals is not None and capture.intervals.target == LABEL)
+            yield each, self._miss(each, is_label=capture.is_labelled_by_intervals)
+        for mark in capture.recording.marks():
+            if capture.intervals is None or mark.target != capture.intervals.target:
+                each = Interval(mark.start, mark.end, mark.value)
+                yield each, self._miss(each, is_label=False)
         if not capture.is_labelled_by_intervals and "label" not in capture.fields:
             yield from ((each, self._miss(each, is_label=True)) for each in self.observer.label_runs)
 

@@ -44,7 +44,7 @@ def test_inspect_gives_the_start_and_what_is_left_out_and_draws_gaps_and_labels(
     flags = ["--pattern", "*_{time:%Y%m%d_%H%M%S}.csv", "--timezone", "+01:00", "--labels", "labels.txt", "--window", 3]
     found = run_json("device", "inspect", "7_20240131_100000.csv", *flags, "--plot", "out.svg", cwd=tmp_path)
     assert (found["start"], found["windows"], found["seconds_in_windows"]) == ("2024-01-31T09:00:00+00:00", 4, 12)
-    assert sum(found["seconds_left_out"].values()) >= 4
+    assert (sum(found["seconds_left_out"].values()), found["seconds_in_gaps"]) == pytest.approx((4, 4))
     assert [(each["label"], each["reason"]) for each in found["unmatched_labels"]] == [("lost", "no window lies there")]
     assert all(text in (tmp_path / "out.svg").read_text() for text in ("walk", "lost", "since 2024-01-31 09:00:00 UTC"))
 

@@ -1,7 +1,9 @@
 import numpy as np
+import pytest
+import soundfile
 
 from making import write_csv
-from running import wait_for
+from running import run_json, wait_for
 
 WATCH = {"type": "folder", "path": "inbox", "pattern": "{label}.*", "rate_hz": 50, "settle_seconds": 0.1}
 
@@ -68,3 +70,48 @@ def test_labels_that_come_later_are_applied_and_a_stray_file_does_not_shut_other
             own.write_text(f"0\t6\t{label}\n")
             wait_for(lambda label=label: {label: 2} in labels(fleet))
     assert fleet.status()["windows"] == 3
+
+
+@pytest.mark.parametrize("name", ["log.csv", "log.wav"])
+def test_a_file_that_grows_between_runs_sends_each_window_once(tmp_path, configure, agent, fleet, name):
+    config, path = configure(WATCH, window_seconds=1), arrive(tmp_path, name)
+    if name == "log.wav":
+        soundfile.write(path, np.random.default_rng(0).uniform(-0.5, 0.5, 260), 50)
+    whole = path.read_bytes()
+    for size, windows in ((len(whole) // 2, 2), (len(whole), 5)):
+        path.write_bytes(whole[:size])
+        with agent(config):
+            wait_for(lambda windows=windows: fleet.status()["windows"] >= windows)
+    assert (fleet.status()["summaries"], len({each.recording for each in fleet.dataset().windows})) == (5, 1)
+
+
+def tags(rows):
+    values = np.random.default_rng(0).normal(size=(rows, 3)).round(3)
+    lines = (f"{at / 50},{tag},{each[rank]}\n" for at, each in enumerate(values) for rank, tag in enumerate("abc"))
+    return "time_s,tag,x\n" + "".join(lines)
+
+
+def test_a_growing_file_of_several_subjects_sends_each_ones_windows_once(tmp_path, configure, agent, fleet):
+    config = configure(WATCH | {"subject_column": "tag"}, window_seconds=1)
+    (tmp_path / "inbox").mkdir()
+    for rows in (100, 200):
+        (tmp_path / "inbox/log.csv").write_text(tags(rows))
+        with agent(config):
+            wait_for(lambda rows=rows: fleet.status()["windows"] >= 3 * rows // 50)
+    windows = fleet.dataset().windows
+    assert sorted(each.subject for each in windows) == list("aaaabbbbcccc")
+    assert (fleet.status()["summaries"], len({each.recording for each in windows})) == (12, 3)
+
+
+def test_emulating_gives_each_subject_of_a_file_a_device(tmp_path, fleet, broker):
+    (path := tmp_path / "tags.csv").write_text(tags(100))
+    flags = ["--subject-column", "tag", "--test", "subject=b", "--window", 1]
+    run_json("device", "emulate", "--data", path, *flags, "--broker", broker)
+    assert {each["name"]: each["windows"] for each in fleet.status()["devices"]} == {"a": 2, "c": 2}
+
+
+def test_a_files_start_comes_from_its_name(tmp_path, configure, agent, fleet):
+    arrive(tmp_path, "7_20240131_130000.csv")
+    with agent(configure(WATCH | {"pattern": "{subject}_{time:%Y%m%d_%H%M%S}.csv", "timezone": "Europe/Berlin"})):
+        wait_for(lambda: fleet.status()["windows"])
+    assert fleet.dataset().windows[0].time.isoformat() == "2024-01-31T12:00:00+00:00"
