@@ -90,9 +90,13 @@ class _Columns:
             {day: found[0] for day, own in self.by_day.items() if (found := own[exact] or own[rough])}
             for exact, rough in (("onset", "bed"), ("wake", "up"))
         )
-        # Where a day's waking comes before its bedtime, it ends the night before.
-        self.is_by_day = any(ends[day] < starts[day] for day in starts.keys() & ends.keys())
-        self.nights = {day: (starts[day], end) for day in sorted(starts) if (end := ends.get(day + self.is_by_day))}
+        counted = {found[1] for at in starts.values() if (found := re.search(r"\b(n|d)(?:ight|ay)? ?\d", words[at]))}
+        wakes_first = any(ends[day] < starts[day] for day in starts.keys() & ends.keys())
+        self.is_by_day = "d" in counted or (wakes_first and not counted)
+        """Whether the numbers count days rather than nights, so that a day's waking ends the night before."""
+        self.unpaired = [] if self.is_by_day else sorted(starts.keys() ^ ends.keys())
+        ends = {day - self.is_by_day: at for day, at in ends.items()}
+        self.nights = {day: (starts[day], ends[day]) for day in sorted(starts.keys() & ends.keys())}
         """The columns of each night's start and end."""
         self.dates = {day: own["date"][0] for day, own in self.by_day.items() if own["date"]}
 
@@ -101,6 +105,8 @@ def _unfold(
     body: dict[int, list[str]], columns: _Columns, dates: str | None, zone: tzinfo | None, first_time: FirstTime
 ) -> SleepLog:
     assert columns.subject is not None
+    if columns.unpaired:
+        raise MixresError(f"night {columns.unpaired[0]} needs a column for its bedtime and one for its waking")
     dated = [*columns.dates.values(), *([] if columns.first_date is None else [columns.first_date])]
     order = date_order((row[at] for row in body.values() for at in dated), dates)
     start, end = next(iter(columns.nights.values()))

@@ -181,11 +181,12 @@ def test_a_spreadsheets_serial_dates_and_a_row_of_units_are_read(fleet, apply, t
     "text",
     [
         "ID,onset_N1,wake_N1,onset_N2,wake_N2,onset_N3,wake_N3\n7,23:00:00,07:00:00,01:00,06:00,22:00,\n",
+        "wake_N1,onset_N1,wake_N2,onset_N2,wake_N3,onset_N3,ID\n07:00,23:00,06:00,01:00,,22:00,7\n",
         "participant;start date;bed1;wake1;bed2;wake2;bed3;wake3\n7;45322;11:00 PM;7:00 AM;1:00 AM;6:00 AM;;8:00\n",
         "ID,D1_date,D1_wakeup,D1_inbed,D2_date,D2_wakeup,D2_inbed,D3_date,D3_wakeup,D3_inbed,D4_date,D4_wakeup\n"
         "7,31/01/2024,08:00,23:00,01/02/2024,07:00,01:00,02/02/2024,06:00,22:00,03/02/2024,NA\n",
     ],
-    ids=["ggir-basic", "with-a-date", "ggir-advanced"],
+    ids=["ggir-basic", "reordered", "with-a-date", "ggir-advanced"],
 )
 def test_a_sleep_log_has_a_pair_of_columns_for_each_night(tmp_path, fleet, deliver, text):
     deliver(batch(count=48, stream=sensor(3600, rate_hz=1), subject="7", label="awake", at=NOON))
