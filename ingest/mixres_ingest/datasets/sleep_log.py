@@ -90,7 +90,7 @@ class _Columns:
             {day: found[0] for day, own in self.by_day.items() if (found := own[exact] or own[rough])}
             for exact, rough in (("onset", "bed"), ("wake", "up"))
         )
-        counted = {found[1] for at in starts.values() if (found := re.search(r"\b(n|d)(?:ight|ay)? ?\d", words[at]))}
+        counted = {word[1] for at in starts.values() if (word := re.search(r"\b(n|d)(?:ight|ay)? ?\d", words[at]))}
         wakes_first = any(ends[day] < starts[day] for day in starts.keys() & ends.keys())
         self.is_by_day = "d" in counted or (wakes_first and not counted)
         """Whether the numbers count days rather than nights, so that a day's waking ends the night before."""
