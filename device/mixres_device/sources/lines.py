@@ -75,7 +75,7 @@ class LineSource(LiveSource, TableSource):
                 layout.preamble,
                 head=lambda: RowParser(layout, [], is_live=True).parse([head]),
             )
-            return blamed(open_table(name, table, options, warnings))
+            return blamed(open_table(name, table, options, warnings, is_live=True))
 
     def _named(self, layout: Layout, context: SourceContext) -> Layout:
         """Name the layout's columns by `columns`, or by its header, which is remembered since it is sent only once."""

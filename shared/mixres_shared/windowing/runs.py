@@ -18,8 +18,8 @@ from mixres_shared.windowing.chunk import Chunk, concatenate
 
 _TOGETHER = 0.25
 """Samples that are stamped closer together than this many periods came in one packet."""
-_PAUSE, _CROWDED, _FEWEST_CROWDED = 1.5, 0.7, 8
-"""Between two steps longer than a pause, enough samples whose mean step is crowded came in one packet too."""
+_PAUSE, _CROWDED, _FEWEST_EXTRA = 1.5, 0.7, 5
+"""The samples between two pauses are a packet too if their mean step is crowded, and by more than jitter."""
 _DELIVERY_SECONDS = 1.0
 """The stamps of one packet span no more than this."""
 _LARGEST_PACKET = 2**16
@@ -184,7 +184,7 @@ def _find_packets(stamps: Floats, steps: Floats, rate_hz: float) -> tuple[Indice
     follows_pause = (steps > _PAUSE) | (steps < -1)
     starts, sizes, lengths = stretches(follows_pause)
     is_brief = follows_pause[starts] & (lengths <= longest) & (sizes < _LARGEST_PACKET)
-    is_crowded = is_brief & (sizes >= _FEWEST_CROWDED) & (lengths < _CROWDED * sizes)
+    is_crowded = is_brief & (lengths < _CROWDED * sizes) & (sizes - lengths > _FEWEST_EXTRA)
     is_start &= follows_pause | ~is_crowded.repeat(sizes)
     certain = int(starts[-1]) if is_brief[-1] else count
 
@@ -206,12 +206,17 @@ def _join_late_packets(stamps: Floats, starts: Indices, certain: int, tolerance:
     for before in np.flatnonzero(np.diff(lags) > allowed):
         if before >= certain or not is_kept[before]:
             continue
+        best = before + 1
         for after in range(before + 2, before + 2 + _CATCH_UP_PACKETS):
             if after > certain and not is_last:
                 return starts[is_kept], int(starts[before])
             if after >= len(starts) or stamps[starts[after]] < stamps[starts[after - 1]] - 1:
                 break
             if lags[after] - lags[before] <= allowed[before]:
-                is_kept[before + 1 : after] = False
+                best = after
                 break
+            # Packets of varying size may never quite catch up, while a lost one leaves them a whole packet behind.
+            is_near = lags[after] - lags[before] < (starts[before + 2] - starts[before + 1]) / 2
+            best = after if is_near and lags[after] < lags[best] - tolerance else best
+        is_kept[before + 1 : best] = False
     return starts[is_kept], len(stamps) if is_last else int(starts[certain])

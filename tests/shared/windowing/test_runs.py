@@ -95,6 +95,15 @@ def test_a_zero_stamp_is_no_time(cut_file, first, rows):
     assert_unbroken(cut_file(stamps, truth, header="time_us"), 64, 10)
 
 
+def test_a_first_stamp_that_is_no_time_does_not_date_the_recording(cut_file):
+    truth = np.arange(1000) / 50
+    dates = [f"{each}Z" for each in millis(truth).astype("datetime64[ms]")]
+    for stamps in (["1970-01-01T00:00:00.000Z", *dates[1:]], [EPOCH * 10_000, *millis(truth)[1:]]):
+        result = cut_file(stamps, truth)
+        assert_unbroken(result, 50, 10)
+        assert result.times[0] - EPOCH == pytest.approx(0, abs=0.03)
+
+
 @pytest.mark.parametrize("stray", [0, 10, 1 / 10])
 @pytest.mark.parametrize("row", [150, 500, 990])
 def test_a_stray_stamp_is_placed_between_its_neighbours(cut_file, row, stray):
@@ -106,8 +115,14 @@ def test_a_stray_stamp_is_placed_between_its_neighbours(cut_file, row, stray):
     assert "1 row(s) have a stray time" in result.warned
 
 
-def test_blocks_out_of_order_keep_their_own_times(cut_file):
-    truth = np.r_[0:500, 1000:1500, 500:1000, 1500:2000] / 50
+@pytest.mark.parametrize("order", [(0, 2, 1, 3), (0, 3, 2, 1), (0, 1, 3, 2)])
+def test_blocks_out_of_order_are_put_back(cut_file, order):
+    truth = np.arange(3000).reshape(4, -1)[list(order)].ravel() / 50
+    assert_unbroken(cut_file(millis(truth), truth), 50, 30)
+
+
+def test_a_block_from_before_the_first_keeps_its_own_time(cut_file):
+    truth = np.r_[500:1000, 0:500, 1000:2000] / 50
     result = cut_file(millis(truth), truth)
     assert_allclose(np.sort(result.times) - EPOCH, np.arange(0, 40, 2), atol=1e-3)
     assert_allclose(result.values[:, 0], result.times - EPOCH, atol=1e-3)

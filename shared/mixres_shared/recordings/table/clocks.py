@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -219,11 +220,12 @@ def _number_clock(
             return None
         assumption = f"{_took(column, unit, step)}; if that is wrong, give --time-unit or --time-column"
     scale = unit
-    no_stamp = 0.0 if abs(first) > _FAR_STEPS * step else math.nan  # Loggers write 0 where they have no time.
+    # Loggers write 0 where they have no time.
+    no_stamps = [each for each in (0.0, finite(values)[0]) if abs(first - each) > _FAR_STEPS * step]
 
     def read(chunk: Chunk) -> NDArray[np.float64]:
         stamps = _stamps(chunk, column)
-        return np.where(stamps == no_stamp, np.nan, stamps - first) * scale
+        return np.where(np.isin(stamps, no_stamps), np.nan, stamps - first) * scale
 
     start_time = first * scale if dated else None
     if start_time is not None and column.local:
@@ -242,7 +244,9 @@ def _took(column: Column, unit: float, step: float) -> str:
 
 
 def _first_stamp(values: NDArray[np.float64], step: float) -> float:
-    """Return the first stamp, passing over zeros that are far from the stamps after them."""
+    """Return the first stamp, passing over zeros, or a stray, that are far from the stamps after them."""
+    if len(values) > 2 and values[0] > max(values[1], values[2]) + _FAR_STEPS * step and values[1] > 0:
+        return float(values[1])
     zeros = int((values != 0).argmax())
     return float(values[zeros] if abs(values[zeros]) > (_FAR_STEPS + zeros) * step else values[0])
 
@@ -264,6 +268,8 @@ def _moment_clock(column: Column, columns: list[Column], head: Chunk, options: R
         if dates:
             moments = [parse_moment(cell) for cell in chunk[dates.index]]
         days = np.array([(moment and moment.days) or _NO_DAYS for moment in moments]) - first_days
+        if np.nanmax(first_days) * DAY_SECONDS > EPOCH_SECONDS[0]:  # A zero stamp is written as a day of 1970.
+            days[np.abs(days + first_days) <= 1] = math.nan
         # From 01/02 to 02/02 is a day, or a month. In a recording it is the shorter.
         nearer = np.where(np.abs(days[:, 1]) < np.abs(days[:, 0]), days[:, 1], days[:, 0])
         elapsed: NDArray[np.float64] = np.where(np.isnan(nearer), days[:, 1], nearer) * DAY_SECONDS + seconds
@@ -330,4 +336,7 @@ def _only_lends_dates(column: Column, columns: list[Column], head: Chunk, option
 
 
 def _first_moment(head: Chunk, column: Column) -> Moment:
-    return next(filter(None, map(parse_moment, head[column.index])), Moment(None, 0.0))
+    """Return a column's first moment, passing over zero stamps that come before a date of this century."""
+    moments = list(islice(filter(None, map(parse_moment, head[column.index])), 100)) or [Moment(None, 0.0)]
+    later = next((each for each in moments if not each.days or not abs(each.days[0]) <= 1), moments[0])
+    return later if later.days and later.days[0] * DAY_SECONDS > EPOCH_SECONDS[0] else moments[0]

@@ -66,8 +66,8 @@ def _step_of_packets(steps: NDArray[np.float64], pauses: NDArray[np.intp], unit:
 
 def _mean_step(steps: NDArray[np.float64], pauses: NDArray[np.intp]) -> float | None:
     """Return the mean step of the whole packets between the pauses, leaving out those that a gap follows."""
-    if len(pauses) < 2:
-        return float(steps.mean()) if steps.mean() > 0 else None
+    if len(pauses) < 2:  # The larger of two packets is the nearer to whole.
+        return next((float(steps[at] / max(at + 1, len(steps) - at)) for at in pauses), None)
     spans, sizes = np.diff(steps.cumsum()[pauses]), np.diff(pauses)
     # A long span holds a gap, unless the next few packets make up for it.
     excess = np.convolve(spans - sizes * np.median(spans / sizes), np.ones(4))[3:]
@@ -93,7 +93,7 @@ def _at_the_main_rate(steps: NDArray[np.float64]) -> NDArray[np.float64]:
     if not np.any(is_steady & ~is_main):
         return steps
     is_inner = is_main & np.append(True, is_main[:-1]) & np.append(is_main[1:], True)
-    return steps[ticks[0] + 1 : ticks[-1] + 1][(is_inner if is_inner.any() else is_main).repeat(rows)]
+    return np.compress((is_inner if is_inner.any() else is_main).repeat(rows), steps[ticks[0] + 1 : ticks[-1] + 1])
 
 
 def agree(rate_hz: float, other_hz: float, tolerance: float = 0.03) -> bool:

@@ -20,6 +20,7 @@ from mixres_shared.recordings.table.columns import (
     is_constant,
 )
 from mixres_shared.recordings.table.header_start import stated_start
+from mixres_shared.recordings.table.order import in_order
 from mixres_shared.recordings.table.rate import settle_rate
 from mixres_shared.recordings.table.sample_rows import sample_rows
 from mixres_shared.recordings.table.timeline import Timeline
@@ -29,8 +30,10 @@ RATE_ROWS = 10_000
 """How many rows the rate is measured over, at least, if the file has them."""
 
 
-def open_table(path: Path, table: Table, options: ReadOptions, warnings: list[str]) -> Recording:
-    """Find a table's time, labels, channels and rate, and return it as a recording."""
+def open_table(
+    path: Path, table: Table, options: ReadOptions, warnings: list[str], *, is_live: bool = False
+) -> Recording:
+    """Find a table's time, labels, channels and rate, and return it as a recording. Live rows are not sorted."""
     table, options = sample_rows(path, table, options, warnings)
     label = find_label(table.columns, options)
     others = [column for column in table.columns if column != label]
@@ -67,10 +70,13 @@ def open_table(path: Path, table: Table, options: ReadOptions, warnings: list[st
     def blocks() -> Iterator[Block]:
         if clock is None:
             return rows()
-        is_local = clock.is_local and options.timezone and start_time
-        wall = WallClock(find_zone(options.timezone or ""), start_time or 0.0) if is_local else None
+        wall = None
+        if clock.is_local and options.timezone and start_time:
+            wall = WallClock(find_zone(options.timezone), start_time)
         timed = Timeline(rate_hz * stretch, warnings, clock.wraps_after, wall).timed(rows())
-        return timed if stretch == 1 else (replace(each, times=np.multiply(each.times, stretch)) for each in timed)
+        if not is_live:
+            timed = in_order(timed, rate_hz * stretch, warnings)
+        return timed if stretch == 1 else (_stretched(block, stretch) for block in timed)
 
     return Recording(
         path,
@@ -90,6 +96,11 @@ def _without_leading_identifiers(columns: list[Column], time: Column, head: Chun
     identifiers = [column for column in before if not column.name and is_constant(head[column.index])]
     warnings.extend(f"skipped {column}: an identifier" for column in identifiers)
     return [column for column in columns if column not in identifiers]
+
+
+def _stretched(block: Block, factor: float) -> Block:
+    assert block.times is not None
+    return replace(block, times=block.times * factor)
 
 
 def _labels(cells: NDArray[np.object_]) -> NDArray[np.object_]:

@@ -64,7 +64,8 @@ class WallClock:
         utc = self._wall_start + self._last - self._offset
         if 0 < utc < _LATEST_SECONDS and not self._is_in_step(utc) and not self._is_in_step(utc - 7200):
             warn(warnings, "its clock runs on through a change of summer time; took it as never having been changed")
-        return shown + changes.cumsum()
+        elapsed: NDArray[np.float64] = shown + changes.cumsum()
+        return elapsed
 
     def _is_in_step(self, utc: float) -> bool:
         """Return whether the clock shows what the zone's clocks do at that moment."""
