@@ -27,7 +27,7 @@ _USUAL_HEADER = re.compile(
         b"V", _VARINT
     )
 )
-"""The header that the agent writes: a data page of version 2, in a safe encoding. Matching it is quicker than parsing."""
+"""The header that the agent writes: a data page of version 2, in a safe encoding. It is quicker to match."""
 
 
 def check_expansion(payload: bytes, metadata: pq.FileMetaData) -> list[int]:
@@ -66,7 +66,7 @@ def check_expansion(payload: bytes, metadata: pq.FileMetaData) -> list[int]:
 
 
 def _read_header(data: bytes, at: int) -> tuple[int, int, int, int, int, int]:
-    """Return a page's type, its expanded and stored sizes, its number of values, its encoding, and its body's offset."""
+    """Return a page's type, expanded size, stored size, number of values and encoding, and its body's offset."""
     if usual := _USUAL_HEADER.match(data, at):
         expanded, stored, count, encoding = map(_integer, usual.groups())
         return _DATA_PAGE_V2, expanded, stored, count, encoding, usual.end()
