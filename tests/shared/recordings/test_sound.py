@@ -125,6 +125,13 @@ def test_an_mp3_without_a_length_is_read_to_its_end(read, tag):
     assert (result.samples.size, result.warnings) == (pytest.approx(len(sound), abs=2 * 1152), [])
 
 
+def test_an_mp3_read_in_blocks_is_what_it_is_in_one_piece(read):
+    soundfile.write(file := io.BytesIO(), 0.3 * np.sin(np.arange(400_000) / 9), 44_100, format="MP3")
+    result = read(file.getvalue())
+    assert_allclose(result.samples, [soundfile.read(io.BytesIO(file.getvalue()))[0]], atol=1e-5)
+    assert result.warnings == []
+
+
 def test_joined_mp3s_are_read_past_the_first_ones_length(read):
     soundfile.write(file := io.BytesIO(), NOISE[:50_000], 44_100, format="MP3")
     assert read(file.getvalue() * 2).samples.size == pytest.approx(100_000, abs=6 * 1152)

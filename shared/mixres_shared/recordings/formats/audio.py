@@ -72,27 +72,30 @@ def _frames(path: Path, count: int, warnings: list[str]) -> Iterator[NDArray[np.
             yield frames
         if remaining == sound.frames:
             raise MixresError(_NO_SAMPLES)
-        if remaining > 0 and sound.seekable():
+        if remaining > 0 and sound.states_length:
             warn(warnings, _CUT_SHORT)
 
 
-class _Unseekable(soundfile.SoundFile):  # type: ignore[misc]
-    """A sound of unknown length. If it could, soundfile would seek after each read, which upsets an MP3 decoder."""
+class _Sound(soundfile.SoundFile):  # type: ignore[misc]
+    """A sound that is read straight through. soundfile would seek after each read, which garbles an MP3's samples."""
+
+    states_length = True
 
     def seekable(self) -> bool:
         return False
 
 
 @contextmanager
-def _open_sound(path: Path) -> Iterator[soundfile.SoundFile]:
+def _open_sound(path: Path) -> Iterator[_Sound]:
     with without_length(path) or nullcontext() as endless:
         try:
             # By descriptor, so that the suffix has no say in the format. libsndfile closes it, on failure too.
-            sound = _Unseekable(endless) if endless else soundfile.SoundFile(os.open(path, os.O_RDONLY))
+            sound = _Sound(endless or os.open(path, os.O_RDONLY))
         except soundfile.LibsndfileError as error:
             raise MixresError(
                 "its format is none that mixres knows, or it is damaged; if it is text, save it as UTF-8 "
                 f"(libsndfile says: {error.error_string.rstrip('.')})"
             ) from error
+        sound.states_length = not endless
         with sound:
             yield sound
