@@ -12,13 +12,18 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
+from mixres_shared.annotation import LABEL
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.front_end import FrontEnd
 from mixres_shared.signal.resolution import Resolution, parse_resolution
 from mixres_shared.stream import Origin, Text, Window
+from mixres_shared.tasks import AnyTask
+from mixres_shared.tasks.number import BINS
+from mixres_shared.tasks.task import Answer, Outputs, Tracker
 
 _FORMAT = 2
-"""Format 2 added the stream's hop. A model without one is written as format 1, which every device can read."""
+"""Format 2 added the hop and the task. A classifier of `label` with no hop has format 1, which every device reads."""
+_TASK: TypeAdapter[AnyTask] = TypeAdapter(AnyTask)
 _TEXTS = TypeAdapter(tuple[Text, ...])
 _SUBMESSAGES = {
     "model": {7: "graph", 20: "training", 25: "function"},
@@ -39,18 +44,19 @@ _EXTERNAL_DATA = 13
 class ModelCard:
     """All that a device must know to use a model, which the ONNX file carries in its metadata."""
 
-    labels: tuple[str, ...]
-    """The name of each class, in the order of the logits."""
+    task: AnyTask
     front_end: FrontEnd
     resolutions: tuple[Resolution, ...]
     """The resolutions that the model was validated on, the finest first."""
 
     def to_metadata(self) -> dict[str, str]:
         """Return the card as the keys and values of ONNX metadata."""
-        spectrum = self.front_end.spectrum
+        spectrum, task = self.front_end.spectrum, self.task
+        is_plain = (task.kind, task.target, self.front_end.stream.hop) == ("class", LABEL, None)
         return {
-            "format": str(_FORMAT if self.front_end.stream.hop else 1),
-            "labels": json.dumps(self.labels),
+            "format": str(1 if is_plain else _FORMAT),
+            "labels": json.dumps(task.labels),
+            "task": task.model_dump_json(exclude={"labels"}),
             "view": self.front_end.view,
             "stream": self.front_end.stream.model_dump_json(),
             "front_end": spectrum.model_dump_json() if spectrum else "{}",
@@ -66,11 +72,16 @@ class ModelCard:
             spectrum = json.loads(metadata["front_end"]) or None
             front_end = FrontEnd(stream=json.loads(metadata["stream"]), spectrum=spectrum)
             finest, *others = map(parse_resolution, _TEXTS.validate_json(metadata["resolutions"]))
-            return cls(_TEXTS.validate_json(metadata["labels"]), front_end, (finest, *others))
+            task = {"kind": "class", **json.loads(metadata.get("task", "{}")), "labels": json.loads(metadata["labels"])}
+            return cls(_TASK.validate_python(task), front_end, (finest, *others))
         except MixresError:
             raise
-        except (KeyError, ValueError):
-            raise MixresError("the model lacks the metadata that `trainer fit` writes") from None
+        except KeyError as error:
+            raise MixresError(
+                f"the model's metadata lacks the key {error}; for a model of your own, `trainer adopt` adds it"
+            ) from None
+        except (ValueError, TypeError):
+            raise MixresError("the model's metadata is not as `trainer fit` writes it") from None
 
 
 def open_session(model: bytes, threads: int = 1) -> Any:
@@ -85,8 +96,15 @@ def open_session(model: bytes, threads: int = 1) -> Any:
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
+def run_session(session: Any, inputs: NDArray[np.float32], options: Any = None) -> Outputs:
+    """Run a session of onnxruntime on inputs of shape [windows, channels, ...]."""
+    first, *others = session.run(None, {session.get_inputs()[0].name: inputs}, options)
+    named = {each.name: values for each, values in zip(session.get_outputs()[1:], others, strict=True)}
+    return Outputs(first, named.get("novelty"), named.get("distribution"))
+
+
 class Model:
-    """A classifier that is loaded from the bytes of an ONNX file, and has been run once to prove that it works.
+    """A model that is loaded from the bytes of an ONNX file, and has been run once to prove that it works.
 
     `resolutions` holds those of its validated resolutions that `is_allowed` accepts, the finest first.
     """
@@ -101,24 +119,33 @@ class Model:
             self.resolutions = list(filter(is_allowed, self.card.resolutions))
             if not self.resolutions:
                 raise MixresError("the model was not trained on any resolution within this private device's ceiling")
-            self.classify([Window(Origin(0, 0, 1), np.zeros((len(self.stream.channels), *self.stream.shape)))])
+            self.predict([Window(Origin(0, 0, 1), np.zeros((len(self.stream.channels), *self.stream.shape)))])
 
-    def classify(self, windows: Sequence[Window], resolution: Resolution | None = None) -> list[tuple[str, float]]:
-        """Return each window's label and its probability. By default, classify at the finest allowed resolution."""
+    def tracker(self) -> Tracker:
+        """Return a new tracker for `predict`, which remembers the last window of one stream."""
+        return Tracker(self.card.task, self.stream)
+
+    def predict(
+        self, windows: Sequence[Window], resolution: Resolution | None = None, tracker: Tracker | None = None
+    ) -> list[Answer]:
+        """Return an answer for each of some windows in order, by default at the finest allowed resolution.
+
+        With a `tracker`, the task's rule also reaches back to the windows of earlier calls.
+        """
         resolution = resolution or self.resolutions[0]
-        logits = self.logits(np.stack([self.card.front_end.at(resolution, window.samples) for window in windows]))
-        confidences = 1 / np.exp(logits - logits.max(axis=1, keepdims=True)).sum(axis=1)
-        return [(self.card.labels[best], float(p)) for best, p in zip(logits.argmax(axis=1), confidences, strict=True)]
+        outputs = self.run(np.stack([self.card.front_end.at(resolution, window.samples) for window in windows]))
+        return (tracker or self.tracker())([window.origin for window in windows], outputs)
 
-    def logits(self, inputs: NDArray[np.float32]) -> NDArray[np.float32]:
-        """Run the model on inputs of shape [windows, channels, ...], and return logits of shape [windows, labels]."""
+    def run(self, inputs: NDArray[np.float32]) -> Outputs:
+        """Run the model on inputs of shape [windows, channels, ...]."""
         with _runtime_errors():
             self._options.terminate = False
-            feed = {self._session.get_inputs()[0].name: inputs}
-            logits: NDArray[np.float32] = self._session.run(None, feed, self._options)[0]
-            if logits.shape != (len(inputs), len(self.card.labels)) or not np.isfinite(logits).all():
-                raise MixresError("the model does not give one finite score for each of its labels")
-        return logits
+            outputs = run_session(self._session, inputs, self._options)
+            count, width = len(inputs), self.card.task.width
+            for given, shape in zip(outputs, ((count, width), (count,), (count, BINS)), strict=True):
+                if given is not None and (given.shape != shape or not np.isfinite(given).all()):
+                    raise MixresError("the model does not give one finite score for each of its labels")
+        return outputs
 
     def interrupt(self) -> None:
         """Make the run that another thread has under way fail at once."""

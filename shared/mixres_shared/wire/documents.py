@@ -133,7 +133,7 @@ def made_up_input(shape: tuple[int, ...]) -> NDArray[np.float32]:
 def _answers(model: Model) -> list[NDArray[np.float32]]:
     def answer(resolution: Resolution) -> NDArray[np.float32]:
         shape = (1, len(model.stream.channels), *model.card.front_end.size(resolution))
-        return model.logits(made_up_input(shape))[0, :_MAX_LOGITS]
+        return model.run(made_up_input(shape)).first[0, :_MAX_LOGITS]
 
     return list(map(answer, model.card.resolutions[:_MAX_RESOLUTIONS]))
 
