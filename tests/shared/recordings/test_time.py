@@ -80,6 +80,16 @@ def test_the_start_time_is_given_only_where_the_file_settles_it(read):
         assert read(table("time", stamps)).start_time is None
 
 
+@pytest.mark.parametrize("pattern", ["%Y-%m-%dT%H:%M:%S.%fZ", "%d %b %Y %H:%M:%S.%fZ"])
+@pytest.mark.parametrize("row", [0, 20])
+def test_a_zero_stamp_among_dates_costs_nothing(read, pattern, row):
+    stamps = dated(pattern)
+    stamps[row] = datetime(1970, 1, 1).strftime(pattern)
+    result = read(table("time", stamps))
+    assert_allclose(result.times, SECONDS, atol=0.021)
+    assert result.start_time == pytest.approx(START.timestamp(), abs=0.021)
+
+
 def test_the_steadiest_time_column_is_used_unless_another_is_asked_for(read):
     arrivals = [f"{index // 5 * 100},{index * 20}" for index in range(50)]
     text = table("phone time (ms),sensor time (ms)", arrivals)

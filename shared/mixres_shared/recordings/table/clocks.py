@@ -267,7 +267,7 @@ def _moment_clock(column: Column, columns: list[Column], head: Chunk, options: R
             return seconds
         if dates:
             moments = [parse_moment(cell) for cell in chunk[dates.index]]
-        days = np.array([(moment and moment.days) or _NO_DAYS for moment in moments]) - first_days
+        days = np.array([(moment and moment.days) or _NO_DAYS for moment in moments], float) - first_days
         if np.nanmax(first_days) * DAY_SECONDS > EPOCH_SECONDS[0]:  # A zero stamp is written as a day of 1970.
             days[np.abs(days + first_days) <= 1] = math.nan
         # From 01/02 to 02/02 is a day, or a month. In a recording it is the shorter.
