@@ -28,7 +28,7 @@ NAMES = {
         "import_batches": "fleet data device prefix same_names",
         "StoredWindow": "device recording start length time subject label fields resolution held_out",
         "import_recordings": "fleet data pattern stream rate_hz window_seconds hop_seconds resolution full test "
-        "time_column time_unit label_column subject_column decimal timezone labels target dry_run",
+        "time_column time_unit label_column subject_column decimal timezone labels target channels dry_run",
         "serve": "fleet broker port share http ca certificate key username password_file stop on_ready trusted_network",
     },
     "mixres_trainer": {
@@ -51,7 +51,7 @@ NAMES = {
         "steps seed out",
     },
 }
-READING = "--rate --time-column --time-unit --label-column --subject-column --decimal"
+READING = "--rate --time-column --time-unit --label-column --subject-column --decimal --channels"
 PICKING = f"--data --pattern --window --hop --resolution --full --test --labels --target --timezone {READING}"
 SELECTING = "--stream --version --device --subject --label --resolution --since --until"
 FLEET_METHODS = {

@@ -109,6 +109,9 @@ class LabelledTableFlags(TableFlags):
 class ReadingFlags(LabelledTableFlags):
     """Every flag that says how recordings are read."""
 
+    channels: Annotated[
+        str | None, Option("--channels", metavar="A,B", help="Read only these channels, in this order.")
+    ] = None
     timezone: Timezone = None
     labels: Annotated[
         str | None,

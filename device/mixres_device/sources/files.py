@@ -40,6 +40,7 @@ class FileSource(TableSource):
     labels: str | None = None
     # A source's saved state is kept under the JSON of its keys, which a key that is not set must leave as it is.
     target: str | None = Field(default=None, exclude_if=lambda target: target is None)
+    channels: str | None = Field(default=None, exclude_if=lambda channels: channels is None)
 
     @field_validator("labels")
     @classmethod

@@ -48,6 +48,7 @@ def import_recordings(
     timezone: str | None = None,
     labels: str | None = None,
     target: str | None = None,
+    channels: str | None = None,
     dry_run: bool = False,
 ) -> ImportResult:
     """Add a recording, or a folder of them, to a `Fleet`'s store. Return an account of what was added and left out.
@@ -68,7 +69,7 @@ def import_recordings(
     reduce_to = parse_resolution(resolution)
     settings = StreamSettings.from_flags(window_seconds=window_seconds, hop_seconds=hop_seconds)
     options = ReadOptions(
-        rate_hz, time_column, time_unit, label_column, decimal, timezone, labels, target, subject_column
+        rate_hz, time_column, time_unit, label_column, decimal, timezone, labels, target, subject_column, channels
     )
     check_options(options)
     found, result = survey(Path(data), pattern, labels), ImportResult(stream or "", dry_run=dry_run)

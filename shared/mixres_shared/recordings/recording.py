@@ -32,6 +32,8 @@ class ReadOptions:
     """The column of `labels` that holds the values, which also names their target. By default it is `label`."""
     subject_column: str | None = None
     """The column that says whose each row is, or "none" if all are one subject's, whatever they look like."""
+    channels: str | None = None
+    """The channels to read, by name and between commas. By default all are read."""
     subject: str | None = None
     """Whose rows to read, if there is a subject column. It is no flag: each entry of a collection gives its own."""
     default_rate_hz: float | None = None

@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from mixres_shared.errors import MixresError
+from mixres_shared.recordings.channel_choice import find_channel
 from mixres_shared.stream import Samples, Stream
 
 _STANDARD_GRAVITY = 9.80665
@@ -51,7 +52,7 @@ class ChannelMap:
         rows, factors = [], []
         for index, name in enumerate(stream.channels):
             source = sources.get(name, ChannelSource())
-            rows.append(_find(source.column or name, channels))
+            rows.append(find_channel(source.column or name, channels))
             unit = source.column_unit or (units[rows[-1]] if units and abs(source.scale) == 1 else "")
             factors.append(source.scale * _conversion(unit, stream.units[index] if stream.units else "", name))
         return cls(tuple(rows), tuple(factors))
@@ -72,27 +73,10 @@ def stream_units(channels: Sequence[str], units: Sequence[str], sources: Mapping
     """Return the unit of each channel in `sources`. A scaled channel has none, unless the user states it."""
     found = []
     for name, source in sources.items():
-        row = _find(source.column or name, channels)
+        row = find_channel(source.column or name, channels)
         kept = units[row] if units and abs(source.scale) == 1 else ""
         found.append(source.unit or source.column_unit or kept)
     return found
-
-
-def _find(name: str, channels: Sequence[str]) -> int:
-    """Return the row of the channel with this name or, failing that, with this name but for case, spacing and unit."""
-    if name in channels:
-        return channels.index(name)
-    if tuple(channels) == ("grey",) and name in ("red", "green", "blue"):
-        return 0
-    alike = [index for index, channel in enumerate(channels) if _bare(channel) == _bare(name)]
-    if len(alike) != 1:
-        raise MixresError(f"it has no channel named '{name}', only {', '.join(channels)}")
-    return alike[0]
-
-
-def _bare(name: str) -> str:
-    """Return a channel's name in lower case, without separators or a unit in brackets."""
-    return re.sub(r"\s*[\[(].*[\])]\s*$|[\s_.-]", "", name.casefold())
 
 
 def _conversion(unit: str, wanted: str, channel: str) -> float:

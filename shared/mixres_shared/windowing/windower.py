@@ -14,6 +14,7 @@ from mixres_shared.annotation import LABEL, Annotation
 from mixres_shared.errors import MixresError
 from mixres_shared.recordings import ReadOptions, Recording, open_recording
 from mixres_shared.recordings.collection import Entry, split_by_subject
+from mixres_shared.recordings.formats import has_leads
 from mixres_shared.recordings.identity import Earlier, Sighted, identify, nothing
 from mixres_shared.recordings.intervals import Interval, Intervals, intervals_for
 from mixres_shared.recordings.named_time import with_named_start
@@ -21,10 +22,11 @@ from mixres_shared.recordings.problems import warn
 from mixres_shared.recordings.recording import Mark
 from mixres_shared.signal.interpolation import resample
 from mixres_shared.stream import MAX_TEXT_LENGTH, MAX_WINDOW_VALUES, Origin, Stream, Window
-from mixres_shared.windowing.channels import ChannelMap
+from mixres_shared.windowing.channels import ChannelMap, ChannelSource
 from mixres_shared.windowing.chunk import CLIPPED, MISSING, Chunk, fill_missing
 from mixres_shared.windowing.cutting import TOO_SLOW, Cut, Cutter
 from mixres_shared.windowing.grid import Grid
+from mixres_shared.windowing.leads import shared_leads
 from mixres_shared.windowing.runs import split_into_runs
 from mixres_shared.windowing.settings import StreamSettings, check_resampling
 
@@ -230,9 +232,16 @@ def open_capture(entry: Entry, options: ReadOptions, earlier: Earlier = nothing)
 
 
 def infer_stream(entries: Sequence[Entry], options: ReadOptions, settings: StreamSettings, name: str | None) -> Stream:
-    """Open a few files from all over the collection, and return the stream that most of them suggest."""
+    """Open a few files from all over the collection, and return the stream that most of them suggest.
+
+    If they are of a format with leads, and the user chose no channels, the stream has those that all the files share.
+    """
     streams, problems = [], []
-    parts = split_by_subject(entries[:: -(-len(entries) // _SAMPLED_FILES)], options)
+    sampled = entries[:: -(-len(entries) // _SAMPLED_FILES)]
+    if not (settings.channels or options.channels) and 2 * sum(has_leads(each.path) for each in sampled) > len(sampled):
+        channels = dict.fromkeys(shared_leads(entries, options), ChannelSource())
+        settings = settings.model_copy(update={"channels": channels})
+    parts = split_by_subject(sampled, options)
     for entry in parts[:: -(-len(parts) // _SAMPLED_FILES)]:
         try:
             streams.append(settings.stream_like(open_recording(entry.path, entry.options(options)), name))

@@ -1,8 +1,10 @@
 """EDF, BDF and WFDB, with their annotations."""
 
 import struct
-from datetime import UTC, datetime
+import sys
+from datetime import UTC, date, datetime, time
 
+import edfio
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -13,6 +15,8 @@ from mixres_shared.recordings import ReadOptions
 from mixres_shared.recordings.collection import Entry, find_recordings
 from mixres_shared.recordings.identity import identify, nothing
 from mixres_shared.recordings.recording import Mark
+from mixres_shared.windowing.settings import StreamSettings
+from mixres_shared.windowing.windower import infer_stream
 
 COUNTS = np.random.default_rng(0).integers(-127, 128, (2, 300_000))
 START = datetime(2024, 2, 20, 22, 10, 5, tzinfo=UTC).timestamp()
@@ -72,6 +76,39 @@ def test_an_edf_without_a_signal_or_with_records_that_overlap_is_refused(read):
         read(edf({"EEG": COUNTS[0, :20]}, 2, texts=["+0\x14\x14", "+0.5\x14\x14"], kind="EDF+D"))
 
 
+def test_an_edf_that_another_program_wrote_keeps_its_fraction_of_a_second_and_its_year(read):
+    signal = edfio.EdfSignal(COUNTS[0, :500] / 10, 250, label="ECG", physical_dimension="mV")
+    recording, starttime = edfio.Recording(startdate=date(2024, 2, 20)), time(22, 10, 5, 250_000)
+    notes = [edfio.EdfAnnotation(1.5, 0.25, "cough")]
+    result = read(
+        edfio.Edf([signal], recording=recording, starttime=starttime, annotations=notes).to_bytes(), timezone="Z"
+    )
+    assert_allclose(result.samples[0], COUNTS[0, :500] / 10, atol=1e-3)
+    assert (result.start_time, result.warnings) == (START + 0.25, [])
+    assert list(result.marks()) == [Mark("annotation", 1.5, 1.75, "cough")]
+
+
+def test_a_sloppy_header_is_read_and_a_damaged_one_is_refused(read):
+    content = edf({"EEG": COUNTS[0, :30]}, 3, seconds="0,5", texts=["+0\x14\x14"] * 3, kind="BDF+C", width=3)
+    result = read(content.replace(b"-490    ", b"-490,0\0\0"))
+    assert (result.channels, result.rate_hz) == (("EEG",), 20)
+    assert_allclose(result.samples[0], 10 + COUNTS[0, :30] / 2)
+    with pytest.raises(MixresError, match="where a number belongs"):
+        read(content.replace(b"-490    ", b"unknown "))
+
+
+def test_a_slow_signal_that_is_chosen_alone_keeps_its_rate(read):
+    result = read(edf({"EEG": COUNTS[0, :300], "SpO2": COUNTS[1, :3]}, 3), channels="spo2")
+    assert (result.channels, result.rate_hz) == (("SpO2",), 1)
+    assert_allclose(result.samples[0], 10 + COUNTS[1, :3] / 2)
+
+
+def test_edf_without_its_library_says_what_to_install(read, monkeypatch):
+    monkeypatch.setitem(sys.modules, "edfio", None)
+    with pytest.raises(MixresError, match=r"needs edfio; install it with pip install '\.\[formats\]'"):
+        read(edf({"EEG": COUNTS[0, :30]}, 3))
+
+
 def stored(numbers, format):
     if format == 212:
         first, second = np.append(numbers, [0] * (len(numbers) % 2)).astype(int).reshape(-1, 2).T & 0xFFF
@@ -124,8 +161,8 @@ def test_an_import_stores_beats_and_rhythms_and_matches_leads_by_name(tmp_path):
     assert [each.path.name for each in find_recordings(data, None)] == ["1.hea", "2.hea", "3.hea", "4.hea"]
 
     result = import_recordings(fleet := Fleet(tmp_path / "fleet"), data, pattern="{subject}.hea", window_seconds=5)
-    assert (result.windows, len(result.problems)) == (12, 1)
-    assert "no channel named 'V1', only II, V5" in result.problems[0]
+    assert (result.windows, result.problems) == (16, [])
+    assert fleet.dataset().stream.channels == ("II",)
     rows = fleet.sql("SELECT concat_ws(' ', target, label, start, length) FROM annotations ORDER BY start").read_all()
     assert rows[0].to_pylist() == [
         "rhythm N 10 1190",
@@ -135,6 +172,43 @@ def test_an_import_stores_beats_and_rhythms_and_matches_leads_by_name(tmp_path):
         "note ~ 1205 0",
         "beat A 1300 0",
     ]
+
+
+def stream_of(folder, **options):
+    return infer_stream(find_recordings(folder, None), ReadOptions(**options), StreamSettings(), None)
+
+
+def test_a_new_stream_takes_the_leads_that_every_file_has_and_names_the_others_once(tmp_path, caplog):
+    for number in range(30):  # The odd one is not among those that are sampled for the rate.
+        leads = {1: ("v1", "V5", "II"), 2: ("V1", "II", "III")}.get(number, ("II", "III", "V1"))
+        (tmp_path / f"{number:02}.edf").write_bytes(edf(dict.fromkeys(leads, COUNTS[0, :30]), 3))
+    assert stream_of(tmp_path).channels == ("II", "V1")
+    (message,) = caplog.messages
+    assert "leaves out III (in 29), V5 (in 1)" in message
+    assert stream_of(tmp_path, channels="III, II").channels == ("III", "II")
+    assert len(caplog.messages) == 1
+
+
+def test_files_that_share_no_lead_say_so(tmp_path, caplog):
+    for name, lead in zip("abc", ("V5", "II", "II"), strict=True):
+        wfdb(tmp_path, name, {lead: COUNTS[0, :10]})
+    assert stream_of(tmp_path).channels == ("II",)
+    assert "No channel is in all 3 files: some have II, and others V5" in caplog.text
+
+
+def test_a_table_that_lacks_a_column_does_not_narrow_the_stream(tmp_path):
+    for name, header in zip("abc", ("x,y", "x,z", "x,y"), strict=True):
+        (tmp_path / f"{name}.csv").write_text(f"{header}\n1.5,2\n3.5,1\n")
+    assert stream_of(tmp_path, rate_hz=10).channels == ("x", "y")
+
+
+def test_an_import_takes_the_chosen_leads_by_name_and_refuses_a_record_without_one(tmp_path):
+    (data := tmp_path / "data").mkdir()
+    for name, leads in {"1": ("II", "V1"), "2": ("V1", "II"), "3": ("II", "V5")}.items():
+        wfdb(data, name, {lead: COUNTS[int(lead == "V1"), :500] for lead in leads})
+    result = import_recordings(fleet := Fleet(tmp_path / "fleet"), data, window_seconds=5, channels="V1")
+    assert (result.windows, fleet.dataset().stream.channels) == (2, ("V1",))
+    assert "no channel named 'V1', only II, V5" in result.problems[0]
 
 
 def test_a_records_id_depends_on_its_signals(tmp_path):

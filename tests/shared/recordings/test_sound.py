@@ -147,5 +147,5 @@ def test_m4a_and_aac_are_read(read, container, delay):
 
 def test_a_missing_library_is_named_with_its_extra(read, monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
-    with pytest.raises(MixresError, match=r"needs av; install it with pip install 'mixres\[formats\]'"):
+    with pytest.raises(MixresError, match=r"needs av; install it with pip install '\.\[formats\]'"):
         read(b"\0\0\0\x1cftypM4A " + bytes(99))

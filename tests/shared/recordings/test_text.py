@@ -122,6 +122,47 @@ def test_one_column_may_have_decimal_commas(read):
     assert read("x\n1,5\n2,05\n-0,25\n3,5\n", rate_hz=5).samples.tolist() == [[1.5, 2.05, -0.25, 3.5]]
 
 
+STEPS = np.random.default_rng(2).normal(0, 1, 600)
+PULSE, NOISE = np.round(61.5 + 0.2 * STEPS.cumsum(), 1), np.round(61.5 + 30 * STEPS, 1)
+
+
+def with_commas(values, form=".1f"):
+    return "".join(f"{value:{form}}\n" for value in values).replace(".", ",")
+
+
+@pytest.mark.parametrize("above", ["", "Pulse\n", "Device,Polar\n", "Name,Anna\n\n", "Subject,12\n", "Pulse, bpm\n"])
+@pytest.mark.parametrize("values", [PULSE, -PULSE, np.round(PULSE - 61, 1), np.round(2 * PULSE) / 2], ids=range(4))
+def test_tenths_that_carry_are_one_column_whatever_is_above_them(read, above, values):
+    for form in (".1f", "g"):
+        assert_array_equal(read(above + with_commas(values + 0.0, form), rate_hz=1).samples, [values])
+
+
+def test_tenths_under_a_key_and_its_value_are_one_column_at_the_stated_rate(read):
+    result = read("Device,Polar\nSample rate,4 Hz\n" + with_commas(np.abs(NOISE) + 1))
+    assert (result.channels, result.rate_hz) == (("ch0",), 4)
+    assert_allclose(result.samples, [np.abs(NOISE) + 1])
+    assert "if it is two, give --decimal point" in result.warned
+
+
+def test_a_column_of_single_digits_stays_a_channel_with_a_warning_and_the_flag_decides(read):
+    pairs = np.stack([np.round(PULSE), np.random.default_rng(3).integers(0, 10, 600)]).astype(int)
+    text = "pulse,steps\n" + "".join(f"{pulse},{steps}\n" for pulse, steps in pairs.T)
+    result = read(text, rate_hz=1)
+    assert_array_equal(result.samples, pairs)
+    assert "give --decimal comma" in result.warned
+    assert_allclose(read(text, rate_hz=1, decimal="comma").samples, [pairs[0] + pairs[1] / 10])
+    assert read("a,b\n" + with_commas(PULSE), rate_hz=1, decimal="point").channels == ("a", "b")
+
+
+def test_channels_are_chosen_by_name_and_in_order(read):
+    result = read("x (g),y (mg),z\n1,2,3\n4,6,5\n", rate_hz=1, channels="Z, y")
+    assert (result.channels, result.units, result.samples.tolist()) == (("z", "y (mg)"), ("", "mg"), [[3, 5], [2, 6]])
+    with pytest.raises(MixresError, match="no channel named 'w', only x, y"):
+        read("x,y\n1,2\n4,6\n", rate_hz=1, channels="w")
+    with pytest.raises(MixresError, match="--channels takes names"):
+        read("x,y\n1,2\n4,6\n", rate_hz=1, channels="x,,y")
+
+
 def test_commas_that_both_separate_and_mark_decimals_are_refused(read):
     with pytest.raises(MixresError, match="commas both separate"):
         read(PLAIN.replace(".", ","), rate_hz=50)

@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from mixres_shared.errors import MixresError
+from mixres_shared.recordings.channel_choice import listed_channels, with_channels
 from mixres_shared.recordings.formats.registry import FORMATS, SOUND, recognise
 from mixres_shared.recordings.formats.wfdb_header import record_files, records_in
 from mixres_shared.recordings.placeholders import without_placeholders
@@ -30,7 +31,7 @@ def open_recording(path: Path, options: ReadOptions = _NO_OPTIONS) -> Recording:
     """Read the head of a file. Bad input raises `MixresError`, here or later from `blocks()`."""
     check_options(options)
     with blame(path):
-        return blamed(without_placeholders(open_by_content(path, options)))
+        return blamed(with_channels(without_placeholders(open_by_content(path, options)), options.channels))
 
 
 def what_is(path: Path) -> str | None:
@@ -39,6 +40,12 @@ def what_is(path: Path) -> str | None:
         if path.is_file() and (found := recognise(path)):
             return found.name
     return None
+
+
+def has_leads(path: Path) -> bool:
+    """Return whether a file is of a format whose channels rightly vary from file to file, as an ECG's leads do."""
+    name = what_is(path)
+    return any(each.has_leads and each.name == name for each in FORMATS)
 
 
 def companions(path: Path) -> list[Path]:
@@ -79,6 +86,8 @@ def check_options(options: ReadOptions) -> None:
         find_zone(options.timezone)
     if options.decimal is not None and options.decimal not in DECIMAL_MARKS:
         raise MixresError(f"--decimal must be point or comma, not '{options.decimal}'")
+    if options.channels is not None:
+        listed_channels(options.channels)
     if options.target is not None and parse_target(options.target) and not options.labels:
         raise MixresError("--target names a column of the file of intervals, so give --labels too")
 
@@ -98,7 +107,7 @@ def open_by_content(path: Path, options: ReadOptions) -> Recording:
     if not found.reader:
         raise MixresError(f"its format is {found.name}, which mixres does not read; {found.advice}")
     if found.needs and find_spec(found.needs) is None:
-        raise MixresError(f"reading {found.name} needs {found.needs}; install it with pip install 'mixres[formats]'")
+        raise MixresError(f"reading {found.name} needs {found.needs}; install it with pip install '.[formats]'")
     module, function = found.reader.split(".")
     recording: Recording = getattr(import_module(f"{__name__}.{module}"), function)(path, options)
     return recording

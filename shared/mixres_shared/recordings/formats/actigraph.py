@@ -2,6 +2,9 @@
 
 The layout is that of ActiGraph's GT3X-File-Format. In idle sleep, a device that lies still writes no records. Those
 seconds are gaps here, whereas ActiLife fills them with the last sample.
+
+The library actfast (1.3) is not used. It reads a file whole, which for a week at 100 Hz took 2.4 GB, and it gives up
+all that follows a damaged record.
 """
 
 import json

@@ -2,6 +2,9 @@
 
 The layout is that of `cwa.h` in the Open Movement project. The sensor runs on its own oscillator, a few percent off
 the rate that it was set to, so each sample's time is interpolated between the sectors' timestamps.
+
+The library actfast (1.3) is not used. It reads a file whole, which for a week at 100 Hz took 2.5 GB. It also steps
+through each sector at the set rate, which put the samples of a sensor that ran at 95 Hz up to six periods off.
 """
 
 from collections.abc import Iterator

@@ -1,6 +1,9 @@
 """GENEActiv's `.bin`: a header of text, then pages that each have a time and 300 samples in hexadecimal.
 
 A sample is 12 digits: three each for x, y and z, and three for the light and the button, which are not read.
+
+The library actfast (1.3) is not used. It reads a file whole, which for a week at 100 Hz took 3.1 GB, and it takes a
+page that has lost some digits without a warning, although that shifts the axes of the page's later samples.
 """
 
 import re

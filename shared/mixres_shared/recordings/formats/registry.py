@@ -57,6 +57,8 @@ class Format:
     """The function that opens such a file, as module.function. The module is imported on first use."""
     needs: str = ""
     """The package from the extra `formats` that the reader imports."""
+    has_leads: bool = False
+    """Whether its channels rightly vary among one study's files, so that a new stream takes those that all share."""
     advice: str = "export its samples as CSV"
     """What to do with a file that has no reader."""
 
@@ -119,8 +121,8 @@ FORMATS = (
     Format("Axivity CWA", ".cwa", _starts(rb"MD\xfc\x03"), "axivity.open_axivity"),
     Format("ActiGraph GT3X", ".gt3x", _is_gt3x, "actigraph.open_actigraph"),
     Format("GENEActiv BIN", ".bin", _starts(rb"Device Identity\s"), "geneactiv.open_geneactiv"),
-    Format("EDF or BDF", ".edf .bdf", _starts(_EDF), "edf.open_edf"),
-    Format("WFDB", ".hea", _is_wfdb, "wfdb.open_wfdb"),
+    Format("EDF or BDF", ".edf .bdf", _starts(_EDF), "edf.open_edf", needs="edfio", has_leads=True),
+    Format("WFDB", ".hea", _is_wfdb, "wfdb.open_wfdb", has_leads=True),
     Format("XLSX workbook", ".xlsx .xlsm", _holds("xl/workbook.xml"), "workbook.open_workbook", needs="openpyxl"),
     Format("Parquet", ".parquet", lambda head: head.start[:4] == b"PAR1" and not head.text, "parquet.open_parquet"),
     Format("MATLAB MAT", "", _starts(rb"MATLAB \d\.\d MAT-file")),

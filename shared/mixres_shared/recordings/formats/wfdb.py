@@ -1,6 +1,9 @@
 """PhysioNet's WFDB records: a header, the files of signals that it names, and a file of annotations.
 
-The layouts are those of signal(5) in the WFDB Applications Guide.
+The layouts are those of signal(5) in the WFDB Applications Guide. The library wfdb (4.3) is not used, for reasons
+that were measured. It brings pandas, which pyarrow then loads into every process, at some 35 MB each. It reads the unit
+µV as V. It cannot read in blocks a record whose header gives no length, or read one that is cut short. And it never
+returns from an annotation file that begins with a `## ` comment of its writer's own.
 """
 
 from collections.abc import Iterator
@@ -12,7 +15,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mixres_shared.errors import MixresError
-from mixres_shared.recordings.formats.integers import int24
 from mixres_shared.recordings.formats.mixed_rates import speed_up, warn_of_slower
 from mixres_shared.recordings.formats.start import start_in_utc
 from mixres_shared.recordings.formats.wfdb_annotations import read_marks
@@ -66,8 +68,10 @@ class _SignalFile:
         if self._format == 212:  # Two samples in three bytes, of which the middle one has the high bits of both.
             low, high, next_low = np.pad(octets, (0, -len(octets) % 3)).reshape(-1, 3).T.astype(np.int16)
             numbers = (np.column_stack([low | high << 8, next_low | high >> 4 << 8]) << 4 >> 4).astype(np.int64)
+        elif self._format == 24:
+            numbers = (np.pad(octets.reshape(-1, 3), ((0, 0), (1, 0))).view("<i4") >> 8).astype(np.int64)
         else:
-            numbers = (int24(octets) if bits == 24 else octets.view(_TYPES[self._format])).astype(np.int64)
+            numbers = octets.view(_TYPES[self._format]).astype(np.int64)
             numbers -= 2 ** (bits - 1) if self._format in (80, 160) else 0
         return numbers.ravel()[odd : odd + size].reshape(-1, self._width)
 

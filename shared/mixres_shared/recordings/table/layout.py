@@ -22,14 +22,13 @@ from mixres_shared.recordings.table.cells import (
     split,
 )
 from mixres_shared.recordings.table.header import Header, are_names, find_header, header_cells
+from mixres_shared.recordings.table.lone_column import has_split_decimals, is_key_and_value, is_one_column
 from mixres_shared.recordings.table.preamble import lead_and_unit, listed_names
 
 HEAD_LINES = 2000
 SEP_LINE = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)
 _SUMMARY_ROWS = 200
 _NO_TABLE = f"found no rows of numbers in the first {HEAD_LINES:,} lines"
-# No whole number is written so: the comma in it is a decimal one.
-_SPLIT_DECIMAL = re.compile(r"(^|,)-0,\d|,0\d")
 _VALUE = re.compile(r'(?:^|[,;\t|])[\s"]*[-+]?\.?\d[-+\d.:/eETZ ]*"?(?:$|[,;\t|])')
 
 
@@ -58,6 +57,8 @@ def find_layout(lines: list[str], options: ReadOptions, warnings: list[str]) -> 
     lines = [""] * len(above) + lines[len(above) :]
     probe = _probe(lines)
     separator, width = _separator_and_width(lines, probe)
+    if (separator, width) == (",", 2) and is_one_column(lines, options.decimal, warnings):
+        separator, width = ";", 1
     check_width(width)
     rows = [cells for line in probe if len(cells := split(line, separator)) == width]
     rows = [cells for cells in rows if any(kind_of(cell) in ("number", "moment", "packet") for cell in cells)]
@@ -75,12 +76,14 @@ def find_layout(lines: list[str], options: ReadOptions, warnings: list[str]) -> 
         kinds = kinds[:width]
     if width == 1 and (lone := lead_and_unit(lines[:start])):
         header = Header([lone[0]], [lone[1]], start)
+    elif width == 1 and header and is_key_and_value(lines[header.line].rstrip(", ")):
+        header = None
     if separator == KEYED:
         header = Header([key for key, _ in named_values(lines[start])], [], start)
     names = header.names if header else listed_names(lines[:start], _filled(kinds))
     if names and len(names) < _filled(kinds):
         names = _complete(names, rows, kinds, warnings)
-    if separator == "," and (names is None or "" in names) and _has_split_decimals(lines[start:]):
+    if separator == "," and (names is None or "" in names) and has_split_decimals(lines[start:]):
         raise MixresError("commas both separate cells and mark decimals; export it with semicolons or tabs")
     check_width(len(names or ()))
 
@@ -174,10 +177,6 @@ def _separator_and_width(lines: list[str], probe: list[str]) -> tuple[str, int]:
     if not any(digits.values()):
         raise MixresError(_NO_TABLE)
     separator, width, _ = max(digits, key=digits.__getitem__)  # Of equals, the first in SEPARATORS.
-    if (separator, width) == (",", 2):
-        first = next((index for index, line in enumerate(lines) if re.fullmatch(r"-?\d+(,\d+)?", line)), 0)
-        if lead_and_unit(lines[:first]) or _are_tenths(lines, first) or _has_split_decimals(lines[-200:]):
-            return ";", 1
     return separator, width
 
 
@@ -194,21 +193,6 @@ def _around_packets(lines: list[str], probe: list[str]) -> tuple[str, int] | Non
         if is_marked or header.count(separator) == width - 1 == max(map(header.count, "\t;,|")):
             return separator, width
     return None
-
-
-def _are_tenths(lines: list[str], first: int) -> bool:
-    """Return whether the rows from `first` on are like `61,5`, under a heading of one name."""
-    rows = [line for line in lines[first:-1] if line]
-    has_one_name = first > 0 and lines[first - 1].strip() != "" and "," not in lines[first - 1]
-    is_alike = has_one_name and all(re.fullmatch(r"-?\d+(,\d)?", line) for line in rows)
-    return is_alike and len({line[-1] for line in rows}) >= 8
-
-
-def _has_split_decimals(lines: list[str]) -> bool:
-    """Whether rows are pairs of whole numbers that can only be the halves of decimal ones."""
-    rows = [line for line in lines[:200] if line[-1:].isdigit() and "," in line][1:-1]
-    pairs = all(re.fullmatch(r"-?\d+,\d+(,-?\d+,\d+)*", line) for line in rows)
-    return pairs and any(_SPLIT_DECIMAL.search(line) for line in rows)
 
 
 def _filled(kinds: list[Kind]) -> int:
