@@ -48,8 +48,8 @@ def check_channels(count: int) -> None:
     """Raise MixresError if a recording has more channels than a stream may have."""
     if count > MAX_CHANNELS:
         raise MixresError(
-            f"it has {count} columns of numbers, and the limit is {MAX_CHANNELS} channels; save only the columns that "
-            "you need, or if each row is a stretch of signal, save one row for each sample"
+            f"it has {count} columns of numbers, and the limit is {MAX_CHANNELS} channels; choose those that you "
+            "need with --channels, or if each row is a stretch of signal, save one row for each sample"
         )
 
 

@@ -118,5 +118,8 @@ def _nominal_rate(rate_hz: float, *, is_audio: bool) -> float:
     """Round a rate, since one that was measured from timestamps differs a little from file to file."""
     if is_audio or math.isclose(rate_hz, round(rate_hz, 1), rel_tol=1e-6):
         return round(rate_hz, 1)
+    period = float(f"{1 / rate_hz:.2g}")
+    if period >= 3 and period.is_integer() and math.isclose(1 / rate_hz, period, rel_tol=0.005):
+        return 1 / period  # A slow logger is set to a period, such as a minute, whose rate is no round number.
     rough = float(f"{rate_hz:.1g}")
     return rough if math.isclose(rate_hz, rough, rel_tol=0.02) else float(f"{rate_hz:.2g}")

@@ -144,6 +144,17 @@ def test_tenths_under_a_key_and_its_value_are_one_column_at_the_stated_rate(read
     assert "if it is two, give --decimal point" in result.warned
 
 
+@pytest.mark.parametrize("values", [[61.5, 61.7, 62.0, 62.4, 61.8], [36.5, 36.6, 36.7, 36.6] * 20])
+def test_few_rows_or_few_digits_are_never_split_in_silence(read, values):
+    assert read("Sample rate,1 Hz\n" + with_commas(values)).samples.tolist() == [values]
+    assert "give --decimal comma" in read("Name,Jo\n" + with_commas(values), rate_hz=1).warned
+
+
+def test_whole_numbers_under_two_names_stay_two_columns_in_a_folder_of_decimal_commas(read):
+    result = read("time_ms,ecg\n" + "".join(f"{10 * row},{500 + row * 7 % 90}\n" for row in range(50)), decimal="comma")
+    assert (result.channels, result.rate_hz, result.warnings) == (("ecg",), 100, [])
+
+
 def test_a_column_of_single_digits_stays_a_channel_with_a_warning_and_the_flag_decides(read):
     pairs = np.stack([np.round(PULSE), np.random.default_rng(3).integers(0, 10, 600)]).astype(int)
     text = "pulse,steps\n" + "".join(f"{pulse},{steps}\n" for pulse, steps in pairs.T)
@@ -235,3 +246,17 @@ def test_a_long_file_streams_in_bounded_blocks_whatever_is_at_their_edges(read):
 def test_a_small_table_becomes_rows_of_strings(tmp_path, content):
     (tmp_path / "labels.txt").write_bytes(content)
     assert list(filter(None, read_rows(tmp_path / "labels.txt"))) == [["1.5", "2", "sit, still"], ["3", "4", "run"]]
+
+
+@pytest.mark.parametrize(
+    ("text", "numbers"),
+    [
+        ('"1,000","1,270.25"\n"1,500","2,000"', [["1000", "1,270.25"], ["1500", "2000"]]),
+        ("12,5;60\n1.500;1.600,5", [["12,5", "60"], ["1500", "1.600,5"]]),
+        ("12,500;1.5\n13,250;1.2", [["12,500", "1.5"], ["13,250", "1.2"]]),
+        ("1.250,2.5\n1.500,2.750", [["1.250", "2.5"], ["1.500", "2.750"]]),
+    ],
+)
+def test_a_small_table_loses_only_the_thousands_marks_that_it_proves(tmp_path, text, numbers):
+    (tmp_path / "labels.csv").write_text(text)
+    assert read_rows(tmp_path / "labels.csv") == numbers

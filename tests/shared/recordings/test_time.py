@@ -90,6 +90,15 @@ def test_a_zero_stamp_among_dates_costs_nothing(read, pattern, row):
     assert result.start_time == pytest.approx(START.timestamp(), abs=0.021)
 
 
+@pytest.mark.parametrize("step", [0.02, 1, 300])
+def test_a_spreadsheets_serial_dates_are_local_times(read, step):
+    text = table("time", [f"{45_366.5 + row * step / 86_400:.10f}" for row in range(50)])
+    result = read(text, timezone="Europe/Berlin")
+    assert result.rate_hz == pytest.approx(1 / step, rel=1e-3)
+    assert result.start_time == datetime(2024, 3, 15, 11, tzinfo=UTC).timestamp()
+    assert "give --timezone" in read(text).warned
+
+
 def test_the_steadiest_time_column_is_used_unless_another_is_asked_for(read):
     arrivals = [f"{index // 5 * 100},{index * 20}" for index in range(50)]
     text = table("phone time (ms),sensor time (ms)", arrivals)

@@ -9,7 +9,15 @@ from mixres_shared.errors import MixresError
 from mixres_shared.recordings.decoding import read_lines
 from mixres_shared.recordings.problems import blame
 from mixres_shared.recordings.recording import ReadOptions, Recording
-from mixres_shared.recordings.table.cells import KEYED, PADDING, SEPARATORS, SPACES, parse_number, split
+from mixres_shared.recordings.table.cells import (
+    KEYED,
+    PADDING,
+    SEPARATORS,
+    SPACES,
+    parse_number,
+    split,
+    without_thousands_marks,
+)
 from mixres_shared.recordings.table.columns import Chunk, Column, Table, with_names_as_text
 from mixres_shared.recordings.table.dates import parse_moment
 from mixres_shared.recordings.table.layout import HEAD_LINES, SEP_LINE, Layout, find_layout
@@ -67,7 +75,8 @@ def read_rows(path: Path) -> list[list[str]]:
             separator, lines[0] = declared[1], ""
         else:
             separator = _usual_separator([line for line in lines if line.strip(PADDING)][:HEAD_LINES])
-        return [cells if line.strip(PADDING) and any(cells := split(line, separator)) else [] for line in lines]
+        rows = [cells if line.strip(PADDING) and any(cells := split(line, separator)) else [] for line in lines]
+        return without_thousands_marks(rows)
 
 
 def _usual_separator(lines: list[str]) -> str:

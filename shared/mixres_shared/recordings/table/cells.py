@@ -24,6 +24,7 @@ _GROUPED = {
     ".": re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"),
     ",": re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?"),
 }
+_HAS_MARK = re.compile(r"[-+]?\d+[.,][\d.,]+")
 _SPACED_THOUSANDS = re.compile(r"(?<=\d)[\xa0\u202f'\u2019](?=\d{3}(\D|$))")
 _ACCOUNTANTS_MINUS = re.compile(r"\(([\d.,]+)\)|([\d.,]+)-")
 _KEY_AND_VALUE = re.compile(
@@ -103,6 +104,23 @@ def decimal_mark(cell: str) -> str:
         if mark in cell and not _GROUPED[other].fullmatch(cell):
             return mark
     return ""
+
+
+def without_thousands_marks(rows: list[list[str]]) -> list[list[str]]:
+    """Return the rows with `2,000` as `2000` in each column whose other numbers prove the opposite decimal mark.
+
+    A number that has both marks, such as `1,500.5`, proves it for the columns that prove nothing themselves.
+    """
+    numbers = [(at, cell) for row in rows for at, cell in enumerate(row) if _HAS_MARK.fullmatch(cell)]
+    numbers = [(at, cell) for at, cell in numbers if kind_of(cell) == "number"]
+    proven = {(at, mark) for at, cell in numbers if (mark := decimal_mark(cell))}
+    everywhere = {decimal_mark(cell) for _, cell in numbers if "," in cell and "." in cell}
+    plain = {}
+    for at, cell in numbers:
+        marks = {mark for mark in _GROUPED if (at, mark) in proven} or everywhere
+        if not decimal_mark(cell) and len(marks) == 1 and min(marks) not in cell:
+            plain[at, cell] = re.sub("[.,]", "", cell)
+    return [[plain.get(each, each[1]) for each in enumerate(row)] for row in rows] if plain else rows
 
 
 def clean_label(cell: str) -> str | None:

@@ -25,6 +25,7 @@ from mixres_shared.recordings.table.time_units import (
     likely_unit,
     may_count_from_boot,
     rough_unit,
+    serial_date,
     unit_for_rate,
 )
 from mixres_shared.recordings.table.zones import find_zone, offset_at, utc_readings
@@ -227,11 +228,13 @@ def _number_clock(
         stamps = _stamps(chunk, column)
         return np.where(np.isin(stamps, no_stamps), np.nan, stamps - first) * scale
 
-    start_time = first * scale if dated else None
-    if start_time is not None and column.local:
+    start_time, is_local = first * scale if dated else None, column.local
+    if scale == DAY_SECONDS and (serial := serial_date(first)) is not None:
+        start_time, is_local = serial, True
+    if start_time is not None and is_local:
         start_time = _local_start(start_time, read(head), options, notes)
     wraps_after = 2**32 * scale if first < 2**32 and scale < 1 else None  # A microcontroller's counter.
-    return Clock(column, read, start_time, wraps_after, assumption, column.local, tuple(notes))
+    return Clock(column, read, start_time, wraps_after, assumption, is_local, tuple(notes))
 
 
 def _stamps(chunk: Chunk, column: Column) -> NDArray[np.float64]:

@@ -11,11 +11,19 @@ EPOCH_SECONDS = (946_000_000, 4_102_444_800)
 UNIT_NAMES = {1.0: "s", 1e-3: "ms", 1e-6: "µs", 1e-9: "ns", DAY_SECONDS: "days"}
 _UNITS = (1.0, 1e-3, 1e-6, 1e-9)
 _SPREADSHEET_DAYS = (36_526, 73_051)  # The same years, as spreadsheets count them.
+_SPREADSHEET_1970 = 25_569
+_LOGGERS_MINUTES = (2, 5, 10, 15, 30, 60)
 
 
 def is_epoch(seconds: float) -> bool:
     """Return whether a number, taken as seconds since 1970, falls in the years 2000 to 2100."""
     return EPOCH_SECONDS[0] < seconds < EPOCH_SECONDS[1]
+
+
+def serial_date(days: float) -> float | None:
+    """Return a spreadsheet's count of days as local seconds since 1970, if it falls in the years 2000 to 2100."""
+    is_date = _SPREADSHEET_DAYS[0] < days < _SPREADSHEET_DAYS[1]
+    return round((float(days) - _SPREADSHEET_1970) * DAY_SECONDS, 3) if is_date else None
 
 
 def epoch_unit(first: float, step: float) -> float | None:
@@ -54,7 +62,8 @@ def unit_for_rate(step: float, rates_hz: list[float]) -> float | None:
 
 def likely_unit(first: float, step: float) -> float | None:
     """The unit that gives a usual sensor's rate. None for steps of 1 or 1,000: 1 Hz is as usual as 1 kHz."""
-    if _SPREADSHEET_DAYS[0] < first < _SPREADSHEET_DAYS[1] and step < 9e-4:
+    is_loggers_step = any(agree(step * DAY_SECONDS / 60, minutes, 0.002) for minutes in _LOGGERS_MINUTES)
+    if serial_date(first) is not None and (step < 9e-4 or is_loggers_step):
         return DAY_SECONDS
     if step < 0.9:
         return 1.0
