@@ -89,7 +89,10 @@ def test_a_device_that_stays_connected_notices_a_restore(tmp_path, fleet, mosqui
             )
             agent.terminate()
             assert agent.wait(60) == 0
-    assert (fleet.status()["summaries"], marks(fleet)) == (counts_of(config)["stored"], set())
+    status = run_json("device", "status", "--config", config)
+    unconfirmed = fleet.status()["summaries"] - status["counts"]["stored"]
+    assert 0 <= unconfirmed <= status["spooled"]  # the agent may have stopped before some receipts came
+    assert (fleet.dataset().windows[0].start, marks(fleet)) == (0, set())
 
 
 def test_an_erasure_reaches_a_device_that_was_away_and_outlives_a_restore(tmp_path, fleet, mosquitto, serve):

@@ -154,7 +154,7 @@ def test_rows_that_are_overlapping_windows_are_refused(read):
 def test_too_many_columns_are_refused_in_plain_words(tmp_path):
     noise = np.round(np.random.default_rng(1).normal(size=(300, 20)), 3)
     (path := tmp_path / "wide.csv").write_text(table(",".join(f"c{at}" for at in range(300)), lines(noise)))
-    with pytest.raises(MixresError, match="300 columns of numbers, and the limit is 256 channels; save only"):
+    with pytest.raises(MixresError, match="300 columns of numbers, and the limit is 256 channels; choose"):
         StreamSettings().stream_like(open_recording(path, ReadOptions()))
 
 
