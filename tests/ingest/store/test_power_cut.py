@@ -2,9 +2,8 @@
 
 import os
 import shutil
+from itertools import product
 from pathlib import Path
-
-import pytest
 
 from making import batch
 from mixres_ingest import Fleet
@@ -48,17 +47,28 @@ class Disk:
         return files, self.promised
 
 
-def after_the_cut(files, cut, folder):
+def survivors(moments):
+    """Each distinct folder that some cut can leave, as names and contents, with the most windows promised in it."""
+    found = {}
+    for (files, promised), cut in product(moments, CUTS.values()):
+        left = (
+            (name, content if is_synced else cut(content))
+            for name, (content, is_synced) in files.items()
+            if is_synced or cut
+        )
+        found[frozenset(left)] = promised
+    return found
+
+
+def written(files, folder):
     shutil.rmtree(folder, ignore_errors=True)
-    for name, (content, is_synced) in files.items():
-        if is_synced or cut:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(content if is_synced else cut(content))
+    for name, content in files:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
     return Fleet(folder)
 
 
-@pytest.mark.parametrize("cut", CUTS)
-def test_at_any_moment_what_has_a_receipt_survives_and_the_rest_can_be_sent_again(tmp_path, fleet, monkeypatch, cut):
+def test_at_any_moment_what_has_a_receipt_survives_and_the_rest_can_be_sent_again(tmp_path, fleet, monkeypatch):
     disk = Disk(fleet.folder, monkeypatch)
     store, payloads = Store(open_storage(fleet.folder)), [batch(number) for number in range(3)]
     intake = Intake(store)
@@ -75,8 +85,8 @@ def test_at_any_moment_what_has_a_receipt_survives_and_the_rest_can_be_sent_agai
     assert any(
         not is_synced for files, _ in disk.moments for name, (_, is_synced) in files.items() if name.suffix == ".json"
     )
-    for files, promised in disk.moments:
-        survivor = after_the_cut(files, CUTS[cut], tmp_path / "after")
+    for files, promised in survivors(disk.moments).items():
+        survivor = written(files, tmp_path / "after")
         assert promised <= survivor.status()["summaries"] <= promised + 3
         intake = Intake(Store(open_storage(survivor.folder)))
         for payload in payloads:
