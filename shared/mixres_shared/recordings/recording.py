@@ -1,6 +1,6 @@
 """What every file reader returns."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -87,7 +87,7 @@ class Recording:
     """The first sample's time, in seconds since 1970 UTC, where the file settles it."""
     warnings: list[str] = field(default_factory=list)
     """What was assumed or skipped. Reading the blocks may add to it."""
-    left_out: Counter[str] = field(default_factory=Counter)
+    left_out: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     """The seconds of signal that no window holds, by cause, such as "no data (0,0,0)". One pass adds to it."""
     marks: Callable[[], Iterable[Mark]] = tuple
     """Reads the file's own annotations, if its format has any."""

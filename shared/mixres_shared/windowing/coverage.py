@@ -69,7 +69,8 @@ class Coverage:
     @property
     def seconds_left_out(self) -> dict[str, float]:
         """The time that was recorded and that no window holds, by cause."""
-        return {cause: round(each, 6) for cause, each in self._capture.recording.left_out.most_common() if each > 0}
+        longest_first = sorted(self._capture.recording.left_out.items(), key=lambda each: -each[1])
+        return {cause: round(seconds, 6) for cause, seconds in longest_first if seconds > 0}
 
     @property
     def seconds_in_gaps(self) -> float:

@@ -1,6 +1,6 @@
 """Cuts runs into windows, and accounts for every second that no window holds."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -28,7 +28,7 @@ class Cut(NamedTuple):
 class Cutter:
     """Cuts one recording's runs, in turn. Each second ends up in a window, or under one cause in `left_out`."""
 
-    def __init__(self, stream: Stream, left_out: Counter[str], counts: Counter[str]) -> None:
+    def __init__(self, stream: Stream, left_out: defaultdict[str, float], counts: Counter[str]) -> None:
         self._stream = stream
         self._left_out = left_out
         self._counts = counts

@@ -203,7 +203,7 @@ def _join_late_packets(stamps: Floats, starts: Indices, certain: int, tolerance:
     lags = stamps[starts] - starts
     allowed = np.maximum(tolerance, np.diff(starts) / 10) + 0.5
     is_kept, is_last = np.ones(len(starts), bool), certain == len(starts)
-    for before in np.flatnonzero(np.diff(lags) > allowed):
+    for before in np.flatnonzero(np.diff(lags) > allowed).tolist():
         if before >= certain or not is_kept[before]:
             continue
         best = before + 1

@@ -16,7 +16,8 @@ from mixres_shared.recordings import ReadOptions, Recording, open_recording
 from mixres_shared.recordings.collection import Entry, split_by_subject
 from mixres_shared.recordings.formats import has_leads
 from mixres_shared.recordings.identity import Earlier, Sighted, identify, nothing
-from mixres_shared.recordings.intervals import Interval, Intervals, intervals_for
+from mixres_shared.recordings.intervals import Intervals, intervals_for
+from mixres_shared.recordings.label_file import Interval
 from mixres_shared.recordings.named_time import with_named_start
 from mixres_shared.recordings.problems import warn
 from mixres_shared.recordings.recording import Mark

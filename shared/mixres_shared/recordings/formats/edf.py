@@ -7,7 +7,7 @@ says when that record begins, which places the gaps of a discontinuous file, EDF
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -143,7 +143,8 @@ def _channels(
 ) -> tuple[tuple[str, ...], list[Column]]:
     """Return the name and the place of each signal that has a scale, and that `--channels` chooses if it is given."""
     columns = []
-    for index, signal in enumerate(head.signals):
+    signals: Sequence[edfio.EdfSignal | edfio.BdfSignal] = head.signals
+    for index, signal in enumerate(signals):
         # edfio would give the bare integers of a signal whose range is empty or unreadable. The latter raises here.
         if not abs((signal.physical_max - signal.physical_min) * (signal.digital_max - signal.digital_min)) > 0:
             warnings.append(f"skipped {quote(signal.label)}: its range is empty")
