@@ -17,6 +17,7 @@ from mixres_ingest.store.index import TOTALS, Index, Version, write_index_file
 from mixres_ingest.store.sql import Sql, script
 from mixres_ingest.store.storage import Storage
 from mixres_ingest.store.store import NOT_MODELS, Store
+from mixres_ingest.store.table import Change
 from mixres_shared.signal.quantisers.uniform import Exact
 from mixres_shared.signal.resolution import parse_resolution
 
@@ -56,14 +57,14 @@ class Indexer:
 
     def annotate(self, rows: pa.Table) -> pa.Table:
         """Return windows with their subject, label and annotations at this version. `annotator` says what they need."""
-        known = self.known({"recording": [None, *rows["recording"].unique().to_pylist()]})
+        known = self.known({"recording": [None, *rows["recording"].unique().to_pylist()]}, _near(rows))
         return annotate(self._sql, rows, known, self._definitions)
 
-    def known(self, where: dict[str, Collection[Any]]) -> pa.Table:
+    def known(self, where: dict[str, Collection[Any]], narrow: Change = lambda rows: rows) -> pa.Table:
         """Return the annotations of people and diaries that are there at this version, and that pass a filter."""
         table = self._store.annotations
         columns = [name for name in table.columns if name not in ("epoch", "number", "digest", "resolution")]
-        rows = table.read(columns, {"source": NOT_MODELS, **where}, version=self._version.annotations)
+        rows = table.read(columns, {"source": NOT_MODELS, **where}, narrow, version=self._version.annotations)
         rows = rows.filter(pc.less_equal(rows["migrated_at"].fill_null(0), self._version.summaries))
         return self._erasures.annotations_without(rows) if self._erasures.pending else rows
 
@@ -203,3 +204,22 @@ class Indexer:
                 for each in piece["device"].value_counts().to_pylist()
             ]
             yield pa.Table.from_pylist(rows or [{"file": file.name}], TOTALS)
+
+
+def _near(windows: pa.Table) -> Change:
+    """Return a filter that drops the annotations of other parts of the windows' recordings, which may be months long.
+
+    It keeps all those of a later edition, since any one of them replaces the annotations of earlier ones.
+    """
+    spans = windows.select(["recording", "start"]).append_column("end", pc.add(windows["start"], windows["length"]))
+    extents = spans.group_by("recording").aggregate([("start", "min"), ("end", "max")])
+
+    def narrow(rows: pa.Table) -> pa.Table:
+        own = extents.take(pc.index_in(rows["recording"], extents["recording"].combine_chunks()))
+        touches = pc.and_(
+            pc.less_equal(rows["start"], own["end_max"]),
+            pc.greater_equal(pc.add(rows["start"], rows["length"]), own["start_min"]),
+        )
+        return rows.filter(pc.or_(touches.fill_null(True), pc.greater(rows["edition"].fill_null(0), 0)))
+
+    return narrow

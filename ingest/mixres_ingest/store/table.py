@@ -181,10 +181,12 @@ class Table:
                     self.log.refresh()
                     raise
 
-    def read(self, columns: Sequence[str], where: Where | None = None, **versions: Any) -> pa.Table:
-        """Return the rows of a `scan` with the same arguments as one table, oldest first."""
+    def read(
+        self, columns: Sequence[str], where: Where | None = None, narrow: Change = lambda rows: rows, **versions: Any
+    ) -> pa.Table:
+        """Return the rows of a `scan` as one table, oldest first. `narrow` may drop rows of each piece as it comes."""
         names = list(dict.fromkeys([*columns, "version"]))
-        pieces = patiently(lambda: list(self.scan(names, where, **versions)))
+        pieces = patiently(lambda: list(map(narrow, self.scan(names, where, **versions))))
         rows = pa.concat_tables([self.stored_schema.empty_table().select(names), *pieces])
         return rows.sort_by("version").select(columns)
 
