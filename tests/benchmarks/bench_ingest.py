@@ -27,7 +27,6 @@ from mixres_shared.signal.resolution import default_resolution
 from mixres_shared.stream import Origin, Window
 from mixres_shared.terminal import print_table
 from mixres_shared.wire.batch import BatchHeader, encode_batch, summary_rows
-from mixres_shared.wire.message import add_digest, check_digest
 from running import Mosquitto, started
 
 DEVICES = 1000
@@ -35,8 +34,6 @@ ROUND_BATCHES = 8000
 TURNS = 4
 """How often the small store and the large one are each timed."""
 LARGE_FLEET = 100_000
-_FIRST_NUMBER = 10**8
-"""Batch numbers all have this many digits, so that one can replace another inside an encoded batch."""
 BARE_SUBSCRIBER = """
 import sys, time
 from paho.mqtt.client import CallbackAPIVersion, Client
@@ -78,10 +75,7 @@ print(len(times) / (time.perf_counter() - times[0]))
 
 
 def template(wearer, seconds):
-    """Return a synthetic wearable's batch of `seconds` at the default resolution, and its count of windows.
-
-    The digest is left blank, since each copy of the batch gets a number of its own.
-    """
+    """Return the rows of a synthetic wearable's first batch of `seconds`, at the default resolution."""
     count = max(1, round(seconds / SENSOR.window_seconds))
     bouts = [synthetic.bout(str(wearer), wearer + number) for number in range(count // 12 + 1)]
     pieces = [(label, piece) for label, samples in bouts for piece in np.split(samples, 12, axis=1)][:count]
@@ -89,21 +83,25 @@ def template(wearer, seconds):
         Window(Origin(wearer, 128 * index, 128, 1_700_000_000_000_000 + 2_560_000 * index, None, label), piece)
         for index, (label, piece) in enumerate(pieces)
     ]
-    rows = pa.table(summary_rows(default_resolution(SENSOR).summarise(windows, SENSOR)))
-    payload = encode_batch(
-        BatchHeader(table="summaries", epoch=f"{wearer:016x}", number=_FIRST_NUMBER, stream=SENSOR), rows
-    )
-    return payload.replace(check_digest(payload).encode(), b"0" * 32), count
+    return pa.table(summary_rows(default_resolution(SENSOR).summarise(windows, SENSOR)))
+
+
+def batch_of(wearer, number, first_rows):
+    """Return one of a wearable's batches. It has the values of the first, in windows that are so many batches later."""
+    rows, windows = first_rows, number * len(first_rows)
+    for name, step in (("start", 128), ("time", 2_560_000)):
+        moved = pa.array(rows[name].cast(pa.int64()).to_numpy() + step * windows, rows[name].type)
+        rows = rows.set_column(rows.column_names.index(name), name, moved)
+    return encode_batch(BatchHeader(table="summaries", epoch=f"{wearer:016x}", number=number, stream=SENSOR), rows)
 
 
 class Devices:
     """A thousand MQTT connections that send ready-made batches, so that making the load costs little."""
 
     def __init__(self, port, seconds):
-        self._templates, (self.windows, *_) = zip(
-            *(template(wearer, seconds) for wearer in range(DEVICES)), strict=True
-        )
-        self.batch_bytes = round(np.mean(list(map(len, self._templates))))
+        self._templates = [template(wearer, seconds) for wearer in range(DEVICES)]
+        self.windows = len(self._templates[0])
+        self.batch_bytes = round(np.mean([len(batch_of(own, 0, rows)) for own, rows in enumerate(self._templates)]))
         self._numbers = itertools.count()
         self._selector, self._sockets = selectors.DefaultSelector(), []
         for device in range(DEVICES):
@@ -127,9 +125,7 @@ class Devices:
         """Return the next `count` batches, each as its device's number and its MQTT packet."""
         prepared = []
         for turn, device in (divmod(next(self._numbers), DEVICES) for _ in range(count)):
-            payload = add_digest(
-                self._templates[device].replace(b":%d," % _FIRST_NUMBER, b":%d," % (_FIRST_NUMBER + turn))
-            )
+            payload = batch_of(device, turn, self._templates[device])
             prepared.append((device, packet(PUBLISH << 4, text(f"mixres/default/up/d{device}/batch") + payload)))
         return prepared
 
