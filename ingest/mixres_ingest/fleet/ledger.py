@@ -131,7 +131,7 @@ class Ledger:
         """Read the rows that were added since the last call. Return whether any was a document, rollout or setting."""
         if (version := self._control.log.refresh()) == self.version:
             return False
-        span = {"after": self.version, "version": version}
+        span: dict[str, Any] = {"after": self.version, "version": version}
         models = self._control.read(["document", "version"], {"kind": ["model"]}, **span).to_pydict()
         where = {"kind": [*self.signed, "rollout", "setting"]}
         rows = self._control.read(["kind", "number", "created", "document", "payload"], where, **span).to_pylist()
