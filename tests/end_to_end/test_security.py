@@ -4,6 +4,7 @@ import re
 import shlex
 import socket
 import subprocess
+import threading
 from contextlib import ExitStack
 
 import psutil
@@ -108,6 +109,23 @@ def test_a_device_cannot_write_as_another_read_its_topics_or_forge_what_ingest_s
         assert [good.receive(30)[0] for _ in range(4)] == ["mixres/default/down/good/receipt"] * 4
         assert heard(evil) == []
     assert {each["name"]: each["windows"] for each in fleet.status()["devices"]} == {"evil": 3, "good": 12}
+
+
+def test_a_revocation_holds_though_the_broker_is_busy_reloading(fleet, own, enroll):
+    config, acl = enroll("pi"), own.folder / "acl"
+    with serving(fleet, port=None), config.connection() as connection:
+        wait_for(lambda: is_stored(connection, "pi", 0))
+        rules = acl.read_bytes()
+        acl.unlink()
+        os.mkfifo(acl)  # the broker's reload lasts until this is closed
+        own.reload()
+        with acl.open("wb") as pipe:
+            pipe.write(rules)
+            threading.Timer(1, pipe.close).start()
+            fleet.revoke("pi")
+            wait_for(lambda: pipe.closed)
+        wait_for(lambda: broker_problem(config), 10)
+        assert not is_stored(connection, "pi", 1)
 
 
 def test_revoking_ends_an_open_connection_and_the_old_bundle_stays_dead_when_the_name_returns(fleet, own, enroll):

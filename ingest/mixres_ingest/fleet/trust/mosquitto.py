@@ -26,6 +26,7 @@ from mixres_shared.wire.transport import MAX_PAYLOAD_BYTES
 INGEST_USER = "mixres.ingest"
 """Ingest's user name on the broker. No device's can equal it, since theirs end in hexadecimal digits."""
 _SETTINGS_FILE = "broker.json"
+_RELOAD_SECONDS = 10
 
 
 class Enrolment(BaseModel):
@@ -112,6 +113,10 @@ class FleetBroker(BaseModel):
 
     def reload(self) -> bool:
         """Make the broker read its files again. Return False if it is not running on this machine."""
+        # Mosquitto ignores a signal that comes during a reload. It has one thread, so once it hangs up, that is over.
+        with suppress(OSError), socket.create_connection(("127.0.0.1", self.port), _RELOAD_SECONDS) as probe:
+            probe.shutdown(socket.SHUT_WR)
+            probe.recv(1)
         reloaded = False
         for process in Path("/proc").glob("[0-9]*"):  # a pid file would be deleted by a second start that fails
             with suppress(OSError):
