@@ -1,7 +1,9 @@
 """A private DuckDB database in which queries on the store run, within a fixed amount of memory."""
 
 import os
+import shutil
 import tempfile
+import weakref
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -26,9 +28,9 @@ class Sql:
     """
 
     def __init__(self) -> None:
-        self._scratch = tempfile.TemporaryDirectory(prefix="mixres-")
-        self.scratch = Path(self._scratch.name)
+        self.scratch = Path(tempfile.mkdtemp(prefix="mixres-"))
         """A private folder that is deleted with this object."""
+        weakref.finalize(self, shutil.rmtree, self.scratch, ignore_errors=True)
         settings: dict[str, Any] = {
             "autoinstall_known_extensions": False,
             "autoload_known_extensions": False,

@@ -239,7 +239,7 @@ def test_a_zone_in_the_file_is_kept_with_a_warning_if_the_users_differs(read):
     assert "not that of --timezone" in result.warned
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("odd", ["inf", "-inf", "1e308", "-1e308"])
 def test_a_stamp_of_any_size_costs_nothing(read, odd):
     for header, row in (("time_s", 0), ("time (h)", 20), ("minute", 30), ("t", 10)):

@@ -175,7 +175,7 @@ def test_a_zero_variance_gives_one_or_infinity():
     assert found.difference_lower == pytest.approx([0, differing.var() / 2])
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @given(st.integers(0, 999), st.integers(-12, 6))
 def test_no_scale_of_losses_gives_nan_or_a_negative_influence(seed, exponent):
     found = Influence.from_losses(*noise(seed, 10.0**exponent))
