@@ -22,7 +22,7 @@ def test_merging_and_clean_up_keep_every_version_and_do_not_break_a_reader(fleet
     assert [job.run(), job.run()] == [1, 0]
     assert len(list(fleet.folder.glob("store/summaries/part-*"))) == 1
     for found in ([first, *reading], fleet.dataset(version=pinned.version).values()):
-        assert np.array_equal([values for _, values in found], expected)
+        assert np.array_equal([values for _, values in sorted(found, key=lambda pair: pair[0])], expected)
     assert DeltaTable(fleet.folder / "store/summaries").to_pyarrow_dataset().count_rows() == 18
     assert [receipt.status for receipt in deliver(batch(1))] == ["stored"]
     assert fleet.status()["summaries"] == 18
