@@ -11,7 +11,7 @@ from mixres_shared.signal.methods.method import Full, Method
 from mixres_shared.signal.methods.pool import Pool
 from mixres_shared.signal.methods.wavelet import Wavelet
 from mixres_shared.signal.quantisers.uniform import Exact
-from mixres_shared.signal.resolution import Resolution, Summary
+from mixres_shared.signal.resolution import FULL, Resolution, Summary
 from mixres_shared.stream import Samples, Stream
 
 
@@ -38,13 +38,14 @@ def is_within(method: Method, limit: Method, stream: Stream) -> bool:
 def find_route(resolution: Resolution, limit: Resolution, stream: Stream) -> Route | None:
     """Return how summaries at a resolution can be brought within a limit, or None if they cannot."""
     own, most = resolution.quantiser, limit.quantiser
-    is_coarser = most == Exact() or (type(own) is type(most) and own.precision() <= most.precision())
+    is_alike = type(own) is type(most) and getattr(own, "codebook", None) == getattr(most, "codebook", None)
+    is_coarser = most == Exact() or (is_alike and own.precision() <= most.precision())
     if (fits := is_within(resolution.method, limit.method, stream)) and is_coarser:
         return Route.KEEP
+    if fits and resolution != FULL:
+        return Route.REQUANTISE
     if isinstance(resolution.method, Full):
         return Route.FROM_SAMPLES
-    if fits:
-        return Route.REQUANTISE
     return Route.FROM_SUMMARY if _follows(limit.method, resolution.method, stream) else None
 
 
@@ -59,7 +60,8 @@ def coarsen(summary: Summary, route: Route, limit: Resolution, stream: Stream) -
         values = _reduce(values, method, limit.method, stream)
     (quantised,) = limit.encode(values, len(stream.channels))
     # Quantisers of two kinds can be compared only by the steps that they take in this very window.
-    if route is Route.REQUANTISE and (summary.quantised.steps >= quantised.steps).all():
+    own, most = (each.quantiser.least_step(each.shape(stream)) for each in (summary.resolution, limit))
+    if route is Route.REQUANTISE and (own * summary.quantised.steps >= most * quantised.steps).all():
         return summary
     return Summary(summary.origin, limit, quantised)
 

@@ -116,7 +116,13 @@ def test_reducing_a_summary_comes_close_to_reducing_its_samples(fine, coarse, er
 
 def test_a_quantiser_of_another_kind_passes_only_where_its_steps_are_no_smaller():
     samples, limit = np.random.default_rng(0).normal(size=(3, 128)), parse_resolution("wavelet:db2/2@bits3")
-    for quantiser, expected in (("dct3.2", "dct3.2"), ("dct0.01", "bits3"), ("step0.001", "bits3")):
+    for quantiser, expected in (
+        ("dct3.2", "dct3.2"),
+        ("fit3", "fit3"),
+        ("fit3/0-a", "bits3"),
+        ("dct0.01", "bits3"),
+        ("step0.001", "bits3"),
+    ):
         summary = summarise(samples, f"wavelet:db2/2@{quantiser}", SENSOR)
         got = coarsen(summary, find_route(summary.resolution, limit, SENSOR), limit, SENSOR)
         assert str(got.resolution.quantiser) == expected

@@ -7,10 +7,11 @@ and tests/shared/signal/quantisers/test_quantiser.py checks that it keeps the in
 
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.quantisers.cosine import Cosine, ErrorLimit
+from mixres_shared.signal.quantisers.fitted import Fitted
 from mixres_shared.signal.quantisers.quantiser import Quantiser
 from mixres_shared.signal.quantisers.uniform import Bits, Exact, Step
 
-QUANTISERS: tuple[type[Quantiser], ...] = (Bits, Cosine, ErrorLimit, Step, Exact)
+QUANTISERS: tuple[type[Quantiser], ...] = (Bits, Cosine, ErrorLimit, Fitted, Step, Exact)
 
 
 def parse_quantiser(text: str) -> Quantiser:

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from mixres_shared.signal.entropy import Integers, unzigzag, zigzag
+from mixres_shared.signal.entropy import Integers, bit_lengths, unzigzag, zigzag
 
 Codes = NDArray[np.int32]
 _RUN_LIMIT = 16
@@ -87,6 +87,11 @@ def scan_order(shape: tuple[int, ...]) -> Integers:
     total = math.prod(shape)
     sums = sum(each * (total // size) for each, size in zip(np.indices(shape), shape, strict=True))
     return np.ravel(sums).argsort(kind="stable")
+
+
+def octaves(indices: Integers) -> Integers:
+    """Return the octave of each coefficient's index along an axis: 0 for the mean, then 1, 2, 2, 3, 3, 3, 3, 4..."""
+    return bit_lengths(indices).astype(np.int64)
 
 
 def _entries(codes: Codes, counts: Integers, layout: Layout) -> tuple[Integers, Integers, Integers, Integers, Codes]:

@@ -1,9 +1,9 @@
 """Packing the cosine levels of many windows into few bytes, by what each window has in common with the others.
 
-Steps, frames and means are predicted from the window before. Each coefficient gets a context, which is the size that
-it is expected to have, and the coefficients of one context are entropy coded together. The windows go in three waves,
-so that a later wave can expect what its neighbours in time have had. All of it is in integers, and nothing is lost.
-docs/protocol.md specifies it.
+Steps, frames and means are predicted from the window before, and levels that share a factor are divided by it. Each
+coefficient gets a context, which is the size that it is expected to have, and the coefficients of one context are
+entropy coded together. The windows go in three waves, so that a later wave can expect what its neighbours in time have
+had. All of it is in integers, and nothing is lost. docs/protocol.md specifies it.
 """
 
 import math
@@ -22,7 +22,7 @@ from mixres_shared.signal.entropy import (
     unzigzag,
     zigzag,
 )
-from mixres_shared.signal.quantisers.cosine_codes import Codes, Layout, Levels, scan_order
+from mixres_shared.signal.quantisers.cosine_codes import Codes, Layout, Levels, octaves, scan_order
 from mixres_shared.signal.quantisers.quantiser import Quantised
 from mixres_shared.stream import Samples
 
@@ -32,6 +32,7 @@ _LARGEST_RUNG = 150 * STEPS_AN_OCTAVE
 _LARGEST_LEVEL = 2**26 - 1
 """A larger level would not fit its code."""
 _LARGEST_MEAN = 2**37 - 1
+_LARGEST_FACTOR = 256
 _STRIDES = (8, 2, 1)
 """Each wave has the windows whose number is a multiple of its stride, and that no earlier wave had."""
 _ONE, _LARGEST_EXPECTED = 2**9, 2**11
@@ -39,7 +40,7 @@ _ONE, _LARGEST_EXPECTED = 2**9, 2**11
 _PROFILE_WINDOWS = 12
 """The profile weighs as much as this many windows that have been decoded."""
 _CONTEXTS = (_ONE * _LARGEST_EXPECTED).bit_length() + 1
-_SIDE_SEQUENCES = 9
+_SIDE_SEQUENCES = 10
 
 
 def rungs_of(steps: Samples) -> Integers:
@@ -58,16 +59,20 @@ def pack(windows: Quantised, counts: Integers, layout: Layout) -> bytes:
     """Pack some windows that a cosine quantiser has made, which are given end to end with their numbers of codes."""
     levels, rungs = Levels.from_codes(windows.codes, counts, layout), rungs_of(windows.steps)
     spacing = math.gcd(STEPS_AN_OCTAVE, *np.unique(rungs).tolist())
-    means = unzigzag(windows.offsets).reshape(-1, layout.channels)
+    grid, corrected = _to_grid(levels, layout), np.flatnonzero(levels.corrections)
+    (cells, cell_count), fixes = _cells(grid.shape[2:]), levels.corrections.take(corrected)
+    means, factors = unzigzag(windows.offsets).reshape(-1, layout.channels), np.zeros(cell_count + 1, np.int64)
+    np.gcd.at(factors, cells, np.gcd.reduce(grid, axis=(0, 1)))
+    factors[[0, -1]] = np.gcd.reduce(means, axis=None), np.gcd.reduce(fixes)
+    factors[(factors == 0) | (factors > _LARGEST_FACTOR)] = 1
+    grid, means, fixes = grid // factors[cells].astype(np.int32), means // factors[0], fixes // factors[-1]
+
     misses = means.copy()
     for row, (above, below) in enumerate(_mean_factors(rungs, levels.frames, layout)):
         misses.flat[row + layout.channels] -= _scaled(int(means.flat[row]), above, below)
     follows = bit_lengths(np.abs(misses)).sum(axis=0) < bit_lengths(np.abs(means)).sum(axis=0)
-    corrected = np.flatnonzero(levels.corrections)
 
-    grid = _to_grid(levels, layout)
-    sizes, (cells, cell_count) = np.abs(grid), _cells(grid.shape[2:])
-    is_coded = _is_coded(levels.frames, grid.shape)
+    sizes, is_coded = np.abs(grid), _is_coded(levels.frames, grid.shape)
     totals, room = (np.bincount(cells.ravel(), each.sum((0, 1)).ravel(), cell_count) for each in (sizes, is_coded))
     usual = np.ceil(_ONE * np.minimum(totals / np.maximum(room, 1), _LARGEST_EXPECTED))
     profile = bit_lengths(usual.astype(np.int64)).astype(np.int64)
@@ -84,7 +89,8 @@ def pack(windows: Quantised, counts: Integers, layout: Layout) -> bytes:
         zigzag(means[:, ~follows]).ravel(),
         _changes(profile, 1),
         np.diff(corrected, prepend=-1),
-        zigzag(levels.corrections.take(corrected)) - 1,
+        zigzag(fixes) - 1,
+        factors - 1,
     ]
     return encode_sequences([*side, *(each.astype(np.int64) for each in by_context[1:])], grid[grid != 0] < 0)
 
@@ -95,14 +101,16 @@ def unpack(packed: bytes, count: int, layout: Layout) -> tuple[Quantised, Intege
     sequences, flags = decode_sequences(packed, most=3 * rows * (size + 1) + 1000)
     if not _SIDE_SEQUENCES <= len(sequences) < _SIDE_SEQUENCES + _CONTEXTS:
         raise ValueError("the wrong number of sequences")
-    spacing, rungs, cuts, follows, misses, means, profile, gaps, fixes = sequences[:_SIDE_SEQUENCES]
+    spacing, rungs, cuts, follows, misses, means, profile, gaps, fixes, factors = sequences[:_SIDE_SEQUENCES]
     shape = (count, layout.channels, math.prod(layout.shape[:-1]), layout.shape[-1])
     spacing = _checked(padded(spacing, 1) + 1, 1, STEPS_AN_OCTAVE)
     rungs = _checked(spacing * _totals(rungs, count, layout.channels), -_LARGEST_RUNG, _LARGEST_RUNG)
     frames = _checked(
         shape[-1] - _totals(cuts, count, layout.channels), 1 if layout.has_frames else shape[-1], shape[-1]
     )
-    profile = _checked(_totals(profile, _cells(shape[2:])[1], 1), 0, _CONTEXTS - 1)
+    cells, cell_count = _cells(shape[2:])
+    profile = _checked(_totals(profile, cell_count, 1), 0, _CONTEXTS - 1)
+    factors = _checked(padded(factors, cell_count + 1) + 1, 1, _LARGEST_FACTOR)
     means = _unpack_means(padded(follows, layout.channels) > 0, misses, means, rungs, frames, layout)
 
     grid, by_context = np.zeros(shape, np.int32), [np.zeros(0, np.int64), *sequences[_SIDE_SEQUENCES:]]
@@ -117,13 +125,17 @@ def unpack(packed: bytes, count: int, layout: Layout) -> tuple[Quantised, Intege
         grid[wave] = sizes.reshape(contexts.shape)
     if len(flags) < len(nonzero := np.flatnonzero(grid != 0)) or any(map(len, by_context)):
         raise ValueError("the levels do not fit their windows")
+    if factors[1:-1].max(initial=1) > 1:
+        _checked((grid.max(axis=(0, 1)) * factors[cells]).ravel(), 0, _LARGEST_LEVEL)
+        grid *= factors[cells].astype(np.int32)
     grid.ravel()[nonzero[flags[: len(nonzero)]]] *= -1
 
     levels = Levels(frames, _from_grid(grid, frames, layout), np.zeros((rows, size), np.int32))
     corrected = _checked(_checked(gaps, 1, rows * size).cumsum() - 1, 0, rows * size - 1)
-    levels.corrections.ravel()[corrected] = unzigzag(_checked(padded(fixes, len(gaps)), 0, 2 * _LARGEST_LEVEL - 1) + 1)
+    fixes = factors[-1] * unzigzag(padded(fixes, len(gaps)) + 1)
+    levels.corrections.ravel()[corrected] = _checked(fixes, -_LARGEST_LEVEL, _LARGEST_LEVEL)
     codes, counts = levels.to_codes(layout)
-    return Quantised(steps_at(rungs), zigzag(means), codes), counts
+    return Quantised(steps_at(rungs), zigzag(factors[0] * means), codes), counts
 
 
 def _unpack_means(
@@ -193,7 +205,7 @@ def _blurred(sizes: Codes) -> Codes:
 @lru_cache(maxsize=64)
 def _cells(shape: tuple[int, ...]) -> tuple[Integers, int]:
     """Return each coefficient's cell in the profile, and the number of cells. A cell spans an octave of each axis."""
-    lines, frames = (bit_lengths(np.arange(size)).astype(np.int64) for size in shape)
+    lines, frames = (octaves(np.arange(size)) for size in shape)
     return lines[:, None] * (frames[-1] + 1) + frames, int((lines[-1] + 1) * (frames[-1] + 1))
 
 

@@ -88,6 +88,10 @@ class Quantiser(ABC):
         checked already that each channel has one offset and one positive step.
         """
 
+    def least_step(self, shape: tuple[int, ...]) -> float:
+        """Return the smallest step that it rounds with, as a multiple of the one that a summary stores."""
+        return 1.0
+
     def pack(
         self, windows: Quantised, code_counts: NDArray[np.int64], shape: tuple[int, ...], floor: Floor | None
     ) -> bytes | None:
