@@ -50,7 +50,7 @@ ResolutionText = Annotated[
         "--resolution",
         metavar="R",
         help="How windows are reduced: full, wavelet:db2/3, pool:mean/8, lowpass:240 or bands:16x8. "
-        "[default: one that suits the stream, such as bands:32x32@dct2.4 for sound]",
+        "[default: one that suits the stream, such as full@prd20 for a sensor]",
     ),
 ]
 TestPick = Annotated[str | None, Option("--test", metavar="FIELD=A,B", help="The recordings held out.")]

@@ -21,6 +21,7 @@ MAX_CHANNELS = 256
 MAX_WINDOW_VALUES = 2**22
 MAX_TEXT_LENGTH = 256
 """The most characters in a label, a subject, a channel's name, or a field's name or value."""
+_CARRIES_SPEECH_HZ = 1000
 
 Text = Annotated[str, Field(max_length=MAX_TEXT_LENGTH)]
 
@@ -63,6 +64,11 @@ class Stream(BaseModel):
     def hop_seconds(self) -> float:
         """The time from one window's start to the next, which is zero for images."""
         return self.hop / self.rate_hz if self.hop and self.rate_hz else self.window_seconds
+
+    @property
+    def may_hold_speech(self) -> bool:
+        """Whether the stream is sound, or fast enough to carry sound, whatever its source calls it."""
+        return self.kind == "audio" or (self.rate_hz or 0) >= _CARRIES_SPEECH_HZ
 
     @property
     def default_view(self) -> View:

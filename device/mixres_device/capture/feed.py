@@ -1,6 +1,7 @@
 """A feed carries one stream from its source, through windows and summaries, to the spool and the model."""
 
 import hashlib
+import logging
 import math
 import os
 import threading
@@ -28,6 +29,8 @@ from mixres_shared.stream import MAX_TEXT_LENGTH, Origin, Stream, Window
 from mixres_shared.tasks.classes import UNKNOWN
 from mixres_shared.windowing.windower import Capture, WarningLog, Windower
 from mixres_shared.wire.control import StreamState
+
+_log = logging.getLogger(__name__)
 
 _WAITS_ABOVE_FULLNESS = 0.5
 """A source that can wait pauses while the spool is fuller than this, so that it never causes an eviction."""
@@ -136,6 +139,8 @@ class Feed:
     def _begin(self, stream: Stream) -> None:
         """Start to use this definition of the stream. Raises MixresError if the config exceeds its own ceiling."""
         self._plan = SendPlan(self._device, stream, self._control.policies.current)
+        if caveat := self._plan.ceiling.caveat():
+            _log.warning("%s", caveat)
         # Progress is saved under this key, so if it came out differently, every file would be sent again.
         cutting = f"{stream.model_dump_json(exclude={'hop'})} {self._config.hop_seconds}"
         self._lane_key = hashlib.sha256(cutting.encode()).hexdigest()[:12]

@@ -6,32 +6,30 @@ from mixres_device.config import DeviceConfig
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.coarsening import is_within
 from mixres_shared.signal.methods.bands import Bands
-from mixres_shared.signal.resolution import FULL, Resolution, default_resolution, parse_resolution
+from mixres_shared.signal.resolution import FULL, Resolution, default_resolution, discreet_resolution, parse_resolution
 from mixres_shared.stream import Stream
 
 _PRIVATE_BANDS = 16
-_CARRIES_SPEECH_HZ = 1000
-"""A stream this fast counts as sound, whatever its source calls it."""
 
 
 class Ceiling:
     """Decides which resolutions a policy may ask of one stream, and which its model may read.
 
     Sound from the device's surroundings has a ceiling even if the config names none: the config's own resolution, and
-    the default one. On a private device, all sound is held to coarse bands as well.
+    the discreet one. On a private device, all sound is held to coarse bands as well.
     """
 
     def __init__(self, device: DeviceConfig, stream: Stream) -> None:
         self._stream = stream
         self._config = config = device.streams[stream.name]
-        is_sound = stream.kind == "audio" or (stream.rate_hz or 0) >= _CARRIES_SPEECH_HZ
+        is_sound = stream.may_hold_speech
         self._private = self._private_bands() if device.private and is_sound else None
         self._finest = [parse_resolution(text) for text in config.ceiling or ["full"]]
         self._allows_ring = self.allows(FULL)
         """A config that keeps a ring has asked for full resolution outright, so the default for sound does not bar it.
         """
         if is_sound and not config.source.is_playback and not (config.ceiling or self._private):
-            self._finest = [default_resolution(stream), *map(parse_resolution, filter(None, [config.resolution]))]
+            self._finest = [discreet_resolution(stream), *map(parse_resolution, filter(None, [config.resolution]))]
 
     @property
     def withholds_speech(self) -> bool:
@@ -70,6 +68,17 @@ class Ceiling:
         raise MixresError(
             f"The stream '{self._stream.name}' would send {wanted[0].method}, which is above its ceiling, "
             f"{', '.join(str(each.method) for each in limits)}. Set a `resolution` within that."
+        )
+
+    def caveat(self) -> str | None:
+        """Say if the stream keeps less of its signal than the default does, though its config has not asked."""
+        chosen, config = self.choose(), self._config
+        if config.resolution or config.ceiling or self._private or chosen == default_resolution(self._stream):
+            return None
+        return (
+            f"'{self._stream.name}' is fast enough to hold speech, so it sends {chosen}, which has only the lowest "
+            f'quarter of its frequencies. To keep them, set resolution = "{default_resolution(self._stream)}". '
+            "The server may then ask for its exact samples too."
         )
 
     def _private_bands(self) -> Resolution:

@@ -44,7 +44,7 @@ class FrontEnd(BaseModel):
         """Return the front end for this view of the stream. A spectrum has at `most` so many bands and frames."""
         if view == "waveform":
             return cls(stream=stream)
-        size, grid = fft_size(stream), Bands.up_to(*most or _usual_grid(stream), stream)
+        size, grid = fft_size(stream), Bands.up_to(*most, stream) if most else Bands.usual(stream)
         spectrum = Spectrum(bands=grid.bands, frames=grid.frames, fft_size=size, hop=size // HOPS_PER_FFT)
         return cls(stream=stream, spectrum=spectrum)
 
@@ -77,10 +77,3 @@ class FrontEnd(BaseModel):
             grid = Bands(self.spectrum.bands, self.spectrum.frames)
             values = grid.reduce(resample(values, self.stream.shape), self.stream)
         return values.astype(np.float32)
-
-
-def _usual_grid(stream: Stream) -> tuple[int, int]:
-    """Return the bands and frames of the spectrum view. Sound gets 64 frames a second, and 128 at most."""
-    if stream.kind != "audio":
-        return 32, 32
-    return 48, min(128, 32 * max(1, round(2 * stream.window_seconds)))

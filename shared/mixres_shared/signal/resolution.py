@@ -20,7 +20,8 @@ from mixres_shared.signal.methods.lowpass import Lowpass
 from mixres_shared.signal.methods.method import Full, Method
 from mixres_shared.signal.methods.wavelet import Wavelet
 from mixres_shared.signal.quantisers import parse_quantiser
-from mixres_shared.signal.quantisers.cosine import Cosine
+from mixres_shared.signal.quantisers.cosine import MOST_PERCENT, Cosine, ErrorLimit
+from mixres_shared.signal.quantisers.fitted import Codebook, Fitted
 from mixres_shared.signal.quantisers.quantiser import Quantised, Quantiser
 from mixres_shared.signal.quantisers.uniform import Bits, Exact
 from mixres_shared.stream import MAX_WINDOW_VALUES, Origin, Samples, Stream, Window
@@ -84,11 +85,29 @@ class Resolution:
         """Return a window's values, [channels, *shape], where `shape` is one channel's at this resolution."""
         return self.quantiser.decode(quantised, tuple(shape), self.method.floor)
 
+    @property
+    def lacks_codebook(self) -> bool:
+        """Whether the quantiser is `fit`, and nothing has been fitted for it yet."""
+        return isinstance(self.quantiser, Fitted) and self.quantiser.codebook is None
+
+    def fitted_to(self, values: Samples, gradients: Samples | None = None) -> "Resolution":
+        """Return this resolution, whose quantiser is `fit`, with what `Codebook.fit` makes of some reduced windows."""
+        assert isinstance(self.quantiser, Fitted)
+        codebook = Codebook.fit(values, self.method.floor, gradients)
+        return Resolution(self.method, Fitted(self.quantiser.deviations, codebook))
+
     def coarser(self, stream: Stream) -> "Resolution":
-        """Return a resolution with about half the values or fewer, or this one if there is none."""
-        if isinstance(self.method, Full):
+        """Return the default for `full`, or else a resolution with about half the values, or this one if none has.
+
+        A limit on the error is doubled too, since fewer values alone hardly change what it costs.
+        """
+        is_whole = isinstance(self.method, Full)
+        if self == FULL or (is_whole and stream.kind != "sensor"):
             return default_resolution(stream)
-        halved = Resolution(self.method.halved(), self.quantiser)
+        quantiser = self.quantiser
+        if isinstance(quantiser, ErrorLimit):
+            quantiser = ErrorLimit(min(2 * quantiser.percent, MOST_PERCENT))
+        halved = Resolution(Wavelet("db2", 1) if is_whole else self.method.halved(), quantiser)
         try:
             return halved if halved.shape(stream) != self.shape(stream) else self
         except MixresError:
@@ -139,13 +158,20 @@ ResolutionText = Annotated[str, AfterValidator(lambda text: str(parse_resolution
 
 
 def default_resolution(stream: Stream) -> Resolution:
-    """Return a resolution that suits the stream, for users who name none."""
-    if stream.kind != "audio" and min(stream.shape) < 16:
+    """Return a resolution that keeps the signal, for users who name none.
+
+    Its bytes follow what each window holds. A sensor keeps its whole waveform to within a limit on the error, and sound
+    keeps the whole spectrum that a model reads.
+    """
+    if stream.kind == "audio":
+        return Resolution(Bands.usual(stream), Cosine(0.8))
+    if min(stream.shape) < 16:
         return FULL
-    if stream.kind == "image":
-        return parse_resolution("wavelet:db2/1")
-    method: Method = Bands.up_to(32, 32, stream) if stream.kind == "audio" else Wavelet("db2", 2)
-    deviations, values = (2.4, 1024) if stream.kind == "audio" else (3.2, 32)
-    # Among fewer values a coefficient cannot stand as far out, so the step shrinks with them.
-    shrinking = math.sqrt(min(1, math.prod(method.shape(stream)) / values))
-    return Resolution(method, Cosine(round(deviations * shrinking, 2)))
+    return parse_resolution("wavelet:db2/1" if stream.kind == "image" else "full@prd20")
+
+
+def discreet_resolution(stream: Stream) -> Resolution:
+    """Return the default resolution, or a coarser one if that would be a whole waveform which may hold speech."""
+    usual = default_resolution(stream)
+    is_audible = stream.may_hold_speech and isinstance(usual.method, Full) and usual != FULL
+    return Resolution(Wavelet("db2", 2), usual.quantiser) if is_audible else usual

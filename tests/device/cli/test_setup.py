@@ -27,7 +27,7 @@ def test_init_check_and_status_work_before_the_first_run_and_store_nothing(tmp_p
     assert run("device", "init", "--name", "pi", "--broker", broker, cwd=tmp_path).returncode == 0
     assert "exists" in refusal("device", "init", cwd=tmp_path)
     checked = run_json("device", "run", "--check", cwd=tmp_path)
-    assert (checked["streams"]["sensor"]["resolution"], checked["broker_problem"]) == ("wavelet:db2/2@dct3.2", None)
+    assert (checked["streams"]["sensor"]["resolution"], checked["broker_problem"]) == ("full@prd20", None)
     assert "pi is not running" in run("device", "status", cwd=tmp_path).stdout
     assert load_config(tmp_path / "device.toml").release_key in (fleet.folder / "fleet.json").read_text()
     assert not (tmp_path / "state").exists()

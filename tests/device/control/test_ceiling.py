@@ -72,6 +72,15 @@ def test_live_sound_goes_no_finer_than_its_summaries_unless_its_config_allows_mo
     assert found.allows(found.choose())
 
 
+def test_a_live_sensor_that_could_carry_speech_sends_no_whole_waveform_unasked_and_says_so(tmp_path):
+    source, fast = {"type": "python", "function": "a.py:read"}, sensor(rate_hz=8000)
+    unasked, slow = ceiling(tmp_path, fast, source=source), ceiling(tmp_path, sensor(), source=source)
+    assert (str(unasked.choose()), unasked.allows(slow.choose())) == ("wavelet:db2/2@prd20", False)
+    assert 'resolution = "full@prd20"' in unasked.caveat()
+    asked = ceiling(tmp_path, fast, source=source, resolution="full@prd20")
+    assert (asked.choose(), asked.caveat(), slow.caveat()) == (slow.choose(), None, None)
+
+
 def test_a_model_that_needs_raw_sound_does_not_run_on_a_private_device(tmp_path):
     with pytest.raises(MixresError, match="ceiling"):
         Model(mean_model(audio()), ceiling(tmp_path, audio(), private=True).allows_model)

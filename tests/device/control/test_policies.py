@@ -80,7 +80,7 @@ def test_a_ceiling_that_is_lowered_later_outranks_the_stored_policy_and_forbids_
     start()[2].offer("policy", signed(tmp_path, 1, Policy(resolution="pool:mean/2", full_share=1, budget=HOURLY)))
     config, _, control = start(ceiling=["wavelet:db2/2"])
     plan = SendPlan(config, SENSOR, control.policies.current)
-    assert (str(plan.resolution), plan.is_in_share(Origin(1, 0, 1))) == ("wavelet:db2/2@dct3.2", False)
+    assert (str(plan.resolution), plan.is_in_share(Origin(1, 0, 1))) == ("wavelet:db2/2@bits3", False)
     assert control.policies.current.budget == HOURLY
     with pytest.raises(MixresError, match="Remove its ring_max_bytes"):
         SendPlan(start(ceiling=["wavelet:db2/2"], ring_max_bytes=10**6)[0], SENSOR, Policy())
@@ -111,7 +111,7 @@ def test_details_go_last_are_evicted_first_and_a_backlog_of_budgets_lowers_the_r
     assert [batch.is_detail for batch in spool.batches()][:26] == [False] * 25 + [True]
     assert set(spool.counters.counts()) == {"evicted_details"}
     spool.tend(seal_all=True)
-    assert str(plan.under_pressure(spool).method) == "wavelet:db2/4"
+    assert str(plan.under_pressure(spool)) == "wavelet:db2/2@prd80"
 
 
 def test_a_policy_can_narrow_the_configs_schedule_and_duty_cycle_but_not_widen_them(tmp_path):

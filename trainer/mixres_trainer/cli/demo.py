@@ -33,7 +33,7 @@ def demo(
         Option(
             metavar="R",
             help="How windows are reduced, like wavelet:db2/3 or bands:16x8; or auto, to let `trainer plan` choose. "
-            "[default: one that suits the stream, such as bands:32x32@dct2.4 for sound]",
+            "[default: one that suits the stream, such as full@prd20 for a sensor]",
         ),
     ] = None,
     classes: Classes = None,

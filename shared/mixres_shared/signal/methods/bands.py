@@ -51,6 +51,13 @@ class Bands(Method):
         size = fft_size(stream)
         return cls(min(bands, size // 2), max(1, min(frames, stream.shape[0] // (size // HOPS_PER_FFT))))
 
+    @classmethod
+    def usual(cls, stream: Stream) -> Self:
+        """Return the usual grid of the spectrum view. Sound gets 64 frames a second, and 128 at most."""
+        if stream.kind != "audio":
+            return cls.up_to(32, 32, stream)
+        return cls.up_to(48, min(128, 32 * max(1, round(2 * stream.window_seconds))), stream)
+
     def __str__(self) -> str:
         return f"bands:{self.bands}x{self.frames}"
 

@@ -4,9 +4,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.fft import idctn
 
+from mixres_shared.recordings import ReadOptions
+from mixres_shared.recordings.collection import Entry
 from mixres_shared.signal.quantisers.quantiser import Quantised
 from mixres_shared.signal.resolution import default_resolution, parse_resolution
 from mixres_shared.stream import Origin, Stream, Window
+from mixres_shared.windowing.settings import StreamSettings
+from mixres_shared.windowing.windower import Windower, open_capture
 
 SOUND = Stream(name="sound", kind="audio", channels=("left", "right"), rate_hz=8000, shape=(8000,))
 WRIST = Stream(name="wrist", kind="sensor", channels=("x", "y", "z"), rate_hz=50, shape=(128,))
@@ -134,6 +138,20 @@ def test_codes_that_do_not_fit_their_channels_are_refused(codes):
     assert "does not fit" in DENSE.quantiser.find_fault(window, np.array([len(codes)]), (20,), None)
 
 
-def test_a_short_window_gets_a_finer_default_step():
-    short = WRIST.model_copy(update={"shape": (32,)})
-    assert default_resolution(short).quantiser.deviations == default_resolution(WRIST).quantiser.deviations / 2
+def test_the_default_keeps_the_height_of_every_ventricular_beat(real_data):
+    entry = Entry(real_data("ecg") / "ds1" / "106.hea", {})
+    capture, settings = open_capture(entry, ReadOptions()), StreamSettings(window_seconds=5)
+    stream = settings.stream_like(capture.recording)
+    windows = [window for group in Windower(stream, settings).windows(capture) for window in group][:100]
+    exact = np.hstack([each.samples for each in windows])[0]
+    restored = np.hstack([each.values(stream) for each in default_resolution(stream).summarise(windows, stream)])[0]
+    beats = [each.origin.start for each in capture.annotations(stream)["beat"] if each.value == "V"]
+    kept = [np.ptp(restored[at - 36 : at + 36]) / np.ptp(exact[at - 36 : at + 36]) for at in beats if at < len(exact)]
+    assert len(kept) > 50
+    assert 0.8 < min(kept) < max(kept) < 1.2
+
+
+def test_the_default_keeps_a_sensors_fastest_movement():
+    tremor = np.sin(0.9 * np.pi * np.arange(WRIST.shape[0])) + np.zeros((len(WRIST.channels), 1))
+    (summary,) = summarise(default_resolution(WRIST), WRIST, tremor)
+    assert (summary.values(WRIST) - tremor).std() < 0.2 * tremor.std()
