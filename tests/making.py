@@ -7,6 +7,7 @@ import onnx
 import pyarrow as pa
 from onnx import helper, numpy_helper
 
+from mixres_ingest.receive.validation import open_batch, read_columns
 from mixres_shared import synthetic
 from mixres_shared.model import ModelCard
 from mixres_shared.signal.front_end import FrontEnd
@@ -31,6 +32,8 @@ def image(height=32, width=32):
 
 
 SENSOR = sensor()
+FRUGAL = "wavelet:db2/2@dct3.2"
+"""A resolution of the size that a large fleet of wearables would plan for."""
 
 
 def summarise(samples, resolution, stream):
@@ -55,6 +58,11 @@ def batch(number=0, *, epoch=EPOCH, count=3, stream=SENSOR, change=lambda rows: 
     rows = pa.table(summary_rows(summaries(count, **{"first": number * count, "stream": stream} | options)))
     header = BatchHeader(table="summaries", epoch=epoch, number=number, stream=stream)
     return encode_batch(header, change(rows), packs=packs)
+
+
+def columns_of(payload):
+    """A batch's columns, with those that are folded into its header."""
+    return read_columns(open_batch(payload))
 
 
 def write_csv(path, samples, names=synthetic.CHANNELS):

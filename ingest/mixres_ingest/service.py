@@ -154,7 +154,8 @@ class _Service:
         self._intake = Intake(store)
         self._roster = Roster(storage, worker)
         self._responder = Responder(Ledger(store.control), self._roster, self._intake)
-        self._reader = Reader(inbox)
+        self._intake.learn_streams()
+        self._reader = Reader(inbox, self._intake.definitions)
         self._was_connected = True
         self._last_turn = self._last_commit = self._last_refresh = time.monotonic()
         self._next_periodic_tasks = 0.0
@@ -243,6 +244,7 @@ class _Service:
         began = time.monotonic()
         with suppress(OSError, MixresError):  # a store that is full or away is reported when a batch meets it
             self._offer_new_documents(min_interval=0)
+            self._intake.learn_streams()
             self._roster.forget(lambda device: self._intake.erasures.has("device", device))
             self._roster.save()
             self._send(self._responder.steer(lambda: last_sightings(self._storage)))

@@ -4,10 +4,9 @@ import shutil
 import subprocess
 from contextlib import contextmanager
 
-import pyarrow.parquet as pq
 import pytest
 
-from making import write_config, write_wearers
+from making import columns_of, write_config, write_wearers
 from mixres_shared.wire.journal import read_journal
 from running import run, run_json, started, wait_for
 
@@ -51,7 +50,7 @@ def restore(fleet, backup):
 
 
 def subjects_in(folder):
-    tables = [pq.read_table(path) for path in folder.rglob("*.parquet")]
+    tables = [columns_of(path.read_bytes()) for path in folder.rglob("*.parquet")]
     tables += [content.rows for path in folder.rglob("*.journal") if (content := read_journal(path))]
     return {each for table in tables if "subject" in table.column_names for each in table["subject"].to_pylist()}
 

@@ -9,7 +9,9 @@ from benchmarks.faulty_link import FaultyLink
 from making import write_config
 from mixres_ingest.fleet.trust.enrolment import set_up_broker
 from mixres_ingest.receive.inbox import Inbox
+from mixres_ingest.receive.intake import Intake
 from mixres_ingest.receive.reader import Reader
+from mixres_ingest.store.migration import open_store
 from mixres_shared import mqtt
 from mixres_shared.mqtt import Broker, Connection
 from mixres_shared.wire.control import Heartbeat
@@ -45,7 +47,7 @@ def test_a_connection_that_was_cut_resumes_its_session_without_the_certificates(
         assert connection.traffic - before < 0.7 * first
 
 
-def test_heartbeats_ride_on_batches_and_ingest_hears_them(fleet, mosquitto, tmp_path):
+def test_heartbeats_ride_on_batches_that_refer_to_their_stream_and_ingest_reads_both(fleet, mosquitto, tmp_path):
     source, seen = {"type": "synthetic", "seconds": 100, "speed": 25}, []
     config = write_config(
         tmp_path, {"sensor": {"source": source}}, broker=mosquitto.url, batch_delay_seconds=0.2, heartbeat_seconds=1
@@ -57,9 +59,11 @@ def test_heartbeats_ride_on_batches_and_ingest_hears_them(fleet, mosquitto, tmp_
         assert mixres_device.run(config).windows_sent == fleet.status()["windows"] == 39
     payload = next(payload for topic, payload in seen if topic.endswith("/batch") and without_heartbeat(payload)[1])
     assert len(pq.read_table(pa.BufferReader(payload))) > 0
-    heartbeat, batch = Reader(Inbox())._read(Topic("default", "up", "pi", "batch"), payload)
+    (intake := Intake(open_store(fleet.folder))).learn_streams()
+    heartbeat, batch = Reader(Inbox(), intake.definitions)._read(Topic("default", "up", "pi", "batch"), payload)
     assert Heartbeat.decode(heartbeat.content).streams.keys() == {"sensor"}
     assert batch.content.fault is None
+    assert batch.content.had_reference
 
 
 def test_a_broker_that_meets_a_challenge_is_kept_and_one_that_stalls_is_left(mosquitto, monkeypatch):

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mixres_shared.wire.batch import HEADER_KEY, BatchHeader, encode_batch
+from mixres_shared.wire.batch import HEADER_KEY, BatchHeader, encode_batch, schema_of
+from mixres_shared.wire.folding import unfold
 from mixres_shared.wire.forget import Forget
 from mixres_shared.wire.packing import unpack_rows
 
@@ -32,8 +33,9 @@ def batch_without(payload: bytes, erasure: Forget, device: str | None) -> tuple[
     """Return how many of a batch's rows an erasure leaves, and a batch of just those, which is empty if none is."""
     file = pq.ParquetFile(pa.BufferReader(payload))
     header = BatchHeader.from_header(file.metadata.metadata[HEADER_KEY.encode()])
-    kept = kept_rows(file.read(_WHOSE, use_threads=False), erased_by(erasure, device, header.device))
+    rows = file.read(use_threads=False)
+    rows = unfold(rows, header.runs, schema_of(header.table, rows.column_names))
+    kept = kept_rows(rows, erased_by(erasure, device, header.device))
     if all(kept) or not any(kept):
         return sum(kept), payload if all(kept) else b""
-    rows = unpack_rows(file.read(use_threads=False), header.stream)
-    return sum(kept), encode_batch(header, rows.filter(kept), packs=True)
+    return sum(kept), encode_batch(header, unpack_rows(rows, header.stream).filter(kept), packs=True)

@@ -15,9 +15,10 @@ from mixres_device.uplink.budget import BudgetMeter
 from mixres_device.uplink.delivery import Delivery
 from mixres_shared.errors import MixresError
 from mixres_shared.mqtt import Connection
-from mixres_shared.wire.control import Answer, Heartbeat, Piece, Receipt
+from mixres_shared.wire.control import MAX_STREAMS, Answer, Heartbeat, Piece, Receipt
 from mixres_shared.wire.forget import Forget
 from mixres_shared.wire.message import check_digest
+from mixres_shared.wire.reference import by_reference
 from mixres_shared.wire.transport import (
     MAX_PAYLOAD_BYTES,
     Assembler,
@@ -80,6 +81,8 @@ class Uplink:
         self._last_heartbeat = self._next_look = -float("inf")
         self._heartbeat_bytes = link_bytes(300)
         self._outgoing: _Outgoing | None = None
+        self._references: set[str] = set()
+        """What ingest has offered in place of streams' definitions, since it last asked for a batch again."""
         self._fetching_lead = 0
         """How many bytes of batches go before the next fetch, so that batches and a model get half of the budget each.
         """
@@ -173,7 +176,8 @@ class Uplink:
             if not self._affords(link_bytes(len(part)) + _ANSWER_BYTES):
                 return
             outgoing.batch.maybe_sent, self._meter.bookmark = True, (outgoing.digest, index + 1)
-            is_sent = self._send(kind, self._with_heartbeat(part, now) if kind == "batch" else part)
+            payload = self._with_heartbeat(by_reference(part, self._references), now) if kind == "batch" else part
+            is_sent = self._send(kind, payload)
             if is_sent and outgoing.batch.table == "summaries":
                 self.summary_bytes += len(part)
             outgoing.parts.popleft()
@@ -234,6 +238,9 @@ class Uplink:
     def _on_receipt(self, receipt: Receipt) -> None:
         if receipt.status == "retry":
             self.retry_reason = receipt.reason
+            self._references.clear()
+        elif receipt.stream and len(self._references) < MAX_STREAMS:
+            self._references.add(receipt.stream)
         if batch := self._delivery.on_receipt(receipt, time.monotonic()):
             self._settle(batch, receipt)
             self.last_progress, self.retry_reason = time.monotonic(), None

@@ -22,10 +22,12 @@ from mixres_ingest.store.quarantine import Quarantine
 from mixres_ingest.store.store import TIME, Sender, Store, conform, stored_rows
 from mixres_ingest.store.table import Table
 from mixres_shared.errors import MixresError
+from mixres_shared.stream import Stream
 from mixres_shared.wire.batch import BatchHeader
 from mixres_shared.wire.control import Receipt
 from mixres_shared.wire.forget import name_digest
 from mixres_shared.wire.message import Invalid
+from mixres_shared.wire.reference import Definition, definition_of, reference_to
 
 _log = logging.getLogger(__name__)
 
@@ -48,6 +50,7 @@ class _PendingBatch:
     header: BatchHeader
     payload: bytes
     rows: pa.Table
+    had_reference: bool
 
 
 class Intake:
@@ -60,6 +63,8 @@ class Intake:
         self.erasures = Erasures(store)
         self.erased_subjects: defaultdict[str, set[str]] = defaultdict(set)
         """For each device, the digests of the erased subjects that its batches have named."""
+        self.definitions: dict[str, Definition] = {}
+        """The store's streams by their references, as of the last commit or `learn_streams`."""
         self.waiting_bytes = 0
         """Roughly how much memory the batches that await a commit take."""
         self.problem: str | None = None
@@ -69,6 +74,7 @@ class Intake:
         self._ledgers = {table.name: BatchLedger(store, table) for table in store.device_tables}
         self._has_dropped_rows = False
         """Whether this commit has met anyone erased, so that it is worth finding out in which batches."""
+        self._references: dict[Stream, str] = {}
         self._waiting: dict[tuple[str, str], _PendingBatch] = {}
 
     def catch_up(self) -> None:
@@ -76,6 +82,13 @@ class Intake:
         for table in self._store.device_tables:
             table.log.refresh()
             self._ledgers[table.name].catch_up()
+
+    def learn_streams(self) -> None:
+        """Bring `definitions` up to date with the store."""
+        for stream in self._store.definitions().values():
+            if stream not in self._references:
+                self._references[stream] = reference_to(definition := definition_of(stream))
+                self.definitions[self._references[stream]] = definition
 
     def stored_numbers(self, epoch: str) -> RangeSet:
         """Return the numbers of an epoch's batches that the store has, or had before they expired or were erased."""
@@ -102,7 +115,7 @@ class Intake:
             return self._reject(device, payload, digest, header, batch.fault)
         if not (digest and header) or batch.rows is None:
             return _receipt("retry", digest, header, batch.fault)
-        self._waiting[device, digest] = _PendingBatch(device, digest, header, payload, batch.rows)
+        self._waiting[device, digest] = _PendingBatch(device, digest, header, payload, batch.rows, batch.had_reference)
         self.waiting_bytes += batch.size
         return None
 
@@ -117,7 +130,9 @@ class Intake:
         batches = [each for group, _ in checked for each in group]
         try:
             for stream in {group[0].header.stream for group, _ in checked}:
-                self._store.define(stream)
+                if stream not in self._references:
+                    self._store.define(stream)
+                    self.learn_streams()
             for table in self._store.device_tables:
                 if parts := [rows[table.name] for _, rows in checked if len(rows.get(table.name, ()))]:
                     self._append(table, batches, pa.concat_tables(parts))
@@ -197,7 +212,8 @@ class Intake:
         """Return a batch's receipt after a commit. It counts as stored only if it was read back from the store."""
         erased = self._has_dropped_rows and self._erased_rows(batch.device, batch.payload).any()
         if self._ledger_of(batch.header).is_recent(batch.digest):
-            return _receipt("stored", batch.digest, batch.header, erased=erased)
+            reference = None if batch.had_reference else self._references.get(batch.header.stream)
+            return _receipt("stored", batch.digest, batch.header, erased=erased, stream=reference)
         if erased:
             return _receipt("rejected", batch.digest, batch.header, _ERASED, erased=True)
         return _receipt("retry", batch.digest, batch.header, _CANNOT_WRITE)
@@ -240,7 +256,13 @@ def _as_from(device: str, rows: pa.Table) -> pa.Table:
 
 
 def _receipt(
-    status: _Status, digest: str | None, header: BatchHeader | None, reason: object = None, *, erased: object = False
+    status: _Status,
+    digest: str | None,
+    header: BatchHeader | None,
+    reason: object = None,
+    *,
+    erased: object = False,
+    stream: str | None = None,
 ) -> Receipt:
     return Receipt(
         status=status,
@@ -249,4 +271,5 @@ def _receipt(
         number=header.number if header else None,
         reason=str(reason)[:500].encode(errors="replace").decode() if reason else None,
         erased=True if erased else None,
+        stream=stream,
     )

@@ -5,7 +5,7 @@ next batches while the last ones are being committed.
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -15,6 +15,7 @@ from mixres_ingest.receive.validation import open_batch, read_rows
 from mixres_shared.errors import MixresError
 from mixres_shared.wire.batch import BatchHeader
 from mixres_shared.wire.message import Damaged, Invalid, NewerFormat, check_digest
+from mixres_shared.wire.reference import Definition, UnknownStream, spelt_out
 from mixres_shared.wire.transport import Assembler, Topic, without_heartbeat
 
 AHEAD_BYTES = 24 * 2**20
@@ -35,16 +36,22 @@ class ReadBatch:
     fault: Damaged | NewerFormat | Invalid | None = None
     size: int = 0
     """Roughly how much memory it will take once its rows have the store's columns."""
+    had_reference: bool = False
+    """Whether it came with a reference for its stream, which `payload` has spelt out."""
 
 
-def read_batch(payload: bytes) -> ReadBatch:
-    """Check a batch's digest, and read its header and its rows."""
+def read_batch(payload: bytes, definitions: Mapping[str, Definition] | None = None) -> ReadBatch:
+    """Check a batch's digest, and read its header and its rows. It may refer to one of these streams' `definitions`."""
     batch = ReadBatch(payload, size=len(payload))
     try:
+        batch.payload = spelt_out(payload, definitions or {})
+        batch.had_reference, payload = batch.payload is not payload, batch.payload
         batch.digest = check_digest(payload)
         batch.header = (opened := open_batch(payload)).header
         batch.rows = rows = read_rows(opened)
         batch.size += rows.get_total_buffer_size() + 100 * len(rows)
+    except UnknownStream as error:
+        batch.digest, batch.fault = error.digest, error
     except (Damaged, NewerFormat, Invalid) as error:
         batch.fault = error
     return batch
@@ -61,10 +68,13 @@ class Arrival:
 
 
 class Reader:
-    """Takes messages from an inbox on one thread, with `run`, and hands them over whole to another, with `take`."""
+    """Takes messages from an inbox on one thread, with `run`, and hands them over whole to another, with `take`.
 
-    def __init__(self, inbox: Inbox) -> None:
-        self.received_bytes = 0
+    `definitions` has the streams that a batch may refer to, and the other thread may add to it.
+    """
+
+    def __init__(self, inbox: Inbox, definitions: Mapping[str, Definition]) -> None:
+        self.received_bytes, self._definitions = 0, definitions
         self._inbox, self._assembler = inbox, Assembler(max_bytes=_PARTS_BYTES)
         self._ready: list[Arrival] = []
         self._size = 0
@@ -108,6 +118,7 @@ class Reader:
                 payload, heartbeat = without_heartbeat(payload)
                 if heartbeat:
                     yield Arrival(device, "heartbeat", heartbeat, len(heartbeat) + _MESSAGE_BYTES)
-                yield Arrival(device, "batch", batch := read_batch(payload), batch.size + _MESSAGE_BYTES)
+                batch = read_batch(payload, self._definitions)
+                yield Arrival(device, "batch", batch, batch.size + _MESSAGE_BYTES)
             case (kind, payload):
                 yield Arrival(device, kind, payload, len(payload) + _MESSAGE_BYTES)

@@ -27,13 +27,14 @@ from mixres_shared.wire.batch import (
     HEADER_KEY,
     MAX_BATCH_BYTES,
     MAX_BATCH_ROWS,
-    PACKED_SCHEMA,
     SCHEMAS,
     BatchHeader,
     TableName,
+    schema_of,
 )
+from mixres_shared.wire.folding import unfold
 from mixres_shared.wire.message import Invalid
-from mixres_shared.wire.packing import PACKED, unpack_rows
+from mixres_shared.wire.packing import unpack_rows
 
 _MAX_FIELDS_LENGTH = 16_384
 _MAX_RESOLUTIONS = 64
@@ -71,7 +72,15 @@ def read_rows(batch: OpenedBatch) -> pa.Table:
 
 
 def read_columns(batch: OpenedBatch) -> pa.Table:
-    """Read the columns that a batch has, and cast each to its proper type."""
+    """Read the columns that a batch has, in its file or folded in its header, each with its proper type."""
+    wanted = schema_of(batch.header.table, (rows := _read_file(batch)).column_names)
+    names = (rows := unfold(rows, batch.header.runs, wanted)).column_names
+    for each in wanted:
+        _require(each.nullable or each.name in names, f"it lacks the column '{each.name}'")
+    return rows
+
+
+def _read_file(batch: OpenedBatch) -> pa.Table:
     reader, metadata = batch.reader, batch.reader.metadata
     _require(1 <= metadata.num_rows <= MAX_BATCH_ROWS, f"a batch holds 1 to {MAX_BATCH_ROWS:,} rows")
     try:
@@ -143,10 +152,8 @@ def _check_schema(found: pa.Schema, table: TableName) -> pa.Schema:
     for known, proper in _accepted_schemas[table]:
         if found.equals(known):
             return proper
-    wanted = PACKED_SCHEMA if table == "summaries" and PACKED in found.names else SCHEMAS[table]
+    wanted = schema_of(table, found.names)
     _require(len(set(found.names)) == len(found.names), "two of its columns have the same name")
-    for each in wanted:
-        _require(each.nullable or each.name in found.names, f"it lacks the column '{each.name}'")
     for each in found:
         _require(each.name in wanted.names, f"it has the unknown column {each.name[:40]!r}")
         proper_type = _plain_type(wanted.field(each.name).type)

@@ -1,11 +1,12 @@
 """Batches: rows of summaries or annotations as one small Parquet file, with a header in the file's metadata.
 
-A device's batch may have its summaries' values entropy coded, as `packing` describes.
+A device's batch may have its summaries' values entropy coded, and its dull columns as runs in the header. See `packing`
+and `folding`.
 """
 
 import io
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Annotated, Literal
 
 import numpy as np
@@ -18,6 +19,7 @@ from mixres_shared.names import Name
 from mixres_shared.signal.quantisers.quantiser import Quantised
 from mixres_shared.signal.resolution import Summary, parse_resolution
 from mixres_shared.stream import Stream
+from mixres_shared.wire.folding import Runs, fold
 from mixres_shared.wire.message import Message, add_digest
 from mixres_shared.wire.packing import PACKED, pack_rows
 
@@ -92,6 +94,11 @@ PACKED_SCHEMA = pa.schema([*_WINDOW_COLUMNS, pa.field(PACKED, pa.binary())])
 """The columns of a batch of summaries that is packed."""
 
 
+def schema_of(table: TableName, columns: Collection[str]) -> pa.Schema:
+    """Return all the columns that a batch of a table may have, given some that its file has."""
+    return PACKED_SCHEMA if table == "summaries" and PACKED in columns else SCHEMAS[table]
+
+
 def summary_rows(summaries: Sequence[Summary]) -> pa.RecordBatch:
     """Return the summaries as rows of the schema `summaries`."""
     origins = [each.origin for each in summaries]
@@ -143,24 +150,30 @@ class BatchHeader(Message):
     """The id of the store that exported the batch. If such a batch names no device, its rows are of imported files."""
     held_out: bool = False
     """Whether no model may train on these windows. Only `ingest import` heeds this."""
+    runs: Runs = Field(default={})
+    """The columns that are folded, by name. `encode_batch` sets this."""
 
 
 def encode_batch(header: BatchHeader, rows: pa.Table, *, packs: bool = False) -> bytes:
     """Write a batch's payload, without the columns that say nothing. The same rows always give the same bytes.
 
-    With `packs`, summaries are packed if their quantiser can do that. A device asks for it, and an export does not.
+    With `packs`, summaries are packed if their quantiser can do that, and those and annotations are folded. A device
+    asks for it, and an export does not.
     """
     if header.table == "annotations":
         rows = _without_defaults(rows)
     rows = rows.select([name for name in rows.column_names if rows[name].null_count < len(rows)]).combine_chunks()
     if packs and header.table == "summaries":
         rows = pack_rows(rows, header.stream)
+    rows, runs = fold(rows) if packs and (header.table == "annotations" or PACKED in rows.column_names) else (rows, {})
     encodings = {name: "DELTA_BINARY_PACKED" for name in _COUNTERS if name in rows.column_names}
     encodings["length"], level = "BYTE_STREAM_SPLIT", 19
     if "codes" in rows.column_names:
         encodings |= {f"{name}.list.element": "BYTE_STREAM_SPLIT" for name in Quantised._fields}
         encodings["codes.list.element"], level = _entropy_coding(rows)
-    elif header.table == "annotations":
+    elif "length" in rows.column_names and 2 * len(set(rows["length"].to_pylist())) > len(rows):
+        encodings["length"] = "DELTA_BINARY_PACKED"  # clips that each have a length of their own
+    if header.table == "annotations":
         encodings |= dict.fromkeys(("recording", "length", "release"), "DELTA_BINARY_PACKED")
         encodings |= dict.fromkeys(("confidence", "value"), "BYTE_STREAM_SPLIT")
     file = io.BytesIO()
@@ -176,7 +189,7 @@ def encode_batch(header: BatchHeader, rows: pa.Table, *, packs: bool = False) ->
         store_schema=False,
     ) as writer:
         writer.write_table(rows)
-        writer.add_key_value_metadata({HEADER_KEY: header.header()})
+        writer.add_key_value_metadata({HEADER_KEY: header.model_copy(update={"runs": runs}).header()})
     return add_digest(file.getvalue())
 
 

@@ -40,6 +40,8 @@ class Receipt(Message):
     reason: Reason | None = None
     erased: bool | None = None
     """True if the batch has rows of someone who is erased. Ingest has kept none of those, and nor should the device."""
+    stream: _Short | None = None
+    """A reference that the device may send from now on, in place of the definition of this batch's stream."""
 
 
 class _Record(BaseModel):

@@ -54,13 +54,13 @@ def link_bytes(payload_bytes: float) -> int:
 
 def with_heartbeat(batch: bytes, heartbeat: bytes) -> bytes:
     """Return a batch with a heartbeat riding on it. That lies before the footer, where Parquet's readers never look."""
-    footer = _footer_start(batch)
+    footer = footer_start(batch)
     return batch[:footer] + heartbeat + len(heartbeat).to_bytes(4, "little") + _RIDER_MARK + batch[footer:]
 
 
 def without_heartbeat(payload: bytes) -> tuple[bytes, bytes | None]:
     """Return the batch in a payload as it was sealed, and the heartbeat that rode on it, if any."""
-    footer = _footer_start(payload)
+    footer = footer_start(payload)
     if footer >= 8 and payload[footer - 4 : footer] == _RIDER_MARK:
         first = footer - 8 - int.from_bytes(payload[footer - 8 : footer - 4], "little")
         if first > 0 and payload.startswith(b'{"format":', first):
@@ -68,7 +68,8 @@ def without_heartbeat(payload: bytes) -> tuple[bytes, bytes | None]:
     return payload, None
 
 
-def _footer_start(parquet: bytes) -> int:
+def footer_start(parquet: bytes) -> int:
+    """Return where a Parquet file says that its footer begins."""
     return len(parquet) - 8 - int.from_bytes(parquet[-8:-4], "little")
 
 

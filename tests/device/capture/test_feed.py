@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from making import SENSOR, mean_model, write_config, write_csv
+from making import SENSOR, columns_of, mean_model, write_config, write_csv
 from mixres_device import predict
 from mixres_device.capture import file_memory
 from mixres_device.capture import intervals as intervals_module
@@ -62,8 +62,8 @@ def replay(tmp_path):
         spool.tend(seal_all=True)
         rows = []
         for batch in spool.batches():
-            file = pq.ParquetFile(io.BytesIO(spool.payload(batch)))
-            rows += [json.loads(file.metadata.metadata[b"mixres"]) | row for row in file.read().to_pylist()]
+            header = json.loads(pq.read_metadata(io.BytesIO(payload := spool.payload(batch))).metadata[b"mixres"])
+            rows += [header | row for row in columns_of(payload).to_pylist()]
             spool.remove(batch, "stored")
         spool.close()
         return rows

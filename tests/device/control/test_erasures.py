@@ -7,10 +7,9 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
-import pyarrow.parquet as pq
 import pytest
 
-from making import SENSOR, summaries, write_config
+from making import SENSOR, columns_of, summaries, write_config
 from mixres_device.config import load_config
 from mixres_device.control.controller import Controller
 from mixres_device.spool.spool import Lane, Spool
@@ -55,7 +54,7 @@ def fill(folder):
 
 def recordings_in(folder):
     """How many rows of each recording all the files of a device have."""
-    tables = [pq.read_table(path) for path in folder.rglob("*.parquet")]
+    tables = [columns_of(path.read_bytes()) for path in folder.rglob("*.parquet")]
     tables += [read_journal(path).rows for path in folder.rglob("*.journal")]
     return Counter(each for table in tables for each in table["recording"].to_pylist())
 

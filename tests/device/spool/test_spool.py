@@ -1,5 +1,4 @@
 import errno
-import io
 import os
 import shutil
 from pathlib import Path
@@ -7,7 +6,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
-from making import SENSOR, summaries
+from making import SENSOR, columns_of, summaries
 from mixres_device.spool.spool import Lane, Spool
 from mixres_shared.annotation import Annotation
 from mixres_shared.errors import MixresError
@@ -27,7 +26,7 @@ def open_spool(folder, max_bytes=10**8, delay=300):
 def indices(spool):
     """Of the windows in the sealed batches."""
     payloads = filter(None, map(spool.payload, spool.batches()))
-    return [start // 128 for each in payloads for start in pq.read_table(io.BytesIO(each))["start"].to_pylist()]
+    return [start // 128 for each in payloads for start in columns_of(each)["start"].to_pylist()]
 
 
 @pytest.fixture
