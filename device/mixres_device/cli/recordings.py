@@ -82,6 +82,7 @@ def inspect(
     if resolution and not windows:
         raise MixresError(f"{file} has no window without a gap in it. Try a shorter --window.")
     chosen = chosen or (_one_of_each_method(stream) if plot and windows else [])
+    chosen = [_fitted(each, windows, stream) if each.lacks_codebook else each for each in chosen]
     raw_bytes = 2 * len(stream.channels) * sum(each.origin.length for each in windows)
     tried = {each: _try(each, windows, stream) for each in chosen}
     if plot:
@@ -118,6 +119,11 @@ def _one_of_each_method(stream: Stream) -> list[Resolution]:
             resolution.shape(stream)
             suited.append(resolution)
     return suited
+
+
+def _fitted(resolution: Resolution, windows: list[Window], stream: Stream) -> Resolution:
+    resolution.shape(stream)  # raises if it does not suit the stream
+    return resolution.fitted_to(np.stack([resolution.method.reduce(each.samples, stream) for each in windows]))
 
 
 def _try(resolution: Resolution, windows: list[Window], stream: Stream) -> _Tried:

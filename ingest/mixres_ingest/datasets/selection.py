@@ -92,6 +92,8 @@ class Selection:
 
 def _matching(text: str, known: Collection[str]) -> list[str]:
     wanted = parse_resolution(text)
+    if wanted.lacks_codebook:
+        return [each for each in known if f"{each}/".startswith(f"{wanted}/")] or [str(wanted)]
     if "@" in text or text == "full":
         return [str(wanted)]
     return [each for each in known if parse_resolution(each).method == wanted.method] or [str(wanted.method)]

@@ -6,10 +6,14 @@ Settings lie in layers. A device's own outrank the fleet's, and within each, a s
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from pydantic import ValidationError
 
+from mixres_ingest.datasets.codebooks import fitted_to
+from mixres_ingest.datasets.dataset import Dataset
+from mixres_ingest.datasets.selection import Selection
 from mixres_ingest.fleet.ledger import Ledger, Publisher, Row, Setting, Signer, unsigned_row
 from mixres_shared.amounts import about_bytes, parse_budget, parse_seconds, parse_share, spell_seconds
 from mixres_shared.errors import MixresError, explain
@@ -70,6 +74,7 @@ def set_policy(
         raise MixresError(f"Name something to set: {', '.join(KEYS)}.")
     for setting in settings:
         _check(setting, publisher)
+    settings = [_with_codebook(each, publisher) for each in settings]
 
     def make_rows(signer: Signer, first_number: int) -> list[Row]:
         layers = _layers([*publisher.ledger.settings, *settings])
@@ -163,6 +168,26 @@ def _check(setting: Setting, publisher: Publisher) -> None:
                     problems.append(error)
             if forms and len(problems) == len(forms):
                 raise problems[0]
+
+
+def _with_codebook(setting: Setting, publisher: Publisher) -> Setting:
+    """Fit a codebook for a setting whose resolution lacks one, if the store has enough windows of its stream."""
+    if not (resolution := parse_resolution(setting.changes.get("resolution") or "full")).lacks_codebook:
+        return setting
+    stored = {each.name for each in publisher.store.definitions().values()}
+    names = [setting.stream] if setting.stream else list(publisher.devices.streams(setting.devices) or stored)
+    if len(names) > 1:
+        raise MixresError(f"A codebook is fitted to one stream. Name it with --stream: {', '.join(sorted(names))}.")
+    fitted = None
+    with suppress(MixresError):  # the stream has no windows, or none of a form that suits the resolution
+        fitted = fitted_to(Dataset(publisher.store, next(iter(names), None), None, Selection()), resolution)
+    if fitted is None:
+        _log.warning(
+            "The store has too few windows to fit a codebook for %s, so devices go without one. "
+            "Run this again once they have sent for some minutes.",
+            resolution,
+        )
+    return setting.model_copy(update={"changes": setting.changes | {"resolution": str(fitted or resolution)}})
 
 
 def _layers(settings: Sequence[Setting]) -> _Layers:

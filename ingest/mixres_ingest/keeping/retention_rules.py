@@ -40,6 +40,8 @@ class Rule(BaseModel, frozen=True):
         """Return whether the rule is about a resolution, or about all that another rule's `resolution` stands for."""
         if self.resolution == SUMMARIES:
             return resolution != "full"
+        if resolution.startswith(f"{self.resolution}/"):  # `fit` without a codebook stands for it with any
+            return True
         return self.resolution == resolution or "full" != self.resolution == resolution.partition("@")[0]
 
 

@@ -17,7 +17,7 @@ def test_inspect_plots_each_resolution_with_its_bytes(tmp_path, name):
     write_csv(tmp_path / "motion.csv", noise[:, :2000])
     Image.fromarray((noise.reshape(120, 200, 3) * 255).astype(np.uint8)).save(tmp_path / "picture.png")
     found = run_json("device", "inspect", name, "--rate", 50, "--plot", "out.png", cwd=tmp_path)
-    methods = {re.split("[:@]", text)[0]: size for text, size in found["bytes"].items()}
+    methods = {re.split("[:@]", text)[0]: size for text, size in reversed(found["bytes"].items())}
     assert methods.keys() >= {"raw", "full", "wavelet", "pool", "lowpass"}
     assert methods["wavelet"] < methods["full"] / 3
     assert np.asarray(Image.open(tmp_path / "out.png")).std() > 10
@@ -31,6 +31,12 @@ def test_inspect_gives_the_error_of_the_worst_channel(tmp_path):
     assert [each["unit"] for each in errors.values()] == ["%", "%", "%", "dB"]
     exact, limited, filtered, _ = (each["error"] for each in errors.values())
     assert (exact, 5 < limited <= 10, filtered) == (0, True, pytest.approx(100, abs=1))
+
+
+def test_inspect_fits_a_codebook_to_the_file(tmp_path):
+    write_csv(tmp_path / "a.csv", np.random.default_rng(0).normal(size=(3, 1280)) * [[1], [2], [4]])
+    found = run_json("device", "inspect", "a.csv", "--rate", 50, "--resolution", "full@fit2", cwd=tmp_path)
+    assert list(found["errors"]) == ["full@fit2/1nancne"]
 
 
 def test_predict_classifies_each_window_by_channel_name(tmp_path):

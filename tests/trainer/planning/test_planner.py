@@ -83,8 +83,8 @@ def test_the_search_finds_the_best_method_size_and_quantiser_within_a_budget():
 
 
 def test_the_search_keeps_the_default_method_when_no_other_leads_beyond_its_interval():
-    assert "@dct" not in str(Known(0.2).search(allowed=300).resolution)
-    assert "@dct" in str(Known(5).search(allowed=300).resolution)
+    assert "@fit" not in str(Known(0.2).search(allowed=600).resolution)
+    assert "@fit" in str(Known(5).search(allowed=600).resolution)
 
 
 def test_the_search_finds_few_bytes_for_a_tolerated_loss_and_takes_more_when_unsure():
@@ -124,6 +124,13 @@ def test_a_plan_takes_the_resolution_that_keeps_the_labels_apart():
     assert coarse.bytes_per_day < fine.bytes_per_day < whole.bytes_per_day
     assert fine.points_lost < 1 < coarse.points_lost - coarse.points_lost_margin
     assert "recommended" in "".join(ElementTree.parse(found.plot).getroot().itertext())
+
+
+def test_a_plan_fits_a_codebook_that_spends_its_bits_where_the_labels_differ():
+    found = plan(quick_tones(), budget="50MB/day", resolutions=["full@fit2"], steps=40)
+    (fitted,) = {each.resolution for each in found.candidates} - {"full", "full@fit2/0"}
+    (weights,) = parse_resolution(fitted).quantiser.codebook.weights
+    assert max(weights[4:6]) < min(weights[0], weights[-1])  # the tones are coefficients 10 and 20 of 64
 
 
 def test_test_windows_take_no_part_and_the_same_seed_gives_the_same_plan():

@@ -13,15 +13,20 @@ from mixres_ingest import Fleet, Selection
 from mixres_shared.amounts import about_bytes, parse_budget, parse_seconds, parse_share
 from mixres_shared.disk import write_atomically
 from mixres_shared.errors import MixresError, explain
+from mixres_shared.signal.quantisers.fitted import Codebook
+from mixres_shared.signal.resolution import Resolution, parse_resolution
+from mixres_shared.stream import Stream
 from mixres_shared.wire.batch import BATCH_DELAY_SECONDS
 from mixres_shared.wire.documents import Budget, Policy
 from mixres_shared.wire.rules import Schedule
 from mixres_trainer.planning.caveats import caveats, is_guessing, why_inconclusive
 from mixres_trainer.planning.plan import Candidate, Plan, plot, policy_file
-from mixres_trainer.planning.search import Option, PlanSimulation, Search, as_options, families
+from mixres_trainer.planning.search import Family, Option, PlanSimulation, Search, as_options, families
 from mixres_trainer.runs.origin import Data, check_seed, parse_resolutions, wanted_task
 from mixres_trainer.runs.run import free_file
 from mixres_trainer.training.defaults import suited
+from mixres_trainer.training.recipe import Recipe
+from mixres_trainer.trials.codebooks import fitted_methods
 from mixres_trainer.trials.planning_data import PlanningData
 from mixres_trainer.trials.sample import Sample
 from mixres_trainer.trials.traffic import DAY, Traffic
@@ -125,9 +130,7 @@ def plan(
     available = PlanningData.open(data, stream, version, selection, test, wanted_task(data, target, task, classes))
     stored = available.windows
     recipe = suited(recipe, stored, available.full, is_trial=True)
-    given, known = parse_resolutions(resolutions, stored.stream), families(stored.stream)
-    if recipe.view:  # the model for a rate reads the waveform, which bands cannot give
-        known = [each for each in known if recipe.view in each[0][0].method.views(stored.stream)]
+    given, known = parse_resolutions(resolutions, stored.stream), _families(stored.stream, recipe)
     sample = Sample.of(stored, available.thinned(available.full, _MOST_WINDOWS, seed))
     current = CurrentPolicy.of(data, stored.stream.name)
     offered = as_options(given or [each for family in known for ladder in family for each in ladder], asked.full_share)
@@ -139,6 +142,11 @@ def plan(
 
     simulation, allowed = PlanSimulation(sample, recipe, seed), _USED_SHARE * traffic.allowed
     search = Search(simulation, cost, allowed, within, asked.full_share)
+    if unfitted := [each for each in given if each.lacks_codebook]:
+        plain = {each: parse_resolution(f"{each}/{Codebook()}") for each in unfitted}
+        given = [*(plain.get(each, each) for each in given), *map(simulation.teacher().fitted, unfitted)]
+    elif not given and (methods := fitted_methods(stored.stream)):
+        known = _families(stored.stream, recipe, list(simulation.teacher().rank(methods)))
     chosen = search.run(known, given)
     if is_guessing(simulation):  # a model that learns nothing loses nothing at any resolution, however coarse
         chosen = search.most_expensive()
@@ -185,6 +193,11 @@ def plan(
     write_atomically(found.plot, plot(found))
     write_atomically(path, policy_file(found, names_stream=names_stream, sets_delay=bool(budget or batch_delay)))
     return found
+
+
+def _families(stream: Stream, recipe: Recipe, ranked: Sequence[Resolution] = ()) -> list[Family]:
+    """Return the families that can feed the recipe's model. That for a rate reads the waveform, which bands lack."""
+    return [each for each in families(stream, ranked) if recipe.view in (None, *each[0][0].method.views(stream))]
 
 
 def _as_policy(budget: str | None, full_share: str | float | None, batch_delay: str | float | None) -> Policy:

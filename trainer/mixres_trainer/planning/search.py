@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from mixres_shared.signal.methods.lowpass import Lowpass
 from mixres_shared.signal.methods.method import Method
 from mixres_shared.signal.methods.pool import Pool
 from mixres_shared.signal.methods.wavelet import Wavelet
-from mixres_shared.signal.quantisers.cosine import Cosine
+from mixres_shared.signal.quantisers.fitted import Codebook, Fitted
 from mixres_shared.signal.quantisers.quantiser import Quantiser
 from mixres_shared.signal.quantisers.uniform import Bits, Step
 from mixres_shared.signal.resolution import FULL, Resolution, default_resolution
@@ -22,6 +23,7 @@ from mixres_shared.stream import Stream
 from mixres_trainer.evaluation.confidence import Estimate, estimate
 from mixres_trainer.tasks import kind_of, new_task
 from mixres_trainer.training.recipe import Recipe
+from mixres_trainer.trials.codebooks import STEPS, Teacher, at_step, fitted_methods
 from mixres_trainer.trials.planning_data import FOLDS, cross_folds
 from mixres_trainer.trials.sample import Sample
 from mixres_trainer.trials.trial import Trial, Trials, verdicts
@@ -32,7 +34,9 @@ _GRID_SIDES = (32, 24, 16, 12, 8, 6, 4)
 _MOST_SIZES = 6
 _FEWEST_VALUES = 4
 _BITS = tuple(map(Bits, (3, 2, 4, 5)))
-_STEP_FACTORS = (2, 1.4, 1, 0.7, 0.45, 0.2)
+_FIRST_RUNGS, _NEAR_RUNGS = (5, 2, 0, -2, -4, -7), range(6, -9, -1)
+"""Counted from where a teacher has put a codebook's step: the steps that are always tried, and those that may be."""
+_PLAIN_STEPS = (16, 8, 4, 2.8, 2, 1.4, 1)
 _DECIBELS = tuple(map(Step, (5.0, 3.0, 8.0, 12.0)))
 _KEPT_FULL = 0.1
 """This share of a trial's windows stays at full resolution. It stands for those that the store already has."""
@@ -43,9 +47,9 @@ _FINALS = 3
 """The most rounds in which finalists are repeated, each with `_FINALISTS` options at most."""
 
 Ladder = list[Resolution]
-"""Resolutions that differ only in their size, or for the `dct` quantiser only in their step."""
+"""Resolutions that differ only in their size, or for the `fit` quantiser only in their step."""
 Family = list[Ladder]
-"""The ladders of one method, the usual one first: one for each quantiser, or for `dct` one for each size."""
+"""The ladders of one method, the usual one first: one for each quantiser. Those of `fit` are a family of their own."""
 
 
 class Option(NamedTuple):
@@ -64,8 +68,11 @@ def as_options(resolutions: Iterable[Resolution], full_share: float | None) -> l
     return [ALL_FULL if each == FULL else Option(each, full_share or 0.0) for each in resolutions]
 
 
-def families(stream: Stream) -> list[Family]:
-    """Return the resolutions that are worth trying on a stream. The family of its default method comes first."""
+def families(stream: Stream, ranked: Sequence[Resolution] = ()) -> list[Family]:
+    """Return the resolutions that are worth trying on a stream, the usual family first.
+
+    For a signal, that is the family of the default resolution and of `fit`, with the codebooks that a teacher `ranked`.
+    """
     deepest = int(math.log2(max(1, min(stream.shape) / _FEWEST_VALUES)))
     levels = range(deepest, 0, -max(1, math.ceil(deepest / _MOST_SIZES)))
     rate, statistic = stream.rate_hz or max(stream.shape), "rms" if stream.kind == "audio" else "mean"
@@ -78,13 +85,21 @@ def families(stream: Stream) -> list[Family]:
         grids = (Bands.up_to(side, side, stream) for side in _GRID_SIDES)
         smaller = (each for each in grids if 2 * each.bands * each.frames <= stream.shape[0])
         found.insert(0 if stream.kind == "audio" else len(found), _family(smaller, _DECIBELS))
-    usual = default_resolution(stream)
-    if isinstance(usual.quantiser, Cosine) and math.prod(usual.shape(stream)) < stream.shape[0]:
-        steps = [Cosine(round(usual.quantiser.deviations * factor, 2)) for factor in _STEP_FACTORS]
-        methods = (usual.method, usual.method.halved())
-        found.insert(0, [[Resolution(method, step) for step in steps] for method in methods])
+    if methods := fitted_methods(stream):
+        ladders = [_around(each, _FIRST_RUNGS) for each in ranked[:1]] + [
+            _around(each, _NEAR_RUNGS) for each in ranked[:2]
+        ]
+        ladders += [[Resolution(each, Fitted(step, Codebook())) for step in _PLAIN_STEPS] for each in methods[-1:]]
+        found.insert(0, [*ladders, [default_resolution(stream)]])
     # A window may be too short for all of those, and then only its precision can go.
     return [each for each in found if each[0]] or [_family([FULL.method], _BITS)]
+
+
+def _around(resolution: Resolution, rungs: Iterable[int]) -> Ladder:
+    """Return a fitted resolution at the steps that lie so many rungs above its own."""
+    assert isinstance(resolution.quantiser, Fitted)
+    places = (STEPS.index(resolution.quantiser.deviations) + each for each in rungs)
+    return [at_step(resolution, STEPS[place]) for place in places if 0 <= place < len(STEPS)]
 
 
 def _family(methods: Iterable[Method], quantisers: Sequence[Quantiser]) -> Family:
@@ -120,6 +135,12 @@ class PlanSimulation:
             for fold, split in enumerate(self.folds.splits):
                 found[:, split.test] = results[number * FOLDS + fold]
             self.tried[option].append(found)
+
+    def teacher(self) -> Teacher:
+        """Train one fold at full resolution, and return its model as a teacher of codebooks."""
+        trial = self._trial(ALL_FULL, 0, 0)
+        (job,) = self._trials.run([trial], attrgetter("job"), "Fitting codebooks")
+        return Teacher(job, self._trials.sample, trial.train[FULL], trial.test)
 
     def score(self, option: Option) -> float:
         """Return the mean probability of the true label, which on few windows ranks more steadily than accuracy."""
