@@ -19,12 +19,13 @@ from typer.testing import CliRunner
 import mixres_device
 from benchmarks.faulty_link import FaultyLink
 from making import SENSOR, mean_model, write_config, write_csv
-from mixres_ingest import MixresError, serve
+from mixres_ingest import Fleet, MixresError, Selection, export_batches, import_batches, serve
 from mixres_ingest.cli import app as ingest
 from mixres_ingest.fleet.trust.keys import ensure_identity
 from mixres_shared import synthetic
 from mixres_trainer import deploy, fit
 from mixres_trainer.cli import app as trainer
+from mixres_trainer.runs.origin import open_windows
 from running import ROOT, browse, in_background, started, wait_for
 
 MARKUP = "<script>document.title='run'</script><b>&"
@@ -210,7 +211,7 @@ def test_policies_steer_a_running_device_and_requests_bring_detail_or_say_that_i
 
     dataset = fleet.dataset()
     after = [each for each in dataset.windows if each.device == "pi"]
-    assert {each.resolution for each in dataset.windows if each.device == "shy"} == {"wavelet:db2/2@dct3.2"}
+    assert {each.resolution for each in dataset.windows if each.device == "shy"} == {"wavelet:db2/2@bits3"}
     assert len({each.start for each in after}) == len(after)
     assert sum(each.resolution != "full" for each in after) == reply["gone"]
     signal_ = np.hstack(
@@ -234,7 +235,7 @@ def test_the_whole_loop_works_with_no_full_resolution_window_and_predictions_go_
     assert (
         {each["resolution"] for each in stored}
         == {each.resolution for each in fleet.dataset().windows}
-        == {"wavelet:db2/2@dct3.2"}
+        == {"full@prd20"}
     )
     assert np.mean([each["prediction"] == each["label"] for each in stored]) > 0.7
 
@@ -258,7 +259,7 @@ def get(address, **headers):
 def test_the_page_shows_the_fleet_in_chromium_keeps_text_as_text_and_forgets_the_erased(operator, tmp_path):
     fleet = operator.fleet
     fleet.release(mean_model(SENSOR, labels=(MARKUP, MARKUP + "!")))
-    fleet.set_policy(full_share=1)
+    fleet.set_policy(full_share=1, resolution="wavelet:db2/2@dct3.2")
     config = operator.config("pi", source={"type": "synthetic", "seconds": 25.6}, device={"subject": MARKUP})
     mixres_device.run(config)
     operator.wait_until_heard(1)
@@ -294,3 +295,31 @@ def test_a_policy_sets_a_trigger_and_the_store_accounts_for_every_window(operato
     assert len(fleet.predictions()) == fleet.status()["devices"][0]["predictions"] == 60
     wait_for(lambda: operator.devices()["pi"]["counts"].get("skipped") == found["skipped"])
     assert fleet.policies()[0]["trigger"] == "label=high before=0s after=0s rest=20%"
+
+    weights = fleet.dataset().weights()
+    assert sorted(weights) == [1] * 6 + [5] * found["sampled"]
+    export_batches(fleet, config.parent / "handover")
+    import_batches(partner := Fleet(config.parent / "partner"), config.parent / "handover")
+    export_batches(fleet, config.parent / "again")
+    assert import_batches(partner, config.parent / "again").annotations == 0
+    assert partner.dataset().weights().tolist() == weights.tolist()
+    assert open_windows(partner, None, None, None).weights.tolist() == weights.tolist()
+
+
+def test_a_policy_fits_a_codebook_to_a_streams_first_minutes_and_devices_follow_it(operator, caplog):
+    fleet, noise = operator.fleet, np.random.default_rng(0).normal(size=(3, 40 * 128)) * [[1], [2], [4]]
+    fleet.set_policy(resolution="full@fit1")
+    assert "too few windows to fit a codebook" in caplog.text
+    config = operator.config("pi", source={"type": "recordings", "path": "data", "rate_hz": 50})
+    write_csv(config.parent / "data" / "a.csv", noise[:, : 20 * 128])
+    mixres_device.run(config)
+
+    operator.command(ingest, "policy", "--resolution", "full@fit1")
+    fitted = fleet.policies()[0]["resolution"]
+    assert fitted == "full@fit1/1nancne"
+    mixres_device.run(config)
+    write_csv(config.parent / "data" / "b.csv", noise[:, 20 * 128 :])
+    mixres_device.run(config)
+    dataset = fleet.dataset(selection=Selection(resolutions=[fitted]))
+    restored = np.hstack([values for _, values in sorted(dataset.values())])
+    assert ((restored - noise[:, 20 * 128 :]).std(axis=1) < 0.35 * noise.std(axis=1)).all()

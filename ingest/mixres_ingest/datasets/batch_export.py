@@ -19,18 +19,21 @@ import pyarrow.compute as pc
 from mixres_ingest.datasets.catalogue import Catalogue
 from mixres_ingest.datasets.dataset import Dataset
 from mixres_ingest.datasets.selection import Selection
+from mixres_ingest.datasets.targets import find_sampled
 from mixres_ingest.keeping.exports import note_export
 from mixres_ingest.store.annotator import run_starts
 from mixres_ingest.store.migration import open_store
 from mixres_ingest.store.snapshot import Snapshot
 from mixres_ingest.store.storage import FleetLocation
 from mixres_ingest.store.store import IMPORTED, Store, conform, count_marks, quantised_rows
+from mixres_shared.annotation import TRIGGER
 from mixres_shared.disk import PARTIAL_SUFFIX, sync, write_atomically
 from mixres_shared.errors import MixresError
 from mixres_shared.signal.coarsening import Route, coarsen, find_route
 from mixres_shared.signal.methods.method import Full
+from mixres_shared.signal.quantisers.cosine import CosineQuantiser
 from mixres_shared.signal.quantisers.quantiser import Quantised
-from mixres_shared.signal.resolution import FULL, Resolution, Summary, default_resolution, parse_resolution
+from mixres_shared.signal.resolution import FULL, Resolution, Summary, discreet_resolution, parse_resolution
 from mixres_shared.stream import Origin
 from mixres_shared.wire.batch import MAX_BATCH_ROWS, SCHEMAS, BatchHeader, TableName, encode_batch, summary_rows
 
@@ -202,7 +205,7 @@ class _Exporter:
         stored = Catalogue(snapshot).choose(stream)
         self.result = BatchExport(str(snapshot.version))
         self._snapshot, self._folder, self._stream, self._ids = snapshot, folder, stored.stream, stored.definitions
-        self._ceiling, self._limit = ceiling, ceiling or default_resolution(stored.stream)
+        self._ceiling, self._limit = ceiling, ceiling or discreet_resolution(stored.stream)
         self._store_id, self._epoch, self._number = store_id(snapshot.store), secrets.token_hex(8), 0
         self._editions: defaultdict[str, dict[int, int]] = defaultdict(dict)
         """The edition of each device's recordings that have been corrected."""
@@ -221,6 +224,7 @@ class _Exporter:
         dense = Counter[str]()
         for device in sql.column("SELECT DISTINCT device FROM picked WHERE route IS NOT NULL ORDER BY ALL"):
             dense += self._write_annotations(device)
+        self._write_weights()
         for target, count in sorted(dense.items()):
             self.result.left_out.append(
                 f"Left out {count:,} numbers of '{target}', which are closer together than the summaries' own values."
@@ -228,7 +232,13 @@ class _Exporter:
 
     def _route(self, resolution: Resolution) -> Route | None:
         if self._ceiling is None:
-            if resolution.shape(self._stream) != self._stream.shape:
+            own, most = resolution.quantiser, self._limit.quantiser
+            are_alike = resolution.method == self._limit.method and all(
+                isinstance(each, CosineQuantiser) for each in (own, most)
+            )
+            if resolution.shape(self._stream) != self._stream.shape or (
+                are_alike and own.precision() <= most.precision()
+            ):
                 return Route.KEEP
             if self._limit == FULL:
                 return None
@@ -319,7 +329,8 @@ class _Exporter:
             ids=self._ids,
             period_us=1e6 / (self._stream.rate_hz or 1e6),
         )
-        is_dense = rows["is_dense"].to_numpy().astype(bool) & (not isinstance(self._limit.method, Full))
+        allows_samples = self._limit == FULL or (self._ceiling is not None and isinstance(self._ceiling.method, Full))
+        is_dense = rows["is_dense"].to_numpy().astype(bool) & (not allows_samples)
         dense = Counter(rows.filter(is_dense).filter(pc.field("value").is_valid())["target"].to_pylist())
         rows = rows.filter(~is_dense)
         self.result.annotations -= count_marks(rows)
@@ -334,6 +345,22 @@ class _Exporter:
             for first, end in pairwise([*firsts.tolist(), len(own)]):
                 self._write_batch("annotations", _Lane(device, self._ids[0], edition), own[first:end])
         return dense
+
+    def _write_weights(self) -> None:
+        """Write the marks of the windows that went in a trigger's random share, so that training stays unbiased."""
+        if not len(drawn := find_sampled(self._snapshot, self._ids)):
+            return
+        query = """
+            SELECT device, recording, start, length, time, nullif(subject, device) AS subject, weight AS value,
+                $target AS target, 'model' AS source
+            FROM picked JOIN drawn USING (device, recording, start, length) WHERE route IS NOT NULL ORDER BY ALL
+        """
+        marks = self._snapshot.sql.read(query, drawn=drawn, target=TRIGGER)
+        for device in marks["device"].unique().to_pylist():
+            own = conform(marks.filter(pc.field("device") == device), SCHEMAS["annotations"])
+            for first in range(0, len(own), _ANNOTATION_ROWS):
+                self._write_batch("annotations", _Lane(device, self._ids[0], 0), own.slice(first, _ANNOTATION_ROWS))
+        self.result.annotations += len(marks)
 
     def _write_batch(self, table: TableName, lane: _Lane, rows: pa.Table) -> None:
         header = BatchHeader(

@@ -23,6 +23,7 @@ import pyarrow.compute as pc
 from pydantic import BaseModel
 
 from mixres_ingest.datasets.batch_export import store_id
+from mixres_ingest.datasets.targets import find_sampled
 from mixres_ingest.keeping.erasure import finish_erasures
 from mixres_ingest.receive.intake import Intake, erased_rows
 from mixres_ingest.receive.validation import check_rows, open_batch, read_rows
@@ -34,6 +35,7 @@ from mixres_ingest.store.storage import FleetLocation
 from mixres_ingest.store.store import IMPORTED, conform, count_marks
 from mixres_ingest.store.table import Where, patiently
 from mixres_ingest.store.upkeep import Upkeep
+from mixres_shared.annotation import TRIGGER
 from mixres_shared.disk import locked
 from mixres_shared.errors import MixresError
 from mixres_shared.names import check_name
@@ -343,6 +345,11 @@ class _Importer:
         """Return the annotations that differ from the latest that the store has over their span."""
         header, recordings = batch.header, batch.rows["recording"].unique().to_pylist()
         where: Where = {"device": [batch.device], "stream": [header.stream.name], "edition": [header.edition]}
+        if batch.rows["target"].unique().to_pylist() == [TRIGGER]:
+            ids = [key for key, each in self._store.definitions().items() if each.form == header.stream.form]
+            drawn = find_sampled(self._snapshot, ids).filter(pc.field("device") == batch.device)
+            query = "SELECT place FROM given ANTI JOIN drawn USING (recording, start, length) ORDER BY place"
+            return batch.rows.take(self._snapshot.sql.read(query, given=_numbered(batch.rows), drawn=drawn)["place"])
         places = self._snapshot.sql.column(
             """
             SELECT place FROM given ANTI JOIN (

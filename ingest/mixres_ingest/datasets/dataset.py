@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from mixres_ingest.datasets.catalogue import Catalogue
 from mixres_ingest.datasets.selection import Selection
-from mixres_ingest.datasets.targets import find_marked, find_spans, find_targets
+from mixres_ingest.datasets.targets import find_marked, find_sampled, find_spans, find_targets
 from mixres_ingest.keeping.retention import expired_resolutions
 from mixres_ingest.store.snapshot import Snapshot, take_snapshot
 from mixres_ingest.store.store import IMPORTED, Store, quantised_rows
@@ -172,6 +172,21 @@ class Dataset:
             places = self.with_snapshot(lambda own: own.sql.read(query, given=given, marked=marked, imported=IMPORTED))
             found[places["place"].to_numpy()] = True
         return found
+
+    def weights(self) -> Samples:
+        """Return how many windows each one stands for. That is more than 1 if it went in a trigger's random share."""
+
+        def read(snapshot: Snapshot) -> Samples:
+            found = np.ones(len(self))
+            if len(drawn := find_sampled(snapshot, self._definitions)):
+                given = self._rows.select(["device", "recording", "start", "length"])
+                given = given.append_column("place", pa.array(np.arange(len(self))))
+                query = "SELECT place, weight FROM given JOIN drawn USING (device, recording, start, length)"
+                pairs = snapshot.sql.read(query, given=given, drawn=drawn)
+                found[pairs["place"].to_numpy()] = pairs["weight"].to_numpy()
+            return found
+
+        return self.with_snapshot(read)
 
     def sample(self, most: int, target: str = LABEL) -> "Dataset":
         """Return this dataset if it has at most `most` windows, and otherwise about that many of them.

@@ -9,12 +9,17 @@ import pyarrow.compute as pc
 from mixres_ingest.store.annotator import shares
 from mixres_ingest.store.snapshot import Snapshot
 from mixres_ingest.store.table import Where
+from mixres_shared.annotation import TRIGGER
 
 SPANS = pa.schema(
     {"index": pa.int64(), "label": pa.string(), "tags": pa.list_(pa.string())}
     | dict.fromkeys(("value", "covered", "inside"), pa.float64())
 )
 _MARKED = pa.schema({"device": pa.string(), "recording": pa.int64()})
+_SAMPLED = pa.schema(
+    {"device": pa.string(), "recording": pa.int64(), "start": pa.int64()}
+    | {"length": pa.int64(), "value": pa.float64()}
+)
 _GROUP_WINDOWS = 100_000
 _WHOSE = ["definition", "device", "subject", "recording", "target", "edition"]
 
@@ -77,6 +82,21 @@ def find_spans(snapshot: Snapshot, definitions: list[str], target: str, windows:
                 yield found.set_column(0, "index", pc.add(found["index"], first))
 
     return pa.concat_tables([SPANS.empty_table(), *pieces()])
+
+
+def find_sampled(snapshot: Snapshot, definitions: list[str]) -> pa.Table:
+    """Return the windows that went in a trigger's random share, each with its `weight`.
+
+    A window is known by its `device`, `recording`, `start` and `length`, since one that has grown is judged again.
+    """
+    where: Where = {"source": ["model"], "target": [TRIGGER], "definition": definitions}
+    pieces = snapshot.store.annotations.scan(_SAMPLED.names, where, version=snapshot.version.annotations)
+    marks = pa.concat_tables(
+        [_SAMPLED.empty_table(), *(each.filter(pc.field("value") > 0).cast(_SAMPLED) for each in pieces)]
+    )
+    return snapshot.sql.read(
+        "SELECT device, recording, start, length, max(value) AS weight FROM drawn GROUP BY ALL", drawn=marks
+    )
 
 
 def _editions(snapshot: Snapshot, where: Where) -> pa.Table | None:

@@ -93,6 +93,8 @@ def choose_target(dataset: Dataset, target: str | None) -> str:
 def annotated(dataset: Dataset, target: str, wanted: Wanted) -> Annotated:
     """Return a dataset's windows with the truth of a target. If its kind is inferred, say what it was taken for."""
     table, complete = dataset.table, dataset.fully_annotated(target)
+    if (weights := dataset.weights()).max() > 1:
+        table = table.append_column("weight", pa.array(weights))
     labels, kind = table["label"], wanted.kind
     is_plain = target == LABEL and 2 * labels.null_count <= len(table) and not complete.any()
     if kind is None and is_plain and not _are_numbers(labels.unique().drop_null().to_pylist()):

@@ -30,6 +30,7 @@ NO_SUBJECT = "(imported)"
 """The store gives this subject to imported recordings that name none, and this device to all imported ones."""
 MAX_WINDOWS = 1_000_000
 """Of a dataset with more windows than this, the trainer works on a sample, unless a recipe allows more."""
+_MOST_WEIGHT = 100
 START_FACTOR = 0x1E3779B97F4A7C15
 
 
@@ -147,6 +148,13 @@ class Windows:
     def numbers(self) -> Samples:
         """For a task of a number, each window's, or NaN."""
         return np.asarray(self.source.table["number"].to_numpy())
+
+    @cached_property
+    def weights(self) -> Integers:
+        """How many windows each one stands for, up to 100. That is 1 unless it went in a trigger's random share."""
+        if "weight" not in self.source.table.column_names:
+            return np.broadcast_to(np.int64(1), len(self))
+        return np.asarray(self.source.table["weight"].to_numpy().clip(1, _MOST_WEIGHT).round(), np.int64)
 
     @cached_property
     def unlabelled(self) -> Mask:

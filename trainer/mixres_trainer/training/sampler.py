@@ -63,10 +63,11 @@ class Sampler:
         self.steps_per_epoch = sum(math.ceil(count / recipe.batch_size) for count in self.counts.values())
         finest = next(iter(stored))
         self.low_ratio = 1 - self.counts[finest] / int(train.sum())
-        labels = np.bincount(self._labels[train], minlength=self._labels.max() + 1)
+        self._weights = windows.weights
+        labels = np.bincount(self._labels[train], self._weights[train], minlength=self._labels.max() + 1)
         repeats = ((labels.max() / labels.clip(1)) ** recipe.balance).clip(max=_MOST_CLASS_REPEATS)
         self._repeats = np.append(repeats.astype(int), 1)  # the last is for no label
-        drawn = {resolution: int(self._repeats[self._labels[rows]].sum()) for resolution, rows in stored.items()}
+        drawn = {resolution: int(self._times(rows).sum()) for resolution, rows in stored.items()}
         drawn[finest] = round(drawn[finest] * recipe.finest_repeats)
         self._finest_repeats = np.where(windows.at(finest)[train], recipe.finest_repeats, 1.0)
         high = drawn[finest] / sum(drawn.values())
@@ -123,8 +124,9 @@ class Sampler:
             yield {number: np.fromiter(orders[number], np.int64, count) for number, count in dealt if count}
 
     def repeats(self) -> tuple[Integers, NDArray[np.float64]]:
-        """Return the rows of the labelled windows, and how often an epoch draws each."""
-        return np.flatnonzero(self._train), self._repeats[self._labels[self._train]] * self._finest_repeats
+        """Return the rows of the labelled windows, once for each that they stand for, and how often each is drawn."""
+        weights, repeats = self._weights[self._train], self._repeats[self._labels[self._train]] * self._finest_repeats
+        return np.flatnonzero(self._train).repeat(weights), repeats.repeat(weights)
 
     def settling_draws(self, seed: int) -> list[list[Draw]]:
         """Return the draws on which a trained model's statistics are measured, in one list for each size it is fed."""
@@ -143,6 +145,10 @@ class Sampler:
                 break
         return list(map(np.flatnonzero, is_read))
 
+    def _times(self, rows: Integers) -> Integers:
+        """Return how often an epoch draws each window: for its class's rarity, and for those that it stands for."""
+        return np.asarray(self._repeats[self._labels[rows]] * self._weights[rows])
+
     def _shares(self, numbers: Sequence[int]) -> list[float]:
         return [self.pools[number].share for number in numbers]
 
@@ -151,8 +157,8 @@ class Sampler:
         return rows[self._group.rank :: self._group.size] if len(rows) >= 16 * self._group.size else rows
 
     def _epochs(self, pool: Pool, seed: list[int]) -> Iterator[int]:
-        """Yield a pool's indices forever, shuffled anew for each epoch. An epoch repeats a rare class's windows."""
-        indices = np.arange(len(pool.examples)).repeat(self._repeats[self._labels[pool.examples.rows]])
+        """Yield a pool's indices forever, shuffled anew for each epoch."""
+        indices = np.arange(len(pool.examples)).repeat(self._times(pool.examples.rows))
         rng = np.random.default_rng(seed)
         while True:
             yield from map(int, rng.permutation(indices))
