@@ -1,4 +1,4 @@
-"""The real recordings, and the two reference tasks on them."""
+"""The real recordings, and the tasks on them."""
 
 import os
 import tarfile
@@ -56,6 +56,42 @@ TASKS = {
     },
 }
 """`choices` has each choice of the subjects at full resolution, with the windows that validate it."""
+STUDIES = {
+    "words": {
+        "data": "words",
+        "reading": {"pattern": "{group}/{label}/{subject}_{take}.ogg", "window_seconds": 1},
+        "test": "group=8,9",
+        "choices": {"group=2": "group=0,1"},
+    },
+    "sounds": {
+        "data": "sounds",
+        "reading": {"pattern": "{label}/{fold}-{id}.flac", "window_seconds": 5},
+        "test": "fold=5",
+        "choices": {"fold=1": "fold=4"},
+    },
+    "wrist": {
+        "data": "wrist",
+        "reading": {"pattern": "sub_{subject}.csv", "rate_hz": 20, "window_seconds": 10},
+        "labels": "labels.csv",
+        "test": "subject=0,5,10,15,20,25,30,35,45,50",
+        "choices": {"subject=1,2,3,4": "subject=6,11,17,21,26,31,36,43,46,49"},
+    },
+    "ecg": {
+        "data": "ecg",
+        "reading": {"pattern": "{split}/{subject}.hea", "window_seconds": 5},
+        "task": ("beat", "tags", ["V=V+E", "S=A+a+J+S"]),
+        "test": "split=ds2",
+        "choices": {"subject=208,209": "subject=106,114,116,124,201,205,223"},
+    },
+    "pulse": {
+        "data": "pulse",
+        "reading": {"pattern": "{kind}/{subject}_{task}.csv", "rate_hz": 125, "window_seconds": 8, "hop_seconds": 2},
+        "labels": "bpm.csv",
+        "test": "subject=4,8,12,15,18",
+        "choices": {"subject=1,13": "subject=3,7,11,16,19"},
+    },
+} | TASKS
+"""The two quick `TASKS`, and five harder ones."""
 
 
 def import_task(fleet, name):

@@ -1,153 +1,201 @@
-"""`make bench-bytes`: test accuracy against bytes, for our resolutions and for the usual ways of sending.
+"""`make bench-bytes`: accuracy against bytes on seven tasks, for our resolutions and for the usual ways of sending.
 
-Finished results stay in build/bench-bytes, so a stopped run resumes. Remove that folder after changing the code.
+Settings are searched with short fits on validation data. Only the chosen one, the default and full resolution are then
+fitted in full and tested. Results stay in build/bench-bytes, so a stopped run resumes; remove that folder after
+changing the code. `ONLY=name` runs one task.
 """
 
+import argparse
 import json
-import sys
-from itertools import groupby
+import os
+from functools import partial
 
-from benchmarks.contest import ALONE, Contest, accuracy
+import numpy as np
+from scipy.optimize import isotonic_regression
+
+from benchmarks.contest import ALONE, WHOLE, Contest, points_lost, score
 from benchmarks.live_bytes import live_bytes
-from benchmarks.rivals import CODEC2
+from mixres_shared.signal.resolution import default_resolution, parse_resolution
 from mixres_shared.terminal import print_table
 from mixres_trainer.evaluation.plots import logarithmic, panels, styled, to_svg
-from mixres_trainer.papers.results import Cells
+from mixres_trainer.trials.codebooks import STEPS, at_step
+from mixres_trainer.trials.workers import run_in_parallel
+from recorded import STUDIES, TASKS
 from running import ROOT
 
 FOLDER = ROOT / "build" / "bench-bytes"
-SEEDS = {"speech": 1, "motion": 3}
-"""The seeds for each choice of full-resolution subjects. Speech has six such choices, and motion three."""
-AIMS = {"speech": 200, "motion": 50}
-"""The ratios of raw bytes to batch bytes that a resolution should reach."""
-CANDIDATES = {
-    "speech": ["bands:32x32@dct2", "bands:32x32@dct2.4", "bands:16x16@dct1.1", "bands:32x32@dct3"],
-    "motion": ["wavelet:db2/2@dct2.4", "wavelet:db2/2@dct3.2", "wavelet:db2/1@dct4.4"],
-}
-"""The resolutions from which the reported one is picked."""
-OTHERS = {
-    "speech": ["bands:32x32@dct1.2", "bands:32x32@dct5", "bands:16x16", "lowpass:1000"],
-    "motion": ["wavelet:db2/2@dct1.2", "wavelet:db2/2@dct5", "wavelet:db2/2", "pool:mean/8"],
-}
-"""Resolutions that are measured only for comparison."""
+TOLERANCE, CLEAR_LOSS = 1.0, 1.5
+RUNS = 3
+"""Each fit is made so many times by default, or once for each choice of full-resolution subjects if those are more."""
+REFERENCES = 3
+"""Every loss is taken from the fit at full resolution, so a search makes that with this many seeds for each run."""
+OURS = "mixres"
 
 
-def choose(contest):
-    """Rank the candidates on validation data: the most accurate that reaches the aim, then those that miss it."""
-    ways = CANDIDATES[contest.name]
-    found = contest.verdicts("validation", ["full", *ways])
-    show(contest, "validation", found, f"{contest.name}: on the validation windows")
-    chosen = max(ways, key=lambda way: (contest.ratio(way) >= AIMS[contest.name], accuracy(found[way].whole).mean))
-    dearer = [way for way in ways if contest.ratio(way) < min(AIMS[contest.name], contest.ratio(chosen))]
-    return [chosen, *sorted(dearer, key=contest.ratio, reverse=True)]
+def walk(ways, first, stride, loss):
+    """Try some of these ways, which go from the fewest bytes up, to find where the loss crosses the tolerance.
+
+    From the place `first` it takes strides until it has passed that point, and then bisects.
+    """
+    lossy, safe, place = -1, len(ways), first
+    while safe - lossy > 1:
+        lossy, safe = (lossy, place) if loss(ways[place]) <= TOLERANCE else (place, safe)
+        place = max(0, safe - stride) if lossy < 0 else min(len(ways) - 1, lossy + stride)
+        place = (lossy + safe) // 2 if lossy >= 0 and safe < len(ways) else place
 
 
-def show(contest, stage, found, title):
-    """Print the bytes and the accuracy of each way of sending."""
+def crossing(curve):
+    """Return the cheapest way of a curve that is within the tolerance, and the bytes at which the curve crosses it.
+
+    A curve maps ways to their bytes and loss. It is first made to fall, since a single fit is noisy. One that begins
+    within the tolerance crosses at its first way, and one that never gets there returns None twice.
+    """
+    ways = sorted(curve, key=curve.get)
+    sizes, losses = np.array([curve[way] for way in ways]).T
+    losses = isotonic_regression(losses, increasing=False).x
+    if (at := int((losses > TOLERANCE).sum())) == len(ways):
+        return None, None
+    if not at:
+        return ways[0], sizes[0]
+    return ways[at], float(np.exp(np.interp(TOLERANCE, losses[[at, at - 1]], np.log(sizes[[at, at - 1]] + 1e-9))))
+
+
+def search(contest, runs):
+    """Return the curve of each family of ways on the validation windows, ours first."""
+    curves = {}
+
+    def mean_score(way, runs):
+        return np.mean([score(contest.tallies("validation", way, run)) for run in runs])
+
+    def loss(family, way):
+        lost = reference - mean_score(way, range(runs))
+        curves.setdefault(family, {})[way] = (contest.bytes(way), lost)
+        return lost
+
+    reference = mean_score("full", [run + each * contest.choices for run in range(runs) for each in range(REFERENCES)])
+    best = parse_resolution(next(iter(contest.ranking())))
+    ladder = [str(at_step(best, step)) for step in reversed(STEPS)]
+    walk(ladder, ladder.index(str(best)), 3, partial(loss, OURS))
+    ours = contest.bytes(crossing(curves[OURS])[0] or "full")
+    least = np.inf
+    for family, settings in contest.rivals.items():
+        ways = [f"{family}, {setting}" for setting in settings]
+        if contest.bytes(ways[0]) < least:  # otherwise it cannot be the best rival
+            first = next((place for place, way in enumerate(ways) if contest.bytes(way) >= ours), len(ways) - 1)
+            walk(ways, first, 1, partial(loss, family))
+            least = min(least, crossing(curves[family])[1] or np.inf)
+    same, rivals = (f"{WHOLE}, {min(each / contest.bytes('full'), 0.5):.2g}" for each in (ours, least))
+    loss(WHOLE, ALONE if loss(WHOLE, same) <= TOLERANCE else rivals)
+    return curves
+
+
+def measure(name, runs):
+    """Run one task, and return what is reported of it."""
+    contest = Contest(name, FOLDER)
+    runs = runs or max(RUNS, contest.choices)
+    curves = search(contest, runs)
+    crossings = {family: crossing(curve)[1] for family, curve in curves.items()}
+    ours, sizes = crossings.pop(OURS) or contest.bytes("full"), crossings | {"lossless": contest.bytes("full")}
+    rival = min((family for family in sizes if sizes[family] is not None), key=sizes.get)
+    ways = {"full": "full", "chosen": crossing(curves[OURS])[0] or "full"}
+    ways["default"] = str(default_resolution(contest.sample.stream))
+    tested = {role: [contest.tallies("test", way, run) for run in range(runs)] for role, way in ways.items()}
+    return {
+        "curves": curves,
+        "ranking": contest.ranking(),
+        "ways": ways,
+        "ratios": {role: contest.bytes("raw") / contest.bytes(way) for role, way in ways.items()},
+        "scores": {role: abs(np.mean(list(map(score, each)))) for role, each in tested.items()},
+        "losses": {role: points_lost(tested["full"], tested[role]) for role in ("chosen", "default")},
+        "rival": rival,
+        "rival_factor": sizes[rival] / ours,
+        "raw": contest.bytes("raw"),
+    }
+
+
+def live_figures(name, resolution):
+    """Return the figures of one device that sends an hour of a task's signal live."""
+    live = Contest(name, FOLDER).keep("live", resolution, lambda: live_bytes(name, resolution))
+    return {
+        f"{name}_live_ratio": live["raw_bytes"] / live["wire_bytes"],
+        f"{name}_link_ratio": live["raw_bytes"] / live["captured"],
+        f"{name}_link_count_error": live["link_bytes"] / live["captured"] - 1,
+    }
+
+
+def show(results):
+    """Print each task's search, and then the tests."""
+    for name, found in results.items():
+        rows = [(way, f"{size:,.1f}") for way, size in found["ranking"].items()]
+        print_table(("resolution", "bytes a window"), rows, title=f"{name}: where the first model is disturbed alike")
+        points = sorted((size, way, lost) for curve in found["curves"].values() for way, (size, lost) in curve.items())
+        rows = [(way, f"{size:,.1f}", f"{lost:+.2f}") for size, way, lost in points]
+        print_table(("sent as", "bytes a window", "points lost"), rows, title=f"{name}: on the validation windows")
     rows = [
         (
+            name,
             way,
-            f"{contest.bytes(way)[1]:,.1f}",
-            "" if way == ALONE else f"{contest.ratio(way):.1f}",
-            *(accuracy(runs).spell(".2f") for runs in own),
-            contest.lead(stage, reading(contest, way, own), found["full"].whole).spell("+.2f"),
+            f"{found['ratios'][role]:,.1f}",
+            f"{found['scores'][role]:.2f}",
+            found["losses"][role].spell("+.2f") if role != "full" else "",
+            f"{found['rival_factor']:.2f}, {found['rival']}" if role == "chosen" else "",
         )
-        for way, own in sorted(found.items(), key=lambda item: -contest.bytes(item[0])[1])
+        for name, found in results.items()
+        for role, way in found["ways"].items()
     ]
-    print_table(("sent as", "bytes a window", "ratio", "accuracy", "tested as sent", "against full"), rows, title=title)
-
-
-def reading(contest, way, verdicts):
-    """Return the verdicts that count for a way: ours on whole windows, and a rival's better kind."""
-    return verdicts.best if way in contest.rivals else verdicts.whole
-
-
-def measure(contest, axes):
-    """Run one task, draw it on `axes`, and return its figures.
-
-    The resolution reported is the first ranked one whose loss on the test windows is within a point, or else `full`.
-    So `points_lost` cannot exceed 1.
-    """
-    name, ranked = contest.name, choose(contest)
-    chosen = ranked[0]
-    found = contest.verdicts("test", ["full", *ranked, ALONE, *contest.rivals, *CANDIDATES[name], *OTHERS[name]])
-    show(contest, "test", found, f"{name}: on the test windows")
-    draw(contest, axes, found, chosen)
-    losses = {way: contest.lead("test", found["full"].whole, found[way].whole) for way in found}
-    within = next((way for way in ranked if losses[way].mean <= 1), "full")
-    (without_full,) = contest.verdicts("no full", [chosen]).values()
-    raw, wire = (
-        contest.bytes(way)[0] + contest.bytes(held, "held")[0] for way, held in (("raw", "raw"), (within, "full"))
+    print_table(
+        ("task", "sent as", "ratio", "score", "points lost", "rival factor"), rows, title="On the test windows:"
     )
-    live = Cells(FOLDER / name, {"purpose": "live"}).keep(chosen, lambda: live_bytes(name, chosen))
-    figures = {
-        "resolution": within,
-        "ratio": contest.ratio(within),
-        "total_ratio": raw / wire,
-        **spread("accuracy", accuracy(found[within].whole), 0.01),
-        **spread("full_accuracy", accuracy(found["full"].whole), 0.01),
-        **spread("points_lost", losses[within]),
-        **spread("accuracy_without_full", accuracy(without_full.as_sent), 0.01),
-        "live_ratio": live["raw_bytes"] / live["wire_bytes"],
-        "link_ratio": live["raw_bytes"] / live["captured"],
-        "live_overhead": 1 - contest.content_bytes(chosen) * live["windows_sent"] / live["captured"],
-        "link_count_error": live["link_bytes"] / live["captured"] - 1,
-    }
-    if name == "speech":
-        assert contest.bytes(chosen)[0] <= contest.bytes(CODEC2)[0]
-        figures |= spread("lead", contest.lead("test", found[chosen].whole, found[CODEC2].best))
-        unseen = contest.verdicts("unseen", ["full", chosen, CODEC2, ALONE])
-        show(contest, "unseen", unseen, f"{name}: on each speaker in turn, who was left out of training")
-        figures |= spread("unseen_lead", contest.lead("unseen", unseen[chosen].whole, unseen[CODEC2].best))
-    return {f"{name}_{key}": value for key, value in figures.items()}
 
 
-def spread(key, found, scale=1):
-    """Return an estimate as two JSON keys: its mean, and the margin of its 95% interval."""
-    return {key: scale * found.mean, f"{key}_margin": scale * found.margin}
-
-
-def draw(contest, axes, found, chosen):
-    """Plot test accuracy against bytes a window for every way of sending."""
-    points = {way: accuracy(reading(contest, way, own)) for way, own in found.items()}
-    family = [way for way in points if way.partition("@dct")[0] == chosen.partition("@")[0] and "@dct" in way]
-    others = [way for way in points if way not in {*family, *contest.rivals, "full", ALONE}]
-    series = [("mixres, the default method", family, "C0o-"), ("mixres, other resolutions", others, "C0.")]
-    for number, (kind, ways) in enumerate(groupby(contest.rivals, lambda way: way.partition(",")[0])):
-        series.append((kind, list(ways), f"C{number + 1}{'sD^v'[number]}-"))
-    for label, ways, style in series:
-        ways.sort(key=contest.bytes)
-        sizes, own = [contest.bytes(way)[1] for way in ways], [points[way] for way in ways]
-        axes.errorbar(sizes, [x.mean for x in own], [x.margin for x in own], fmt=style, ms=5, lw=1.2, label=label)
-    axes.axhline(points["full"].mean, color="black", linestyle="--", linewidth=0.8, label="all at full resolution")
-    axes.annotate(
-        f"{contest.ratio(chosen):.0f} times fewer",
-        (contest.bytes(chosen)[1], points[chosen].mean),
-        (0, 26),
-        textcoords="offset points",
-        ha="center",
-        color="C0",
-        arrowprops={"arrowstyle": "-", "color": "C0", "linewidth": 0.6},
-    )
-    top = points["full"].mean
-    axes.set(
-        title=contest.name.capitalize(), xlabel="bytes a window", ylabel="test accuracy, %", ylim=(top - 9, top + 3)
-    )
-    axes.set_yticks([each for each in range(0, 101, 2) if top - 9 <= each <= top + 3])
-    logarithmic(axes, "x")
-    axes.legend(loc="lower right")
-
-
-def main(names):
-    """Run the named tasks, save the plot, and print the figures as JSON."""
-    figures = {}
+def draw(results):
+    """Return a plot of each task's loss against its bytes, as SVG."""
     with styled():
-        for name, axes in zip(names, panels(len(names), width=5.4, height=3.9), strict=True):
-            figures |= measure(Contest(name, FOLDER, SEEDS[name]), axes)
-        (FOLDER / "accuracy-against-bytes.svg").write_bytes(to_svg(axes))
-    figures["total_ratio"] = min(value for key, value in figures.items() if key.endswith("_total_ratio"))
+        every, colours = panels(min(4, len(results)), (len(results) + 3) // 4, width=3.3, height=2.9), {}
+        for (name, found), axes in zip(results.items(), every, strict=False):
+            for family, curve in found["curves"].items():
+                colour = colours.setdefault(family, f"C{len(colours)}")
+                points = sorted(each for each in curve.values() if each[0])
+                axes.plot(*zip(*points, strict=True), "o-", color=colour, ms=4, lw=1.2, label=family)
+            for role, mark in (("chosen", "k*"), ("default", "kD")):
+                loss, size = found["losses"][role], found["raw"] / found["ratios"][role]
+                axes.errorbar(size, loss.mean, loss.margin, fmt=mark, ms=6, lw=0.8, label=f"{role}, on the test")
+            axes.axhline(TOLERANCE, color="black", linestyle="--", linewidth=0.8)
+            axes.set(title=name, xlabel="bytes a window", ylabel="points lost", yscale="symlog", ylim=(60, -5))
+            axes.set_yticks(ticks := [-3, -1, 0, 1, 3, 10, 30], map(str, ticks))
+            logarithmic(axes, "x")
+        entries = {label: line for axes in every for line, label in zip(*axes.get_legend_handles_labels(), strict=True)}
+        for axes in every[len(results) :]:
+            axes.axis("off")
+        every[-1].legend(entries.values(), entries, loc="center" if len(every) > len(results) else "best")
+        return to_svg(every[0])
+
+
+def main(names, runs):
+    """Run the named tasks, one on each core, save the plot, and print the figures as JSON."""
+    work = [partial(measure, name, runs) for name in names]
+    results, figures = dict(zip(names, run_in_parallel(work, len(work), "Tasks"), strict=True)), {}
+    show(results)
+    (FOLDER / "accuracy-against-bytes.svg").write_bytes(draw(results))
+    for name, found in results.items():
+        figures |= {f"{name}_resolution": found["ways"]["chosen"], f"{name}_ratio": found["ratios"]["chosen"]}
+        figures |= {f"{name}_safe_ratio": found["ratios"]["default"], f"{name}_rival_factor": found["rival_factor"]}
+        figures |= {f"{name}_points_lost": found["losses"]["chosen"].mean}
+        if name in TASKS:
+            figures |= {f"{name}_full_accuracy": found["scores"]["full"] / 100}
+            figures |= live_figures(name, found["ways"]["chosen"])
+    losses = [found["losses"] for found in results.values()]
+    figures["mean_loss"], figures["safe_loss"] = (np.mean([own[role].mean for own in losses]) for role in losses[0])
+    figures["clear_losses"] = sum(any(each.mean - each.margin > CLEAR_LOSS for each in own.values()) for own in losses)
+    figures["rival_factor"] = min(found["rival_factor"] for found in results.values())
     print(json.dumps({key: value if isinstance(value, str) else round(value, 4) for key, value in figures.items()}))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or list(SEEDS))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default=os.environ.get("ONLY"))
+    parser.add_argument("--runs", type=int, help="how many times each fit is made, with another seed")
+    arguments = parser.parse_args()
+    if arguments.only and arguments.only not in STUDIES:
+        parser.error(f"ONLY takes one of: {', '.join(STUDIES)}")
+    main([arguments.only] if arguments.only else list(STUDIES), arguments.runs)

@@ -35,6 +35,7 @@ from running import run_json, serving, started
 SIX = ("acc_x", "acc_y", "acc_z", "gyro_x", "gyro_y", "gyro_z")
 STREAMS = {"audio": audio(16_000, 16_000), "sensor": sensor(256, SIX, 100)}
 DEFAULTS = {kind: str(default_resolution(stream)) for kind, stream in STREAMS.items()}
+FITTED = {"audio": "bands:48x64@fit2/4nh-nnnllnp-nonmmor", "sensor": "full@fit4/1mtmtmtmwmxmv-mmlmmopp"}
 OTHERS = {
     "audio": ("full", "wavelet:db2/3", "pool:mean/8", "lowpass:240", "bands:16x16"),
     "sensor": ("full", "wavelet:db2/2", "pool:mean/8", "lowpass:25", "bands:8x4"),
@@ -171,7 +172,7 @@ def hours_read(pid, recording, folder):
 def measure_speed(folder):
     """Return the real-time factor and both overheads by stream and resolution, with the defaults first."""
     recordings = {kind: write_recording(folder / kind, kind, signal(kind, SECONDS[kind])) for kind in STREAMS}
-    cases = [*DEFAULTS.items(), *((kind, each) for kind in STREAMS for each in OTHERS[kind])]
+    cases = [*DEFAULTS.items(), *FITTED.items(), *((kind, each) for kind in STREAMS for each in OTHERS[kind])]
     return {
         (kind, resolution): (
             realtime_factor(Path(tempfile.mkdtemp(dir=folder)), kind, recordings[kind], resolution),

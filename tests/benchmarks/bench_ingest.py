@@ -19,11 +19,11 @@ import numpy as np
 import pyarrow as pa
 
 from benchmarks.mqtt_packets import CONNECT, PUBLISH, SUBACK, SUBSCRIBE, after_topic, packet, take_packets, text
-from making import SENSOR
+from making import FRUGAL, SENSOR
 from mixres_ingest.store.storage import open_storage
 from mixres_ingest.store.store import Store
 from mixres_shared import synthetic
-from mixres_shared.signal.resolution import default_resolution
+from mixres_shared.signal.resolution import parse_resolution
 from mixres_shared.stream import Origin, Window
 from mixres_shared.terminal import print_table
 from mixres_shared.wire.batch import BatchHeader, encode_batch, summary_rows
@@ -75,8 +75,8 @@ print(len(times) / (time.perf_counter() - times[0]))
 """The least that any ingest must do: it checks nothing, recognises no repeat, keeps no log and sends no receipt."""
 
 
-def template(wearer, seconds):
-    """Return the packed rows of a synthetic wearable's first batch of `seconds`, at the default resolution."""
+def template(wearer, seconds, resolution):
+    """Return the packed rows of a synthetic wearable's first batch of `seconds`."""
     count = max(1, round(seconds / SENSOR.window_seconds))
     bouts = [synthetic.bout(str(wearer), wearer + number) for number in range(count // 12 + 1)]
     pieces = [(label, piece) for label, samples in bouts for piece in np.split(samples, 12, axis=1)][:count]
@@ -84,7 +84,7 @@ def template(wearer, seconds):
         Window(Origin(wearer, 128 * index, 128, 1_700_000_000_000_000 + 2_560_000 * index, None, label), piece)
         for index, (label, piece) in enumerate(pieces)
     ]
-    return pack_rows(pa.table(summary_rows(default_resolution(SENSOR).summarise(windows, SENSOR))), SENSOR)
+    return pack_rows(pa.table(summary_rows(parse_resolution(resolution).summarise(windows, SENSOR))), SENSOR)
 
 
 def batch_of(wearer, number, first_rows):
@@ -99,8 +99,8 @@ def batch_of(wearer, number, first_rows):
 class Devices:
     """A thousand MQTT connections that send ready-made batches, so that making the load costs little."""
 
-    def __init__(self, port, seconds):
-        self._templates = [template(wearer, seconds) for wearer in range(DEVICES)]
+    def __init__(self, port, seconds, resolution):
+        self._templates = [template(wearer, seconds, resolution) for wearer in range(DEVICES)]
         self.windows = len(self._templates[0])
         self.batch_bytes = round(np.mean([len(batch_of(own, 0, rows)) for own, rows in enumerate(self._templates)]))
         self._numbers = itertools.count()
@@ -200,11 +200,11 @@ def print_large_fleet(figures, seconds):
     print_table(("", ""), rows, title=f"By arithmetic, for {LARGE_FLEET:,} devices:")
 
 
-def main(folder, seconds):
+def main(folder, seconds, resolution):
     """Measure batches of `seconds` of signal: first on an empty store, and then on one that is ten times as large."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (2 * DEVICES + 500, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     settings, fleet, peaks = "allow_anonymous true\nmax_queued_messages 1000000", folder / "fleet", []
-    with Mosquitto(folder, settings) as broker, closing(Devices(broker.port, seconds)) as devices:
+    with Mosquitto(folder, settings) as broker, closing(Devices(broker.port, seconds, resolution)) as devices:
         first = devices.prepare(ROUND_BATCHES)
         bare = rate_of(BARE_SUBSCRIBER, devices, broker.port, first, folder)
         with ingest(broker, fleet, peaks):
@@ -239,9 +239,7 @@ def main(folder, seconds):
         "windows_per_batch": devices.windows,
         "stored_bytes_per_window": round(sum(file.size for file in log.files()) / windows, 1),
     }
-    title = (
-        f"{DEVICES:,} devices at {default_resolution(SENSOR)}; load, broker and ingest share {os.cpu_count()} cores:"
-    )
+    title = f"{DEVICES:,} devices at {resolution}; load, broker and ingest share {os.cpu_count()} cores:"
     print_table(("", ""), figures.items(), title=title)
     print_large_fleet(figures, seconds)
     print(json.dumps(figures))
@@ -250,6 +248,7 @@ def main(folder, seconds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch-delay", type=float, default=300, help="seconds of signal in a batch")
+    parser.add_argument("--resolution", default=FRUGAL)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="mixres-bench-") as scratch:
-        main(Path(scratch), arguments.batch_delay)
+        main(Path(scratch), arguments.batch_delay, arguments.resolution)

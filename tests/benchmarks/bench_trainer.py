@@ -17,11 +17,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 
-from making import audio, image
+from making import FRUGAL, audio, image
 from mixres_ingest import Fleet, import_recordings
 from mixres_shared.model import ModelCard, open_session
 from mixres_shared.signal.front_end import FrontEnd
-from mixres_shared.signal.resolution import FULL, default_resolution, parse_resolution
+from mixres_shared.signal.resolution import FULL, parse_resolution
 from mixres_shared.tasks import ClassTask
 from mixres_shared.terminal import print_table
 from mixres_trainer.onnx_export.graph import finish, largest_error, trace, trial_batches
@@ -61,11 +61,11 @@ def seconds(work):
 
 
 def import_at_default(fleet, data, *, full, rest, test=None, **reading):
-    """Import the `full` and `test` recordings whole, and the `rest` at the stream's default resolution."""
+    """Import the `full` and `test` recordings whole, and the `rest` as coarse summaries."""
     import_recordings(fleet, data, full=full, test=test, **reading)
-    default = default_resolution(fleet.dataset().stream)
-    import_recordings(fleet, data, full=rest, resolution=str(default), **reading)
-    return default
+    coarse = parse_resolution("bands:32x32@dct2.4" if fleet.dataset().stream.kind == "audio" else FRUGAL)
+    import_recordings(fleet, data, full=rest, resolution=str(coarse), **reading)
+    return coarse
 
 
 def loop_overhead(fleet, used, cache_mb, folder):

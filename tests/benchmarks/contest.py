@@ -1,189 +1,259 @@
-"""Compare ways of sending one reference task. Every way gets the plain CNN, its steps and the same seeds.
+"""Compare ways of sending one task. Every way gets the default model, as many steps, and the same seeds.
 
-A way is a resolution, the name of a rival, or `ALONE`.
+A way is a resolution, a rival as "family, setting", or a share of whole windows, such as "whole windows, 0.01".
 """
 
 import json
 import tempfile
-from dataclasses import dataclass, field
-from functools import cache, partial
+from dataclasses import replace
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import torch
 
-from benchmarks.rivals import LOSSLESS, RIVALS
+from benchmarks.rivals import rivals_of
 from mixres_device.spool.spool import Lane, Spool
+from mixres_ingest import Fleet, import_recordings
+from mixres_shared.picks import Pick, natural_order
+from mixres_shared.signal.front_end import FrontEnd
 from mixres_shared.signal.methods.method import Full
 from mixres_shared.signal.quantisers.uniform import Step
 from mixres_shared.signal.resolution import FULL, Resolution, parse_resolution
 from mixres_shared.stream import Origin, Window
+from mixres_trainer.data.split import Split, with_validation
+from mixres_trainer.data.windows import Windows
 from mixres_trainer.evaluation.confidence import Estimate, estimate
+from mixres_trainer.evaluation.evaluator import outputs_of
+from mixres_trainer.papers.results import Cells
+from mixres_trainer.runs.origin import open_windows, wanted_task
+from mixres_trainer.tasks import kind_of
+from mixres_trainer.training.defaults import suited
+from mixres_trainer.training.job import Job, JobSpec
 from mixres_trainer.training.recipe import load_recipe
+from mixres_trainer.trials.codebooks import Teacher, fitted_methods
 from mixres_trainer.trials.sample import Inputs, Sample
-from mixres_trainer.trials.trial import Trial, Trials, verdicts
-from reference import RECIPE, Reference, Stage
+from recorded import STUDIES, unpack
 
-ALONE = "nothing"
+WHOLE = "whole windows"
+ALONE = f"{WHOLE}, 0"
 """The way in which devices send nothing, so that the model learns from the full-resolution subjects alone."""
-
-
-@dataclass(frozen=True)
-class Rivalled(Sample):
-    """A sample that passes a rival's restored windows off as a resolution's, so that they train just as ours do."""
-
-    restorers: dict = field(default_factory=dict)
-
-    def inputs(self, front_end, resolution):
-        """Return the model's inputs at a resolution, from the rival that it stands for if there is one."""
-        if resolution not in self.restorers:
-            return super().inputs(front_end, resolution)
-        restored = self.restorers[resolution]()
-        return Inputs(np.arange(len(restored)), np.stack([front_end(each, Full()) for each in restored]))
-
-
-class Verdicts(NamedTuple):
-    """One array for each run, with 100 for each scored window that was right and 0 for each that was wrong."""
-
-    whole: list
-    as_sent: list
-    """The verdicts when the scored windows are degraded as the training windows were."""
-
-    @property
-    def best(self):
-        """The verdicts of whichever kind has the higher accuracy."""
-        return max(self, key=lambda runs: accuracy(runs).mean)
-
-
-def accuracy(runs):
-    """Return the mean over the runs of their accuracies, with its 95% interval."""
-    return estimate([each.mean() for each in runs])
-
-
-def _judge(resolution, trained):
-    """Return a string of ones and zeros for the scored windows when whole, and another at the resolution."""
-    return ["".join(str(int(right)) for right in verdicts(trained, each)[0]) for each in (FULL, resolution)]
+DEVICES = 10
+SEARCH_SHARE = 0.25
+"""A fit that is scored on validation data takes this share of the default fit's steps."""
+_RIVAL = Resolution(Full(), Step(1))
+"""A rival's windows pass for this resolution's, so that they train just as ours do."""
 
 
 class Contest:
-    """The accuracy and the bytes of each way of sending one task. Results are cached in `folder`."""
+    """The scores and the bytes of each way of sending one task. Results are kept in `folder`.
 
-    def __init__(self, name, folder, seeds):
-        self.name, self._seeds, self._reference = name, seeds, Reference(name, folder)
-        self.windows, self._sample = self._reference.windows, self._reference.trials.sample
-        self.rivals = RIVALS[name]
-        self._stand_ins = {rival: Resolution(Full(), Step(number + 1)) for number, rival in enumerate(self.rivals)}
-        restorers = {own: partial(self._restored, rival) for rival, own in self._stand_ins.items()}
-        self._trials = Trials(Rivalled(self._sample.stream, self._sample.table, self._sample.held, None, restorers))
-        self._sent_by = cache(self._send)
+    A stage is `validation` or `test`. The first leaves the test windows out altogether, and scores some of the others.
+    Run n has the seed n, and takes the task's choices of full-resolution subjects in turn.
+    """
 
-    def stages(self, name):
-        """Return each run's split of the windows for `validation`, `test`, `unseen` or `no full`.
+    def __init__(self, name, folder):
+        self.name, self._folder, self._study = name, folder / name, STUDIES[name]
+        self.choices = len(self._study["choices"])
+        self._inputs, self._restored = lru_cache(2)(self._make_inputs), lru_cache(1)(self._restore)
 
-        `unseen` scores on a subject who is left out of training. `no full` holds no subject at full resolution.
+    def keep(self, purpose, key, work):
+        """Return a result, after computing it if it is not kept."""
+        return Cells(self._folder / purpose, {}).keep(key, work)
+
+    @cached_property
+    def sample(self):
+        """All the task's labelled windows, at full resolution."""
+        study, folder = self._study, unpack(self._study["data"])
+        with tempfile.TemporaryDirectory(prefix="mixres-bench-") as scratch:
+            fleet, labels = Fleet(Path(scratch, "fleet")), study.get("labels")
+            import_recordings(fleet, folder, test=study["test"], labels=labels and folder / labels, **study["reading"])
+            stored = open_windows(fleet, None, None, None, wanted=wanted_task(fleet, *study.get("task", [None] * 3)))
+            return Sample.of(stored, stored.label.codes >= 0)
+
+    @cached_property
+    def windows(self):
+        return Windows(self.sample)
+
+    @cached_property
+    def rivals(self):
+        """The rivals by family, and within it by setting."""
+        held = np.flatnonzero(self.parts("validation")[0])
+        return rivals_of(self.sample.stream, np.stack([self.sample.held[row] for row in held]))
+
+    def parts(self, stage, run=0):
+        """Return the masks of the windows that are held at full resolution, that are sent, and that are scored."""
+        choices, held_out = list(self._study["choices"].items()), self.windows.held_out
+        full, validation = (self.windows.picked(Pick.parse(each)) & ~held_out for each in choices[run % self.choices])
+        scored = held_out if stage == "test" else validation
+        return full & ~scored, ~held_out & ~full & ~scored, scored
+
+    def ranking(self):
+        """Return fitted resolutions from the likeliest on, by a model that knows only the full-resolution subjects."""
+
+        def rank():
+            held, _, scored = self.parts("validation")
+            teacher = Teacher(self._trained("validation", ALONE, 0), self.sample, held, scored)
+            return {str(each): size for each, size in teacher.rank(fitted_methods(self.sample.stream)).items()}
+
+        return self.keep("fits", "ranking", rank)
+
+    def tallies(self, stage, way, run):
+        """Return one fit's tallies, [2, groups]. Its score is the sum of the first row over the sum of the second.
+
+        A device classifies whole windows, so ours are scored on those. A rival is scored on whole windows or on its
+        own degraded ones, whichever suits it better.
         """
-        reference, subjects = self._reference, self.windows.subject
-        choices = list(reference.choices)
-        stages = [reference.stage("validation" if name == "validation" else "test", each) for each in choices]
-        if name == "unseen":
-            left_out = [reference.picked(each) for each in choices[1:] + choices[:1]]
-            stages = [Stage(name, own.held, own.sent & ~out, out) for own, out in zip(stages, left_out, strict=True)]
-            assert len(stages) == len(subjects.names)
-        elif name == "no full":
-            stages = [Stage(name, own.held & False, own.held | own.sent, own.scored) for own in stages]
-        return stages * self._seeds
+        found = self.keep("fits", (stage, way, run), lambda: self._fit(stage, way, run))
+        return max(map(np.array, found.values()), key=score)
 
-    def verdicts(self, name, ways):
-        """Train once for each way and each run of the named stage, and return the `Verdicts` by way."""
-        stages, same = self.stages(name), {way: "full" if way in LOSSLESS else way for way in ways}
+    def bytes(self, way):
+        """Return the bytes a window of the subjects who send, as a backlog from ten devices at most.
 
-        def work(key):
-            way, run = key
-            stage, resolution = stages[run], FULL if way == ALONE else self._stand_ins.get(way) or parse_resolution(way)
-            train = {resolution: stage.sent} | {FULL: stage.held | stage.sent if way == "full" else stage.held}
-            trial = Trial(train, stage.scored, load_recipe(RECIPE), run, (FULL, resolution))
-            return self._trials.work(trial, partial(_judge, resolution))
+        The way `raw` is 16-bit samples, without padding, and with each sample once however windows overlap.
+        """
+        family, _, setting = way.partition(", ")
+        if family == WHOLE:
+            return float(setting) * self.bytes("full")
+        return self.keep("bytes", way, lambda: sum(self._sent_bytes(way)) / int(self.parts("test")[1].sum()))
 
-        keys = [(way, run) for way in dict.fromkeys(same.values()) for run in range(len(stages))]
-        found = self._reference.cells(name).fill(keys, work, f"{self.name}: {name}")
-        return {
-            way: Verdicts(
-                *([100.0 * np.array(list(found[own, run][at]), int) for run in range(len(stages))] for at in (0, 1))
+    def _fit(self, stage, way, run):
+        job, scored = self._trained(stage, way, run), np.flatnonzero(self.parts(stage, run)[2])
+        model, readings = job.calibrated(), {"whole": "full"} | ({"as sent": way} if self._rival(way) else {})
+        kind, found = kind_of(model.task, self.windows), {}
+        for reading, own in readings.items():
+            batches = torch.from_numpy(self._inputs(own).take(scored)).split(64)
+            found[reading] = self._tally(kind, scored, kind.decide(outputs_of(model.predict, batches)))
+        print(
+            f"{self.name}, {stage} {run}: {way}",
+            *(f"{score(np.array(each)):.2f}" for each in found.values()),
+            flush=True,
+        )
+        return found
+
+    def _trained(self, stage, way, run):
+        """Train as `trainer fit` does. Every way has the same windows for thresholds and calibration."""
+        (held, sent, scored), (family, _, setting) = self.parts(stage, run), way.partition(", ")
+        default = load_recipe(None)
+        split = Split(held | sent, scored, stage, validation=Split(held | sent, scored, stage))
+        if stage == "test":
+            mixed = self._arrived(sent, _RIVAL)
+            split = with_validation(mixed, replace(split, validation=None), default.validation_share, run)
+        recipe = suited(default, self.windows, split.train)
+        if stage != "test":
+            recipe = recipe.model_copy(update={"steps": round(SEARCH_SHARE * recipe.steps)})
+        if family == WHOLE:
+            is_sent = np.random.default_rng(run).random(len(sent)) < float(setting)
+            split, way = replace(split, train=split.train & (held | is_sent)), "full"
+        resolution = _RIVAL if self._rival(way) else parse_resolution(way)
+        job = Job(JobSpec(windows=self._arrived(sent, resolution), recipe=recipe, seed=run), split, tests_reduced=False)
+        for group in [
+            *(pool.examples for pool in job.sampler.pools),
+            *(job.validation.groups if job.validation else ()),
+        ]:
+            group.hold(self._inputs("full" if group.resolution == FULL else way).take(group.rows))
+        job.train(None)
+        return job
+
+    def _arrived(self, sent, resolution):
+        """Return the windows as they would be described if those that are `sent` had come at a resolution."""
+        table, texts = self.sample.table, pa.array(np.where(sent, str(resolution), "full"))
+        return Windows(
+            Sample(self.sample.stream, table.set_column(table.column_names.index("resolution"), "resolution", texts))
+        )
+
+    def _tally(self, kind, rows, decisions):
+        """Add up a score's two parts for each person of the test, or for each recording if people train too."""
+        windows, ones = self.windows, np.ones(len(rows))
+        if windows.kind == "tags":
+            tag = kind.task.labels.index("V")
+            true, found = windows.tags["V"][rows], kind.task.present(decisions)[:, tag]
+            parts = (200 * (true & found), ones * true + found)
+        elif windows.kind == "number":
+            parts = (-np.abs(decisions[:, 0] - windows.numbers[rows]), ones)
+        else:
+            parts = (100 * kind.merits(rows, decisions), ones)
+        is_new = not np.isin(windows.subject.codes[rows], np.delete(windows.subject.codes, rows)).all()
+        groups = np.unique((windows.subject.codes if is_new else windows.recording)[rows], return_inverse=True)[1]
+        return [np.bincount(groups, each).tolist() for each in parts]
+
+    def _rival(self, way):
+        family, _, setting = way.partition(", ")
+        return self.rivals.get(family, {}).get(setting)
+
+    def _make_inputs(self, way):
+        front_end = FrontEnd.of(self.sample.stream, self.sample.stream.default_view)
+        if not self._rival(way):
+            return self.sample.inputs(front_end, parse_resolution(way))
+        restored = self._restored(way)[0]
+        return Inputs(
+            np.array(sorted(restored)), np.stack([front_end(restored[row], Full()) for row in sorted(restored)])
+        )
+
+    def _restore(self, way):
+        """Return all windows but the test's as a rival restores them, by row, and each device's bytes."""
+        held, sent, _ = self.parts("test")
+        restored, sizes = {}, []
+        for rows in [*self._by_device(sent), np.flatnonzero(held)]:
+            own, size = self._rival(way)(np.stack([self.sample.held[row] for row in rows]), self.windows.length[rows])
+            restored |= dict(zip(rows.tolist(), own, strict=True))
+            sizes.append(int(size))
+        return restored, sizes[:-1]
+
+    def _by_device(self, sent):
+        """Deal the subjects who send out to the devices, and return each device's rows in the order of its files."""
+        windows, known = self.windows, self.sample.table.select(["label", "fields", "recording", "start"]).to_pylist()
+        subjects = np.unique(windows.subject.codes[sent], return_inverse=True)[1]
+        is_class = windows.kind == "class" and "labels" not in self._study
+
+        def place(row):
+            own = known[row]
+            fields = natural_order(own["fields"] or "")
+            return (
+                own["label"] if is_class else "",
+                windows.subject.codes[row],
+                fields,
+                own["recording"],
+                own["start"],
             )
-            for way, own in same.items()
-        }
 
-    def lead(self, name, runs, others):
-        """Return the points by which `runs` beat `others`, paired by run.
+        devices = (np.flatnonzero(sent)[subjects % DEVICES == device] for device in range(DEVICES))
+        return [np.array(sorted(rows, key=place)) for rows in devices if len(rows)]
 
-        Where all runs score the same windows, the margin includes the sampling error of those windows or people.
-        """
-        gains = [own - other for own, other in zip(runs, others, strict=True)]
-        found, stages = accuracy(gains), self.stages(name)
-        if any((each.scored != stages[0].scored).any() for each in stages):
-            return found
-        scored = stages[0].scored
-        is_new = not np.isin(self.windows.subject.codes[scored], self.windows.subject.codes[~scored]).any()
-        groups = (self.windows.subject.codes if is_new else self.windows.recording)[scored]
-        return Estimate(mean=found.mean, margin=np.hypot(found.margin, estimate(np.mean(gains, 0), groups).margin))
-
-    def bytes(self, way, part="sent"):
-        """Return the total bytes and the bytes a window, as a mean over the choices of subjects.
-
-        `part` is `sent` for the subjects who send summaries, or `held` for those at full resolution.
-        """
-        subjects = self.windows.subject
-        masks = [getattr(each, part) for each in self.stages("test")]
-        by_subject = (
-            dict.fromkeys(subjects.names, 0)
-            if way == ALONE
-            else self._reference.cells("bytes").keep(way, lambda: self._sent_by(way)[1])
-        )
-        total = np.mean([sum(by_subject[name] for name in subjects.among(mask)) for mask in masks])
-        return total, total / np.mean([mask.sum() for mask in masks])
-
-    def content_bytes(self, way):
-        """Return the bytes that one more window adds to a batch."""
-        stage = self.stages("test")[0]
-        rows = np.flatnonzero(stage.sent & self.windows.subject.is_in(self.windows.subject.among(stage.sent)[:1]))
-        return (self._spooled(parse_resolution(way), rows) - self._spooled(parse_resolution(way), rows[:1])) / (
-            len(rows) - 1
-        )
-
-    def ratio(self, way):
-        """Return how many times fewer bytes a way takes than 16-bit samples."""
-        return self.bytes("raw")[0] / self.bytes(way)[0]
-
-    def _restored(self, rival):
-        return self._sent_by(rival)[0]
-
-    def _send(self, way):
-        """Return all windows as a rival restores them, and each subject's bytes without the test windows."""
-        windows, held, sizes = self.windows, self._sample.held, {}
-        restored = list(held)
-        for name in windows.subject.names:
-            for is_test in (False, True):
-                rows = np.flatnonzero(windows.subject.is_in([name]) & (windows.held_out == is_test))
-                if way in self.rivals and len(rows):
-                    own, size = self.rivals[way](np.stack([held[row] for row in rows]), windows.length[rows])
-                    for row, samples in zip(rows, () if own is None else own, strict=False):
-                        restored[row] = samples
-                elif len(rows) and not is_test:
-                    raw = 2 * len(windows.stream.channels) * windows.length[rows].sum()
-                    size = raw if way == "raw" else self._spooled(parse_resolution(way), rows)
-                if len(rows) and not is_test:
-                    sizes[name] = float(size)
-        return restored, sizes
+    def _sent_bytes(self, way):
+        stream, sent = self.sample.stream, self.parts("test")[1]
+        if way == "raw":
+            return [2 * len(stream.channels) * int(self.windows.length[sent].clip(max=stream.hop).sum())]
+        if self._rival(way):
+            return self._restored(way)[1]
+        return [self._spooled(parse_resolution(way), rows) for rows in self._by_device(sent)]
 
     def _spooled(self, resolution, rows):
-        """Return the bytes of the batches that a real spool makes of these rows, taken in the order of their files."""
-        stream, windows = self._sample.stream, []
-        for row, known in zip(rows, self._sample.table.take(rows).to_pylist(), strict=True):
-            facts = (known[name] for name in ("recording", "start", "length", "time", "subject", "label"))
-            windows.append(Window(Origin(*facts, json.loads(known["fields"])), self._sample.held[row]))
-        windows.sort(key=lambda each: (each.origin.label, str(each.origin.fields), each.origin.start))
+        """Return the bytes of the batches that a real spool makes of these rows."""
+        stream, windows = self.sample.stream, []
+        for row, known in zip(rows, self.sample.table.take(rows).to_pylist(), strict=True):
+            facts = (known[name] for name in ("recording", "start", "length", "time", "subject"))
+            label = known["label"] if self.windows.kind == "class" else None
+            windows.append(Window(Origin(*facts, label, json.loads(known["fields"] or "{}")), self.sample.held[row]))
         with tempfile.TemporaryDirectory(prefix="mixres-bench-") as scratch:
-            spool = Spool(Path(scratch), max_bytes=2**30, batch_delay_seconds=3600)
+            spool = Spool(Path(scratch), max_bytes=2**30, batch_delay_seconds=3600, device="device-1")
             spool.append(Lane("summaries", stream, "all"), resolution.summarise(windows, stream))
             spool.close()
             return spool.backlog_bytes
+
+
+def score(tallies):
+    """Return the score of one fit's tallies, in points. More is better."""
+    return float(tallies[0].sum() / tallies[1].sum())
+
+
+def points_lost(full, other):
+    """Return the points by which the runs `other` trail the runs `full`, with a 95% margin over people and runs."""
+    shares = []
+    for above, below in (np.mean(full, 0), np.mean(other, 0)):
+        shares.append((above - above.sum() / below.sum() * below) / below.mean())  # each group's part in the ratio
+    by_run = estimate([score(own) - score(others) for own, others in zip(full, other, strict=True)])
+    return Estimate(
+        mean=by_run.mean, margin=float(np.hypot(estimate(shares[0] - shares[1]).margin, by_run.margin or 0))
+    )

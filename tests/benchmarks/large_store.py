@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from making import SENSOR
+from making import FRUGAL, SENSOR
 from mixres_ingest.store.migration import open_store
 from mixres_ingest.store.store import Sender, stored_rows
 from mixres_ingest.store.upkeep import Upkeep
 from mixres_shared import synthetic
-from mixres_shared.signal.resolution import FULL, default_resolution
+from mixres_shared.signal.resolution import FULL, parse_resolution
 from mixres_shared.stream import Origin, Window
 from mixres_shared.wire.batch import summary_rows
 
@@ -35,7 +35,7 @@ def _signals():
     windows = [Window(Origin(0, 0, 128), piece) for samples in bouts for piece in np.split(samples, 12, axis=1)]
     return [
         pa.table(summary_rows(resolution.summarise(some, SENSOR)))
-        for resolution, some in ((default_resolution(SENSOR), windows), (FULL, windows[::10]))
+        for resolution, some in ((parse_resolution(FRUGAL), windows), (FULL, windows[::10]))
     ]
 
 
