@@ -12,11 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mixres_shared.signal.methods.bands import Bands
 from mixres_shared.signal.methods.method import Full, Method
-from mixres_shared.signal.methods.wavelet import Wavelet
 from mixres_shared.signal.quantisers.fitted import Codebook, Fitted
-from mixres_shared.signal.resolution import Resolution, Summary, default_resolution
+from mixres_shared.signal.resolution import Resolution, Summary, default_resolution, discreet_resolution
 from mixres_shared.stream import Origin, Samples, Stream
 from mixres_trainer.data.windows import Integers, Mask
 from mixres_trainer.evaluation.costs import summary_cost
@@ -33,13 +31,15 @@ _DISTURBANCE = 0.25
 
 
 def fitted_methods(stream: Stream) -> list[Method]:
-    """Return the default method and some smaller, which are worth a codebook, or none for images and tiny windows."""
+    """Return the methods that are worth a codebook. Images and tiny windows have none.
+
+    They are the defaults', which keep all that a model reads. The quantiser drops high frequencies by itself, and a
+    smaller method would set a floor under the loss that no step can lift.
+    """
     usual = default_resolution(stream).method
     if stream.kind == "image" or not _FEWEST_VALUES <= math.prod(usual.shape(stream)) <= stream.shape[0]:
         return []
-    if isinstance(usual, Bands):
-        return list(dict.fromkeys([usual, Bands(math.ceil(usual.bands / 2), math.ceil(usual.frames / 2))]))
-    return [Full(), *(Wavelet("db2", level) for level in (1, 2) if min(stream.shape) >> level >= _FEWEST_VALUES)]
+    return list(dict.fromkeys([usual, discreet_resolution(stream).method]))
 
 
 def at_step(resolution: Resolution, step: float) -> Resolution:
