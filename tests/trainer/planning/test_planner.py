@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from making import WEARERS_PATTERN, audio, image, sensor, write_wearers
 from mixres_ingest import Selection, import_recordings
+from mixres_shared.signal.quantisers.fitted import Fitted
 from mixres_shared.signal.resolution import parse_resolution
 from mixres_trainer import Arrays, MixresError, plan
 from mixres_trainer.cli import app
@@ -49,14 +50,16 @@ class Known:
             self.tried[each] += [None] * (repeats - len(self.tried[each]))
 
     def bits(self, option):
-        return math.prod(option.resolution.shape(sensor())) * getattr(option.resolution.quantiser, "count", 16)
+        quantiser = option.resolution.quantiser
+        usual = 4 / quantiser.deviations if isinstance(quantiser, Fitted) else 16
+        return math.prod(option.resolution.shape(sensor())) * getattr(quantiser, "count", usual)
 
     def cost(self, option):
         return self.bits(option) + option.full_share * self.bits(ALL_FULL)
 
     def loss(self, option):
         assert option in self.tried
-        unsuited = 0 if option.resolution.method.name in ("pool", "full") else 0.7
+        unsuited = 0 if option.resolution.method.name == "pool" or option == ALL_FULL else 0.7
         return Estimate(
             mean=max(0, math.log2(64 / self.bits(option))) + unsuited, margin=self._margin * (option != ALL_FULL)
         )
@@ -83,8 +86,8 @@ def test_the_search_finds_the_best_method_size_and_quantiser_within_a_budget():
 
 
 def test_the_search_keeps_the_default_method_when_no_other_leads_beyond_its_interval():
-    assert "@fit" not in str(Known(0.2).search(allowed=600).resolution)
-    assert "@fit" in str(Known(5).search(allowed=600).resolution)
+    assert "@fit" not in str(Known(0.2).search(allowed=300).resolution)
+    assert "@fit" in str(Known(5).search(allowed=300).resolution)
 
 
 def test_the_search_finds_few_bytes_for_a_tolerated_loss_and_takes_more_when_unsure():
