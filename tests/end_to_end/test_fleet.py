@@ -259,8 +259,9 @@ def get(address, **headers):
 def test_the_page_shows_the_fleet_in_chromium_keeps_text_as_text_and_forgets_the_erased(operator, tmp_path):
     fleet = operator.fleet
     fleet.release(mean_model(SENSOR, labels=(MARKUP, MARKUP + "!")))
-    fleet.set_policy(full_share=1, resolution="wavelet:db2/2@dct3.2")
-    config = operator.config("pi", source={"type": "synthetic", "seconds": 25.6}, device={"subject": MARKUP})
+    fleet.set_policy(full_share=1)
+    source = {"type": "synthetic", "seconds": 25.6}
+    config = operator.config("pi", source=source, resolution="wavelet:db2/2@dct3.2", device={"subject": MARKUP})
     mixres_device.run(config)
     operator.wait_until_heard(1)
     page, text = browse(operator.page, tmp_path / "browser"), html.escape(MARKUP, quote=False)
